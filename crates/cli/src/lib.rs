@@ -1,0 +1,4 @@
+//! Everything behind the `profile-agent` command that the training process has no use for.
+
+pub mod commands;
+pub mod output;

@@ -1,0 +1,227 @@
+//! What a capture holds.
+//!
+//! [`Call`] is stored field by field for speed, so it can never change: a new fact about calls
+//! takes a new record kind. The rest is JSON, where a new field needs only a default.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::strategy::{Layout, ModelSizes};
+
+/// The first record: who measured, where, and how.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Header {
+    /// Shared by the ranks of one launch, and maybe by its repeats.
+    pub launch_id: String,
+    /// The request that opened this window; empty for a launch's first.
+    pub trigger_id: String,
+    pub started_unix_ns: u64,
+    pub rank: u32,
+    pub world_size: u32,
+    pub local_rank: Option<u32>,
+    pub local_world_size: Option<u32>,
+    pub node_rank: Option<u32>,
+    pub host: String,
+    pub pid: u32,
+    pub agent_version: String,
+    pub device: DeviceInfo,
+    pub timing: Timing,
+    pub module_steps: u64,
+    pub timed_steps: u64,
+    pub memory_limit_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceInfo {
+    /// `cpu`, `torch-npu`, `torch` or `acl`.
+    pub backend: String,
+    pub name: Option<String>,
+    pub index: Option<u32>,
+    pub total_bytes: Option<u64>,
+    /// Runtime settings that change the figures, such as `TASK_QUEUE_ENABLE`.
+    pub settings: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceUsage {
+    pub used_bytes: u64,
+    pub total_bytes: u64,
+}
+
+/// How module calls were timed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Timing {
+    #[default]
+    Sync,
+    Events,
+}
+
+/// What the job says about itself. A later record replaces an earlier one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    pub model: ModelSizes,
+    /// An `mbs` of 0 is unknown.
+    pub layout: Option<Layout>,
+    pub global_batch_size: Option<u32>,
+    /// This rank's pipeline stage, from 0.
+    pub stage: u32,
+    /// `optimizer`, `train_step` or `explicit`.
+    pub step_source: Option<String>,
+    /// All parameters on this rank, shared ones counted once.
+    pub parameter_bytes: Option<u64>,
+    /// Communication that runs inside compute kernels (`mc2`, `coc`), and so has no time of its own.
+    pub fused_communication: Vec<String>,
+    /// The job's switches that bear on cost, as flags without values: `--swap-optimizer`.
+    pub switches: Vec<String>,
+    pub versions: BTreeMap<String, String>,
+}
+
+/// A measured module. A later record with the same `id` replaces an earlier one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Module {
+    pub id: u32,
+    pub path: String,
+    pub class: String,
+    pub kind: Option<ModuleKind>,
+    /// The model chunk that holds it, from 0.
+    pub chunk: u32,
+    pub parameter_bytes: Option<u64>,
+    pub input_shapes: Option<Vec<TensorShape>>,
+    pub output_shapes: Option<Vec<TensorShape>>,
+}
+
+/// A module's place in the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ModuleKind {
+    /// A whole model chunk: one call is one micro-batch.
+    Root,
+    Head,
+    Layer,
+    MoeLayer,
+    NoopLayer,
+    MtpLayer,
+    Norm,
+    Tail,
+    Loss,
+    /// Anything else, such as a part of a layer.
+    #[serde(other)]
+    Other,
+}
+
+impl ModuleKind {
+    pub fn is_layer(self) -> bool {
+        matches!(self, Self::Layer | Self::MoeLayer | Self::NoopLayer | Self::MtpLayer)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TensorShape {
+    pub shape: Vec<u64>,
+    pub dtype: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pass {
+    #[default]
+    Forward,
+    Backward,
+    /// A forward repeated during the backward pass.
+    Recompute,
+}
+
+/// One pass through one module. It belongs to the next [`Step`] in the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub module: u32,
+    pub pass: Pass,
+    /// The micro-batch within its step, where the trainer says.
+    pub micro_batch: Option<u32>,
+    /// Since the window opened.
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    /// The part of a backward pass spent recomputing this module or its neighbours.
+    pub recompute_ns: u64,
+    /// A forward that contains another module's backward.
+    pub overlapped: bool,
+    pub entry_bytes: Option<u64>,
+    /// Allocated at the end, less that at entry.
+    pub change_bytes: Option<i64>,
+    /// The highest allocation, less that at entry.
+    pub peak_bytes: Option<u64>,
+    /// The highest reserve, less that at entry.
+    pub reserved_growth_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StepKind {
+    /// Measured module by module.
+    #[default]
+    Module,
+    /// Timed whole, with no module hooks.
+    Timed,
+}
+
+/// A finished step. A record with the same `index` as the one before it extends that step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Step {
+    /// The job's step, from 0.
+    pub index: u64,
+    pub kind: StepKind,
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub optimizer_ns: Option<u64>,
+    pub allocated_bytes: Option<u64>,
+    pub peak_bytes: Option<u64>,
+    /// The peak up to the start of the optimizer.
+    pub passes_peak_bytes: Option<u64>,
+    pub reserved_bytes: Option<u64>,
+    pub peak_reserved_bytes: Option<u64>,
+    pub device: Option<DeviceUsage>,
+    /// The optimizer made no update, as after an overflow.
+    pub skipped: bool,
+}
+
+/// A collective or a pipeline transfer. It belongs to the next [`Step`] in the file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Collective {
+    /// `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `broadcast`, `send`, `recv`, ...
+    pub kind: String,
+    /// The innermost open module, and its pass.
+    pub module: Option<u32>,
+    pub pass: Option<Pass>,
+    /// The part of a layer that called it: `attention` or `mlp`.
+    pub part: Option<String>,
+    pub group_size: u32,
+    /// Names the group alike on all its members, so that their records can be matched.
+    pub group: String,
+    /// The other end of a transfer, as a global rank.
+    pub peer: Option<u32>,
+    pub input_shapes: Vec<TensorShape>,
+    pub output_shapes: Vec<TensorShape>,
+    pub bytes: u64,
+    pub asynchronous: bool,
+    pub start_ns: u64,
+    /// From the call to its completion, waiting for peers included.
+    pub duration_ns: Option<u64>,
+}
+
+/// The job ran out of memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OutOfMemory {
+    pub step: u64,
+    pub module: Option<String>,
+    pub pass: Option<Pass>,
+    pub allocated_bytes: Option<u64>,
+    pub message: String,
+}

@@ -1,0 +1,11 @@
+//! What the loaded library and the command share.
+//!
+//! Dependencies run one way: `units`, `io`, `strategy`, `capture`, `profile`, `cost`, `search`.
+//! Each uses only those before it, and only `io` and `capture` touch files.
+
+#![forbid(unsafe_code)]
+
+pub mod capture;
+pub mod io;
+pub mod strategy;
+pub mod units;

@@ -1,0 +1,71 @@
+//! How a job is spread over its devices.
+
+use serde::{Deserialize, Serialize};
+
+/// One parallel layout. Captures store it as JSON, so a new field needs a default.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Layout {
+    pub tp: u32,
+    #[serde(with = "zero_or_one")]
+    pub sp: bool,
+    pub ep: u32,
+    pub cp: u32,
+    pub pp: u32,
+    /// Model chunks on each pipeline stage; 1 without virtual stages.
+    pub vpp: u32,
+    pub dp: u32,
+    pub mbs: u32,
+    #[serde(with = "zero_or_one")]
+    pub dist_opt: bool,
+    /// Whole layers are recomputed in the backward pass.
+    #[serde(with = "zero_or_one")]
+    pub recompute: bool,
+    /// Under `recompute`, how many layers of each chunk are recomputed; `None` is all of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recompute_layers: Option<u32>,
+    /// Only the attention core is recomputed. Excludes `recompute`.
+    #[serde(with = "zero_or_one")]
+    pub selective_recompute: bool,
+    /// Layers on each pipeline stage; empty means as even as possible.
+    pub num_layer_list: Vec<u32>,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self {
+            tp: 1,
+            sp: false,
+            ep: 1,
+            cp: 1,
+            pp: 1,
+            vpp: 1,
+            dp: 1,
+            mbs: 1,
+            dist_opt: false,
+            recompute: false,
+            recompute_layers: None,
+            selective_recompute: false,
+            num_layer_list: Vec::new(),
+        }
+    }
+}
+
+/// Switches are written as 0 or 1, and read from those or from booleans.
+pub mod zero_or_one {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+    use serde_json::Value;
+
+    pub fn serialize<S: Serializer>(value: &bool, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u8(u8::from(*value))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::Bool(value) => Ok(value),
+            value if value == 0 => Ok(false),
+            value if value == 1 => Ok(true),
+            value => Err(D::Error::custom(format!("expected 0 or 1, not {value}"))),
+        }
+    }
+}

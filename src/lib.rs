@@ -1,0 +1,3 @@
+//! `libprofile_agent.so`: loads into a training process and measures it.
+
+pub mod device;
