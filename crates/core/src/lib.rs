@@ -7,5 +7,6 @@
 
 pub mod capture;
 pub mod io;
+pub mod profile;
 pub mod strategy;
 pub mod units;

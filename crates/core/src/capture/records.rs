@@ -157,6 +157,9 @@ pub struct Call {
     pub peak_bytes: Option<u64>,
     /// The highest reserve, less that at entry.
     pub reserved_growth_bytes: Option<u64>,
+    /// The highest allocation since the previous call began, less that at entry. It shows what
+    /// happens between modules, such as a loss computed by a function.
+    pub prior_peak_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,6 +186,7 @@ pub struct Step {
     pub peak_bytes: Option<u64>,
     /// The peak up to the start of the optimizer.
     pub passes_peak_bytes: Option<u64>,
+    pub optimizer_peak_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
     pub peak_reserved_bytes: Option<u64>,
     pub device: Option<DeviceUsage>,

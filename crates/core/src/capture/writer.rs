@@ -1,0 +1,112 @@
+//! Appends records to a capture.
+//!
+//! Records collect in memory and go out with plain writes, between steps. A mapped file would save
+//! those writes, but could kill the job with SIGBUS when a network file system takes it away.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::*;
+use crate::io::DATA_MODE;
+
+const BUFFER_BYTES: usize = 256 << 10;
+/// More than the longest encoding of a [`Call`], and short enough for a length of one byte.
+const CALL_BYTES: usize = 127;
+
+/// Every record but a [`Call`].
+pub enum Record<'a> {
+    Job(&'a Job),
+    Module(&'a Module),
+    Step(&'a Step),
+    Collective(&'a Collective),
+    OutOfMemory(&'a OutOfMemory),
+    /// The window ran to its end.
+    Closed,
+}
+
+pub struct Writer {
+    file: File,
+    path: PathBuf,
+    buffer: Vec<u8>,
+    room: u64,
+}
+
+impl Writer {
+    /// Starts a new capture in `folder`, which may grow to `max_bytes`.
+    pub fn create(folder: &Path, header: &Header, max_bytes: u64) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        let name =
+            format!("rank{}-{}-{}.{EXTENSION}", header.rank, header.started_unix_ns / 1000, header.pid);
+        let path = folder.join(name);
+        // `create_new` neither follows a planted link nor touches another run's file.
+        let file = OpenOptions::new().append(true).create_new(true).mode(DATA_MODE).open(&path)?;
+        // Some shared file systems have no modes; the capture is still of use there.
+        let _ = file.set_permissions(Permissions::from_mode(DATA_MODE));
+        let mut buffer = Vec::with_capacity(BUFFER_BYTES + CALL_BYTES + 2);
+        buffer.extend_from_slice(MAGIC);
+        buffer.extend_from_slice(&FORMAT_VERSION.to_le_bytes());
+        let mut writer = Self { file, path, buffer, room: max_bytes.min(MAX_BYTES) };
+        if let Err(error) = writer.json(kind::HEADER, header).and_then(|()| writer.flush()) {
+            let _ = fs::remove_file(&writer.path);
+            return Err(error);
+        }
+        Ok(writer)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    #[inline]
+    pub fn call(&mut self, call: &Call) -> io::Result<()> {
+        let start = self.buffer.len();
+        self.buffer.extend_from_slice(&[0; CALL_BYTES + 2]);
+        let length = postcard::to_slice(call, &mut self.buffer[start + 2..]).map_err(io::Error::other)?.len();
+        self.buffer[start] = kind::CALL;
+        self.buffer[start + 1] = length as u8;
+        self.buffer.truncate(start + 2 + length);
+        self.flush_when_full()
+    }
+
+    pub fn record(&mut self, record: Record<'_>) -> io::Result<()> {
+        match record {
+            Record::Job(job) => self.json(kind::JOB, job),
+            Record::Module(module) => self.json(kind::MODULE, module),
+            Record::Step(step) => self.json(kind::STEP, step),
+            Record::Collective(collective) => self.json(kind::COLLECTIVE, collective),
+            Record::OutOfMemory(failure) => self.json(kind::OUT_OF_MEMORY, failure),
+            Record::Closed => self.json(kind::CLOSED, &()),
+        }
+    }
+
+    /// Hands the records so far to the kernel, where they outlive the process.
+    pub fn flush(&mut self) -> io::Result<()> {
+        let result = match self.room.checked_sub(self.buffer.len() as u64) {
+            Some(room) => {
+                self.room = room;
+                self.file.write_all(&self.buffer)
+            }
+            None => Err(io::Error::new(io::ErrorKind::FileTooLarge, "it has reached its size limit")),
+        };
+        self.buffer.clear();
+        if result.is_err() {
+            // Nothing may follow a gap or half a record.
+            self.room = 0;
+        }
+        result
+    }
+
+    fn json(&mut self, kind: u8, value: &impl Serialize) -> io::Result<()> {
+        let payload = serde_json::to_vec(value)?;
+        postcard::to_io(&(kind, payload.as_slice()), &mut self.buffer).map_err(io::Error::other)?;
+        self.flush_when_full()
+    }
+
+    fn flush_when_full(&mut self) -> io::Result<()> {
+        if self.buffer.len() < BUFFER_BYTES { Ok(()) } else { self.flush() }
+    }
+}

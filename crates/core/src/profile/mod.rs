@@ -1,0 +1,13 @@
+//! Captures as statistics: per module and step, per rank, and ranks merged into runs.
+
+mod communication;
+mod module;
+mod rank;
+mod run;
+mod stats;
+
+pub use communication::Communication;
+pub use module::{ModuleProfile, PassProfile};
+pub use rank::{Drift, RankProfile};
+pub use run::{Loaded, Run, SlowPeer, load, same_model};
+pub use stats::{Summary, median};

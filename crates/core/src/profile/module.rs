@@ -1,0 +1,90 @@
+//! One module's calls as statistics.
+
+use super::Summary;
+use crate::capture::{Call, Module, ModuleKind, Pass};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModuleProfile {
+    pub info: Module,
+    pub forward: PassProfile,
+    /// Without the time spent recomputing.
+    pub backward: PassProfile,
+    pub recompute: PassProfile,
+    /// Forward calls that contained another module's backward. They are in no statistic.
+    pub overlapped_calls: usize,
+}
+
+/// One kind of pass. The warm-up step counts in `calls`, and in the rest only where it is alone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PassProfile {
+    pub calls: usize,
+    pub ns: Option<Summary>,
+    /// Allocated at the end, less that at entry.
+    pub change_bytes: Option<Summary>,
+    /// The highest allocation, less that at entry.
+    pub peak_bytes: Option<Summary>,
+    /// The most by which the allocator's reserve grew in a call, the warm-up's included.
+    pub reserved_growth_bytes: Option<u64>,
+    /// The most that was allocated on the device: just before a call, at its entry, in it, and at its end.
+    pub level_before: Option<u64>,
+    pub level_at_entry: Option<u64>,
+    pub level_within: Option<u64>,
+    pub level_at_end: Option<u64>,
+}
+
+/// A call, and whether it was made after the warm-up step.
+pub(super) type Sample<'a> = (&'a Call, bool);
+
+impl ModuleProfile {
+    pub(super) fn new(info: Module, samples: &[Sample<'_>]) -> Self {
+        let of =
+            |pass| PassProfile::new(samples.iter().copied().filter(|(call, _)| call.pass == pass).collect());
+        Self {
+            info,
+            forward: of(Pass::Forward),
+            backward: of(Pass::Backward),
+            recompute: of(Pass::Recompute),
+            overlapped_calls: samples.iter().filter(|(call, _)| call.overlapped).count(),
+        }
+    }
+
+    pub fn kind(&self) -> ModuleKind {
+        self.info.kind.unwrap_or(ModuleKind::Other)
+    }
+
+    /// Neither a whole model nor a loss.
+    pub fn is_block(&self) -> bool {
+        !matches!(self.kind(), ModuleKind::Root | ModuleKind::Loss)
+    }
+
+    /// The pass that keeps activations for backward: the repeated forward, where there is one.
+    pub fn keeping_pass(&self) -> &PassProfile {
+        if self.recompute.calls > 0 { &self.recompute } else { &self.forward }
+    }
+}
+
+impl PassProfile {
+    fn new(mut samples: Vec<Sample<'_>>) -> Self {
+        let calls = samples.len();
+        samples.retain(|(call, _)| !call.overlapped);
+        let reserved_growth_bytes = samples.iter().filter_map(|(call, _)| call.reserved_growth_bytes).max();
+        if samples.iter().any(|(_, warm)| *warm) {
+            samples.retain(|(_, warm)| *warm);
+        }
+        let each = || samples.iter().map(|(call, _)| *call);
+        let level = |above_entry: fn(&Call) -> Option<i64>| {
+            each().filter_map(|call| call.entry_bytes?.checked_add_signed(above_entry(call)?)).max()
+        };
+        Self {
+            calls,
+            ns: Summary::of(each().map(|call| call.duration_ns.saturating_sub(call.recompute_ns) as f64)),
+            change_bytes: Summary::of(each().filter_map(|call| Some(call.change_bytes? as f64))),
+            peak_bytes: Summary::of(each().filter_map(|call| Some(call.peak_bytes? as f64))),
+            reserved_growth_bytes,
+            level_before: level(|call| call.prior_peak_bytes?.try_into().ok()),
+            level_at_entry: level(|_| Some(0)),
+            level_within: level(|call| call.peak_bytes?.try_into().ok()),
+            level_at_end: level(|call| call.change_bytes),
+        }
+    }
+}

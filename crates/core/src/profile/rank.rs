@@ -1,0 +1,151 @@
+//! One capture as statistics.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::module::Sample;
+use super::stats::trend;
+use super::{Communication, ModuleProfile, Summary, communication};
+use crate::capture::{Capture, Header, Job, Module, ModuleKind, OutOfMemory, Pass, Step, StepKind};
+use crate::strategy::Layout;
+
+/// Below these changes over a window, a trend does not bear on planning.
+const TIME_DRIFT: f64 = 0.10;
+const MEMORY_DRIFT: f64 = 0.001;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RankProfile {
+    pub path: PathBuf,
+    pub header: Header,
+    pub job: Job,
+    pub complete: bool,
+    pub steps: Vec<Step>,
+    /// In the order of their first calls; those never called come last.
+    pub modules: Vec<ModuleProfile>,
+    /// Micro-batches in a step.
+    pub micro_batches: Option<u32>,
+    pub communication: Vec<Communication>,
+    pub out_of_memory: Option<OutOfMemory>,
+}
+
+/// How much a figure that has not settled changed over the window, relative to its median.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Drift {
+    pub step_time: Option<f64>,
+    pub memory: Option<f64>,
+}
+
+impl RankProfile {
+    pub fn new(capture: Capture) -> Self {
+        // An unfinished step is as cold as the first unless one came before it.
+        let is_warm = |step: usize| capture.steps.get(step).map_or(step > 0, |step| step.index > 0);
+        let mut samples: BTreeMap<u32, Vec<Sample<'_>>> = BTreeMap::new();
+        for (step, call) in &capture.calls {
+            samples.entry(call.module).or_default().push((call, is_warm(*step)));
+        }
+        let samples_of = |module: &Module| samples.get(&module.id).map_or(&[][..], Vec::as_slice);
+        let mut modules: Vec<&Module> = capture.modules.values().collect();
+        modules.sort_by_key(|module| samples_of(module).first().map_or(u64::MAX, |(call, _)| call.start_ns));
+        Self {
+            micro_batches: micro_batches(&capture, &modules),
+            modules: modules
+                .iter()
+                .map(|&module| ModuleProfile::new(module.clone(), samples_of(module)))
+                .collect(),
+            communication: communication::summarize(&capture, is_warm),
+            path: capture.path,
+            header: capture.header,
+            job: capture.job,
+            complete: capture.complete,
+            steps: capture.steps,
+            out_of_memory: capture.out_of_memory,
+        }
+    }
+
+    /// The job's layout. A job that names none is data parallel over its ranks, and one whose layers
+    /// were seen to run again recomputes.
+    pub fn layout(&self) -> Layout {
+        let unnamed = || Layout { dp: self.header.world_size.max(1), mbs: 0, ..Layout::default() };
+        let mut layout = self.job.layout.clone().unwrap_or_else(unnamed);
+        layout.recompute |= self.modules.iter().any(|m| m.kind().is_layer() && m.recompute.calls > 0);
+        layout
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = &ModuleProfile> {
+        self.modules.iter().filter(|module| module.is_block())
+    }
+
+    pub fn of_kind(&self, kind: ModuleKind) -> impl Iterator<Item = &ModuleProfile> {
+        self.modules.iter().filter(move |module| module.kind() == kind)
+    }
+
+    /// The steps of one kind, or of both, without the warm-up and skipped ones where there are others.
+    pub fn settled_steps(&self, kind: Option<StepKind>) -> Vec<&Step> {
+        let mut steps: Vec<&Step> =
+            self.steps.iter().filter(|s| kind.is_none_or(|kind| s.kind == kind)).collect();
+        let is_settled = |step: &&Step| step.index > 0 && !step.skipped;
+        if steps.iter().any(is_settled) {
+            steps.retain(is_settled);
+        }
+        steps
+    }
+
+    pub fn step_ns(&self, kind: StepKind) -> Option<Summary> {
+        Summary::of(self.settled_steps(Some(kind)).iter().map(|step| step.duration_ns as f64))
+    }
+
+    /// The median timed step; without one, the median module step, which synchronizing lengthens.
+    pub fn best_step_ns(&self) -> Option<f64> {
+        self.step_ns(StepKind::Timed).or_else(|| self.step_ns(StepKind::Module)).map(|ns| ns.median)
+    }
+
+    pub fn optimizer_ns(&self) -> Option<Summary> {
+        Summary::of(self.settled_steps(None).iter().filter_map(|step| Some(step.optimizer_ns? as f64)))
+    }
+
+    /// The largest value of one of the steps' counters, once settled.
+    pub fn highest(&self, counter: impl Fn(&Step) -> Option<u64>) -> Option<u64> {
+        self.settled_steps(None).into_iter().filter_map(counter).max()
+    }
+
+    /// The highest allocation in any step, the first included.
+    pub fn peak_bytes(&self) -> Option<u64> {
+        self.steps.iter().filter_map(|step| step.peak_bytes).max()
+    }
+
+    pub fn drift(&self) -> Drift {
+        let times = [StepKind::Timed, StepKind::Module].map(|kind| {
+            self.settled_steps(Some(kind)).iter().map(|s| s.duration_ns as f64).collect::<Vec<_>>()
+        });
+        let memory: Vec<f64> =
+            self.settled_steps(None).iter().filter_map(|step| Some(step.allocated_bytes? as f64)).collect();
+        Drift {
+            step_time: times
+                .iter()
+                .find(|series| !series.is_empty())
+                .and_then(|series| trend(series))
+                .filter(|change| change.abs() >= TIME_DRIFT),
+            memory: trend(&memory).filter(|change| change.abs() >= MEMORY_DRIFT),
+        }
+    }
+}
+
+/// The usual number of calls in a step of the first root, or of the first module where none is a root.
+fn micro_batches(capture: &Capture, modules: &[&Module]) -> Option<u32> {
+    let first_root = modules.iter().find(|module| module.kind == Some(ModuleKind::Root));
+    [first_root, modules.first()].into_iter().flatten().find_map(|counted| {
+        let mut counts = vec![0_u32; capture.steps.len()];
+        for (step, call) in &capture.calls {
+            if let Some(count) =
+                counts.get_mut(*step).filter(|_| (call.module, call.pass) == (counted.id, Pass::Forward))
+            {
+                *count += 1;
+            }
+        }
+        counts.retain(|count| *count > 0);
+        counts.sort_unstable();
+        counts.get(counts.len().checked_sub(1)? / 2).copied()
+    })
+}
