@@ -6,7 +6,9 @@
 #![forbid(unsafe_code)]
 
 pub mod capture;
+pub mod cost;
 pub mod io;
 pub mod profile;
+pub mod search;
 pub mod strategy;
 pub mod units;

@@ -127,6 +127,15 @@ pub struct TensorShape {
     pub dtype: String,
 }
 
+impl TensorShape {
+    pub fn bytes(&self) -> f64 {
+        // torch's names give the width in bits: `bfloat16`, `float8_e4m3fn`. Only `bool` has none.
+        let digits = self.dtype.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
+        let bits = digits.and_then(|digits| digits.parse::<f64>().ok()).unwrap_or(8.0);
+        self.shape.iter().map(|size| *size as f64).product::<f64>() * bits / 8.0
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pass {
     #[default]

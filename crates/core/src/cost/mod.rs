@@ -1,0 +1,3 @@
+//! Time and memory of one layout.
+
+pub mod blocks;

@@ -1,0 +1,3 @@
+//! Choosing among layouts.
+
+pub mod next;
