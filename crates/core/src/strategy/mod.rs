@@ -1,7 +1,11 @@
 //! Model, cluster and layout as types, and the rules that make a layout legal.
 
 mod layout;
+mod rules;
 mod sizes;
+mod workload;
 
 pub use layout::{Layout, zero_or_one};
+pub use rules::{ContextAlgorithm, Illegal, even_split};
 pub use sizes::ModelSizes;
+pub use workload::{Cluster, MAX_DEVICES, MAX_GLOBAL_BATCH, MAX_LAYERS, Switches, Workload};
