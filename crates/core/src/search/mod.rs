@@ -1,3 +1,12 @@
-//! Choosing among layouts.
+//! Choosing layouts: enumeration, the split of layers over stages, and what to profile next.
 
 pub mod next;
+mod outcome;
+mod space;
+mod split;
+mod tinker;
+
+pub use outcome::{Found, Outcome};
+pub use space::{Allowed, Space};
+pub use split::{fastest_split, smallest_split};
+pub use tinker::search_tinker;
