@@ -1,5 +1,13 @@
 //! What the recorder needs from a device, and the back ends that provide it.
 
+pub mod acl;
+mod ascend;
+mod bridge;
+pub mod callbacks;
+mod event_pool;
+mod loaded;
+pub mod torch_npu;
+
 use profile_agent_core::capture::{DeviceInfo, DeviceUsage};
 
 /// Why a device call gave no answer.
