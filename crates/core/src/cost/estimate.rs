@@ -98,6 +98,8 @@ pub struct Estimate {
     pub stages: Vec<StageEstimate>,
     /// What a device needs beside its allocator: the runtime and its communication buffers.
     pub outside_bytes: f64,
+    /// Left free for what the model may have missed.
+    pub margin_bytes: f64,
     /// The layout ran under this memory limit, which settles any limit as high.
     pub ran_within_bytes: Option<f64>,
     /// The layout ran out of memory under this limit, which settles any limit as low.
@@ -118,7 +120,12 @@ impl Estimate {
     pub fn fits(&self, limit_bytes: f64) -> bool {
         self.ran_within_bytes.is_some_and(|bytes| bytes <= limit_bytes)
             || (self.failed_within_bytes.is_none_or(|bytes| bytes < limit_bytes)
-                && self.memory_bytes() + self.outside_bytes < limit_bytes)
+                && self.needed_bytes() < limit_bytes)
+    }
+
+    /// What must stay under the memory limit.
+    pub fn needed_bytes(&self) -> f64 {
+        self.memory_bytes() + self.outside_bytes + self.margin_bytes
     }
 
     /// `None` when the sequence length is unknown.

@@ -51,6 +51,20 @@ impl<T> Layers<T> {
         self.within(range).map(|(_, value)| of(value)).fold(0.0, f64::max)
     }
 
+    /// Combines two values for each layer.
+    pub fn zip<U, V>(&self, other: &Layers<U>, combine: impl Fn(&T, &U) -> V) -> Layers<V> {
+        let mut starts: Vec<_> =
+            self.runs.iter().map(|run| run.0).chain(other.runs.iter().map(|run| run.0)).collect();
+        starts.sort_unstable();
+        starts.dedup();
+        Layers {
+            runs: starts
+                .into_iter()
+                .map(|start| (start, combine(self.get(start), other.get(start))))
+                .collect(),
+        }
+    }
+
     /// Converts each run, given its first layer.
     pub fn map<U>(&self, mut convert: impl FnMut(u32, &T) -> U) -> Layers<U> {
         Layers { runs: self.runs().map(|(start, value)| (start, convert(start, value))).collect() }

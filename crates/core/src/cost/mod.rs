@@ -3,13 +3,20 @@
 mod block_profile;
 pub mod blocks;
 mod estimate;
+mod evidence;
+mod from_runs;
+mod full;
 mod layers;
+pub mod schedule;
 mod tinker;
 
 use std::ops::Range;
 
 pub use block_profile::{Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Links};
 pub use estimate::{Basis, Confidence, Estimate, MemoryTerms, StageEstimate, TimeTerms};
+pub use evidence::{Evidence, MeasuredRun};
+pub use from_runs::{block_profile, evidence, workload_of};
+pub use full::{DeviceClass, FullModel, FullStages, Pricing, unmodelled_flags};
 pub use layers::{Layers, stage_ranges};
 pub use tinker::TinkerModel;
 

@@ -75,6 +75,7 @@ impl CostModel for TinkerModel<'_> {
             stages: stages.collect(),
             layout: Layout { num_layer_list: split, ..layout.clone() },
             outside_bytes: 0.0,
+            margin_bytes: 0.0,
             ran_within_bytes: None,
             failed_within_bytes: costs.blocks.out_of_memory.then_some(f64::INFINITY),
             confidence: None,

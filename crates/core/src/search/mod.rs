@@ -1,11 +1,13 @@
 //! Choosing layouts: enumeration, the split of layers over stages, and what to profile next.
 
+mod full;
 pub mod next;
 mod outcome;
 mod space;
 mod split;
 mod tinker;
 
+pub use full::search_full;
 pub use outcome::{Found, Outcome};
 pub use space::{Allowed, Space};
 pub use split::{fastest_split, smallest_split};

@@ -52,6 +52,8 @@ pub struct Space {
     pub dist_opt: Allowed,
     pub recompute: Allowed,
     pub selective_recompute: Allowed,
+    /// Every stage must have as many layers.
+    pub even_stages: bool,
 }
 
 impl Space {

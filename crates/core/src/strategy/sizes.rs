@@ -1,6 +1,7 @@
 //! A model's sizes, as far as a job, a script or a file states them.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 /// Names are Megatron's. Captures store this as JSON, so every field is optional.
 #[serde_with::skip_serializing_none]
@@ -29,4 +30,30 @@ pub struct ModelSizes {
     pub q_lora_rank: Option<u32>,
     pub kv_lora_rank: Option<u32>,
     pub mtp_num_layers: Option<u32>,
+}
+
+impl ModelSizes {
+    /// These sizes, with `other`'s where they are unknown.
+    pub fn or(&self, other: &Self) -> Self {
+        let mut sizes = other.stated();
+        sizes.extend(self.stated());
+        serde_json::from_value(Value::Object(sizes)).unwrap_or_else(|_| self.clone())
+    }
+
+    /// The sizes that both state and differ in: each one's name, this value and the other.
+    pub fn differences(&self, other: &Self) -> Vec<(String, Value, Value)> {
+        let theirs = other.stated();
+        let differing = self.stated().into_iter().filter_map(|(name, own)| {
+            let their = theirs.get(&name).filter(|their| **their != own && name != "name")?.clone();
+            Some((name, own, their))
+        });
+        differing.collect()
+    }
+
+    fn stated(&self) -> Map<String, Value> {
+        match serde_json::to_value(self) {
+            Ok(Value::Object(sizes)) => sizes,
+            _ => Map::new(),
+        }
+    }
 }

@@ -1,0 +1,152 @@
+//! Which layouts have run, and what that settles without a formula.
+
+use std::collections::HashMap;
+
+use super::architecture::Options;
+use crate::cost::{Basis, BlockProfile, BlockShape, MeasuredRun};
+use crate::strategy::{Layout, ModelSizes, Workload, even_split};
+
+#[derive(Clone, Debug)]
+pub(super) struct History {
+    /// By the layout in its usual form.
+    runs: HashMap<Layout, Vec<MeasuredRun>>,
+    /// The runs that finished.
+    finished: Vec<(Option<u32>, Layout)>,
+    profiled: Vec<BlockShape>,
+    too_large: Vec<BlockShape>,
+}
+
+/// What the runs of one layout showed.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Record {
+    pub step_ns: Option<f64>,
+    pub stage_memory_bytes: Vec<(u32, f64)>,
+    pub ran_within_bytes: Option<f64>,
+    pub failed_within_bytes: Option<f64>,
+}
+
+/// One spelling for layouts that are the same.
+fn usual_form(workload: &Workload, layout: &Layout) -> Layout {
+    let mut layout = layout.clone();
+    if layout.num_layer_list.is_empty() {
+        layout.num_layer_list = even_split(workload.model.num_layers.unwrap_or(0), layout.pp);
+    }
+    let chunk = layout.num_layer_list.iter().max().map_or(0, |most| most.div_ceil(layout.vpp));
+    layout.recompute_layers = layout.recompute_layers.filter(|&count| layout.recompute && count < chunk);
+    layout
+}
+
+/// The same model, batch and options. The vocabulary may be padded differently.
+fn same_job(a: &Workload, b: &Workload) -> bool {
+    let model = |workload: &Workload| ModelSizes { name: None, vocab_size: None, ..workload.model.clone() };
+    let vocabulary = |workload: &Workload| f64::from(workload.model.vocab_size.unwrap_or(0));
+    let node = |workload: &Workload| workload.cluster.devices_per_node.min(workload.cluster.devices);
+    (a.global_batch_size, node(a), model(a)) == (b.global_batch_size, node(b), model(b))
+        && (vocabulary(a) - vocabulary(b)).abs() <= 2048.0
+        && Options::of(a) == Options::of(b)
+}
+
+impl History {
+    pub fn new<'a>(all: impl Iterator<Item = &'a MeasuredRun>, profile: &BlockProfile) -> Self {
+        let shapes = |failed| {
+            profile.sets.iter().filter(|set| set.out_of_memory == failed).map(|set| set.shape).collect()
+        };
+        let mut history = Self {
+            runs: HashMap::new(),
+            finished: Vec::new(),
+            profiled: shapes(false),
+            too_large: shapes(true),
+        };
+        for run in all {
+            history.runs.entry(usual_form(&run.workload, &run.layout)).or_default().push(run.clone());
+            if run.step_ns.is_some() || !run.stage_memory_bytes.is_empty() {
+                history.finished.push((run.workload.model.hidden_size, run.layout.clone()));
+            }
+        }
+        history
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = BlockShape> {
+        self.profiled.iter().copied().chain(self.finished.iter().map(|(_, layout)| BlockShape::of(layout)))
+    }
+
+    /// The runs of this job, whatever their layouts.
+    pub fn layouts_run(&self, workload: &Workload) -> Vec<Layout> {
+        let ran = |run: &MeasuredRun| {
+            run.workload.cluster.devices == workload.cluster.devices && same_job(&run.workload, workload)
+        };
+        let mut layouts: Vec<_> = self
+            .runs
+            .iter()
+            .filter(|(_, runs)| runs.iter().any(ran))
+            .map(|(layout, _)| layout.clone())
+            .collect();
+        layouts.sort();
+        layouts
+    }
+
+    pub fn record(&self, workload: &Workload, layout: &Layout, outside_bytes: f64) -> Record {
+        let shape = BlockShape::of(layout);
+        let block_failed = self
+            .too_large
+            .iter()
+            .any(|&large| large.mbs <= shape.mbs && large == BlockShape { mbs: large.mbs, ..shape });
+        let mut record =
+            Record { failed_within_bytes: block_failed.then_some(f64::INFINITY), ..Record::default() };
+        if self.runs.is_empty() {
+            return record;
+        }
+        let runs = self.runs.get(&usual_form(workload, layout)).into_iter().flatten();
+        let mut times = Vec::new();
+        for run in runs.filter(|run| same_job(&run.workload, workload)) {
+            if run.out_of_memory {
+                let limit = run.limit_bytes.unwrap_or(f64::INFINITY);
+                record.failed_within_bytes =
+                    Some(record.failed_within_bytes.map_or(limit, |other| other.max(limit)));
+                continue;
+            }
+            times.extend(run.step_ns);
+            record.stage_memory_bytes.extend(&run.stage_memory_bytes);
+            // A run that was measured on every stage shows what it needs, and any run what is enough.
+            let peak = run.stage_memory_bytes.iter().map(|peak| peak.1).fold(0.0, f64::max);
+            let needed = (run.stage_memory_bytes.len() == layout.pp as usize)
+                .then(|| peak + run.outside_bytes.unwrap_or(outside_bytes));
+            let enough = [needed, run.limit_bytes.map(|limit| limit.max(peak)), record.ran_within_bytes];
+            record.ran_within_bytes = enough.into_iter().flatten().reduce(f64::min);
+        }
+        // The lower median: disturbances slow a run, and never speed it up.
+        times.sort_by(f64::total_cmp);
+        record.step_ns = times.get(times.len().saturating_sub(1) / 2).copied();
+        record
+    }
+
+    /// For a layout that has not been timed.
+    pub fn basis(&self, workload: &Workload, layout: &Layout) -> Basis {
+        let of_shape = |shape: BlockShape| [shape.tp, shape.sp.into(), shape.ep, shape.cp, shape.mbs];
+        let of_rest = |l: &Layout| {
+            [l.pp, l.vpp, l.dp, l.dist_opt.into(), l.recompute.into(), l.selective_recompute.into()]
+        };
+        let runs = || {
+            self.finished
+                .iter()
+                .filter(|(hidden, _)| *hidden == workload.model.hidden_size)
+                .map(|(_, run)| run)
+        };
+        let shapes = self.profiled.iter().copied().chain(runs().map(BlockShape::of));
+        let within = encloses(shapes.map(of_shape), of_shape(BlockShape::of(layout)))
+            && (runs().next().is_none() || encloses(runs().map(of_rest), of_rest(layout)));
+        if within { Basis::Interpolated } else { Basis::Extrapolated }
+    }
+}
+
+/// In every dimension, some point is as low as `inner` and some point as high.
+fn encloses<const N: usize>(points: impl Iterator<Item = [u32; N]>, inner: [u32; N]) -> bool {
+    let (mut below, mut above) = ([false; N], [false; N]);
+    for point in points {
+        for axis in 0..N {
+            below[axis] |= point[axis] <= inner[axis];
+            above[axis] |= point[axis] >= inner[axis];
+        }
+    }
+    below.into_iter().chain(above).all(|reached| reached)
+}

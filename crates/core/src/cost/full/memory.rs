@@ -1,0 +1,92 @@
+//! A stage's peak memory.
+
+use std::ops::Range;
+
+use super::parameters::Footprints;
+use super::placed::Placed;
+use super::shaped::Part;
+use crate::cost::MemoryTerms;
+use crate::cost::schedule::chunks_in_flight;
+
+impl Placed<'_> {
+    pub fn memory(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
+        let (model, layout) = (&self.shaped.model, self.layout);
+        let parameters = self.parameters(stage, chunks);
+        let count = parameters.dense + parameters.expert;
+        let resident = 1.0 / model.options.swapped_optimizer_parts.unwrap_or(1.0);
+        let buckets = if layout.dp * layout.cp > 1 { sizes.buckets * count * model.element } else { 0.0 };
+        let passes = self.worst_moment(sizes, stage, chunks);
+        let allocated = MemoryTerms {
+            weights: sizes.weights * count * model.element,
+            gradients: sizes.weights * count * model.options.gradient,
+            optimizer: sizes.optimizer * parameters.owned * model.options.optimizer * resident,
+            // Unfused attention reads one mask, of a byte a pair of tokens.
+            masks: if model.flash { 0.0 } else { model.sequence.powi(2) },
+            working: passes.working + buckets + sizes.fixed_bytes,
+            ..passes
+        };
+        MemoryTerms { reserve: sizes.reserve * allocated.total(), ..allocated }
+    }
+
+    /// Activations and short-lived tensors where they are largest: in the loss, in the first layer
+    /// to run backward, in a recomputed layer, or in the embedding's backward pass.
+    fn worst_moment(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
+        let (shaped, layout) = (self.shaped, self.layout);
+        let (parts, layers) = (&shaped.parts, &shaped.parts.layers);
+        let kept = |Part { work, scale }: &Part| {
+            let scores = if layout.selective_recompute { 0.0 } else { work.kept_scores };
+            let own = sizes.hidden_states * work.kept_hidden + work.kept_split + scores;
+            sizes.activations * scale.kept * own + sizes.gathered * work.gathered
+        };
+        let working = |Part { work, scale }: &Part| {
+            let scores = if layout.selective_recompute { scale.kept * work.kept_scores } else { 0.0 };
+            sizes.working * scale.working * work.working + scores
+        };
+
+        let (mut all_chunks, mut layer_working, mut repeated) = (0.0, 0.0f64, 0.0f64);
+        for chunk in chunks {
+            let (recomputed, plain) = self.recomputed(chunk);
+            let plain = layers.sum(plain, kept);
+            all_chunks += plain + recomputed.len() as f64 * shaped.hidden_bytes;
+            layer_working = layer_working.max(layers.max(chunk.clone(), working));
+            // The chunk's other layers are freed before a recomputed one runs again.
+            repeated = repeated.max(layers.max(recomputed, kept) - plain);
+        }
+        let micro_batches = self.micro_batches();
+        let in_flight = f64::from(chunks_in_flight(stage, layout.pp, layout.vpp, micro_batches));
+        let one_chunk = all_chunks / chunks.len() as f64 + sizes.boundary * shaped.hidden_bytes;
+        let embedded = match stage {
+            0 => (parts.head.scale.kept * parts.head.work.kept() - shaped.hidden_bytes).max(0.0),
+            _ => 0.0,
+        };
+        let activations = in_flight * one_chunk + in_flight / chunks.len() as f64 * embedded;
+
+        let moment = |activations, recompute, working| MemoryTerms {
+            activations,
+            recompute,
+            working,
+            ..MemoryTerms::default()
+        };
+        let mut worst = moment(activations, repeated, layer_working);
+        let mut consider =
+            |other: MemoryTerms| worst = if other.total() > worst.total() { other } else { worst };
+        if stage == 0 {
+            consider(moment(
+                activations - one_chunk,
+                0.0,
+                parts.head.scale.working * parts.head.work.working,
+            ));
+        }
+        if self.is_last(stage) {
+            let (Part { work, scale }, extra) = (&parts.tail, shaped.model.prediction_layers);
+            let tails = (1.0 + extra) * sizes.logits * scale.kept * work.kept();
+            let predictions = extra * kept(layers.get(self.prediction_layer()));
+            consider(moment(
+                activations + tails + predictions,
+                0.0,
+                sizes.logits * scale.working * work.working,
+            ));
+        }
+        worst
+    }
+}

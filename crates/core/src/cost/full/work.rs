@@ -1,0 +1,237 @@
+//! What a block does and keeps for one micro-batch on one device, counted from the model's sizes.
+
+use super::architecture::{Architecture, Experts};
+use crate::cost::BlockShape;
+
+/// How much the loads of single experts differ, relative to their mean.
+const EXPERT_LOAD_SPREAD: f64 = 0.3;
+
+/// Counts are of the forward pass; sizes are bytes unless named otherwise.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Work {
+    pub matmul_flops: f64,
+    pub attention_flops: f64,
+    /// Read and written by the attention core, and by everything else.
+    pub score_traffic: f64,
+    pub traffic: f64,
+    /// Kernel launches, as a multiple of a dense layer's.
+    pub launches: f64,
+    /// Gathers or scatters of the hidden state over the tensor-parallel group; an all-reduce is two.
+    pub forward_exchanges: f64,
+    pub backward_exchanges: f64,
+    /// Keys and values; and those with queries and the attention output.
+    pub key_values: f64,
+    pub attention_tensors: f64,
+    /// Sent to the experts.
+    pub dispatched: f64,
+    /// Moved to the host and back under `--swap-attention`.
+    pub swapped: f64,
+    pub parameters: f64,
+    pub expert_parameters: f64,
+    /// Kept for backward: as wide as the hidden state, split by `tp`, and attention scores.
+    pub kept_hidden: f64,
+    pub kept_split: f64,
+    pub kept_scores: f64,
+    /// Inputs gathered under sequence parallelism, which Megatron gathers again rather than keep.
+    pub gathered: f64,
+    /// Short-lived, above what is kept.
+    pub working: f64,
+}
+
+impl Work {
+    pub fn kept(&self) -> f64 {
+        self.kept_hidden + self.kept_split + self.kept_scores
+    }
+}
+
+/// An architecture at one shape.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Counter<'a> {
+    model: &'a Architecture,
+    shape: BlockShape,
+    tp: f64,
+    expert_tp: f64,
+    /// On this device inside a tensor-parallel region, and outside one.
+    tokens: f64,
+    own_tokens: f64,
+}
+
+impl<'a> Counter<'a> {
+    pub fn new(model: &'a Architecture, shape: BlockShape, expert_tp: u32) -> Self {
+        let tp = f64::from(shape.tp);
+        let tokens = model.sequence * f64::from(shape.mbs) / f64::from(shape.cp);
+        let own_tokens = if shape.sp { tokens / tp } else { tokens };
+        Self { model, shape, tp, expert_tp: f64::from(expert_tp), tokens, own_tokens }
+    }
+
+    /// The hidden state between layers.
+    pub fn hidden_bytes(&self) -> f64 {
+        self.own_tokens * self.model.hidden * self.model.element
+    }
+
+    /// The hidden state inside a tensor-parallel region.
+    pub fn whole_hidden_bytes(&self) -> f64 {
+        self.tokens * self.model.hidden * self.model.element
+    }
+
+    /// A dropout mask for the hidden state.
+    fn mask_bytes(&self) -> f64 {
+        if self.model.dropout { self.own_tokens * self.model.hidden } else { 0.0 }
+    }
+
+    /// Adds a linear layer's work, and returns its parameters.
+    fn linear(&self, work: &mut Work, tokens: f64, inputs: f64, outputs: f64) -> f64 {
+        work.matmul_flops += 2.0 * tokens * inputs * outputs;
+        work.traffic += self.model.element * (tokens * (inputs + outputs) + inputs * outputs);
+        inputs * outputs
+    }
+
+    pub fn head(&self) -> Work {
+        let parameters = self.vocabulary() * self.model.hidden;
+        Work {
+            traffic: 4.0 * self.whole_hidden_bytes(),
+            launches: 0.4,
+            forward_exchanges: if self.shape.sp { 1.0 } else { 2.0 },
+            backward_exchanges: if self.shape.sp { 1.0 } else { 0.0 },
+            parameters,
+            kept_hidden: self.hidden_bytes() + self.mask_bytes(),
+            // The lookup's gradient is dense.
+            working: parameters * self.model.element + self.whole_hidden_bytes(),
+            ..Work::default()
+        }
+    }
+
+    /// The final norm, the output layer and the loss.
+    pub fn tail(&self) -> Work {
+        let model = self.model;
+        let logits = self.tokens * self.vocabulary();
+        let mut work = Work {
+            // The loss makes about five passes over the logits in fp32.
+            traffic: 2.0 * self.hidden_bytes() + logits * (model.element + 4.0 * 8.0),
+            launches: 0.8,
+            forward_exchanges: if self.shape.sp { 1.0 } else { 0.0 },
+            backward_exchanges: 2.0,
+            kept_hidden: 2.0 * self.hidden_bytes(),
+            kept_split: 4.0 * logits,
+            working: model.element * logits,
+            ..Work::default()
+        };
+        work.parameters = self.linear(&mut work, self.tokens, model.hidden, self.vocabulary());
+        work
+    }
+
+    /// This device's share, after Megatron's padding.
+    fn vocabulary(&self) -> f64 {
+        (self.model.vocabulary / (128.0 * self.tp)).ceil() * 128.0
+    }
+
+    pub fn layer(&self, has_experts: bool) -> Work {
+        let (model, hidden) = (self.model, self.hidden_bytes());
+        let norm_outputs = if model.options.recompute_norm { 0.0 } else { 2.0 };
+        let mut work = Work {
+            // Two norms, and two residual sums with their dropout.
+            traffic: 10.0 * hidden + 2.0 * self.mask_bytes(),
+            launches: 1.0,
+            forward_exchanges: 4.0,
+            backward_exchanges: if self.shape.sp { 6.0 } else { 4.0 },
+            parameters: 2.0 * model.hidden,
+            kept_hidden: (2.0 + norm_outputs) * hidden + 2.0 * self.mask_bytes(),
+            gathered: if self.shape.sp { 2.0 * self.whole_hidden_bytes() } else { 0.0 },
+            working: 2.0 * self.whole_hidden_bytes(),
+            ..Work::default()
+        };
+        self.attention(&mut work);
+        if model.options.swap_attention {
+            // Only the MLP's input stays.
+            work.swapped = work.kept() - hidden;
+            (work.kept_hidden, work.kept_split, work.kept_scores) = (hidden, 0.0, 0.0);
+            work.working += work.swapped;
+        }
+        match model.experts.filter(|_| has_experts) {
+            Some(experts) => self.experts(&mut work, experts),
+            None => work.parameters += self.mlp(&mut work, self.tokens, model.ffn / self.tp),
+        }
+        work
+    }
+
+    fn attention(&self, work: &mut Work) {
+        let (model, tokens, element) = (self.model, self.tokens, self.model.element);
+        let (heads, kv_heads) = (model.heads / self.tp, (model.kv_heads / self.tp).max(1.0));
+        let (queries, outputs) = (heads * model.key_width, heads * model.value_width);
+        let key_values = kv_heads * (model.key_width + model.value_width);
+        let inputs = match model.latent {
+            None => self.linear(work, tokens, model.hidden, queries + key_values),
+            Some(latent) => {
+                let narrow = latent.query_rank.unwrap_or(0.0) + latent.key_value_rank + latent.rotary_width;
+                work.kept_hidden += 2.0 * self.own_tokens * narrow * element;
+                work.launches += 0.4;
+                self.linear(work, self.own_tokens, model.hidden, narrow)
+                    + self.linear(work, tokens, latent.query_rank.unwrap_or(model.hidden), queries)
+                    + self.linear(
+                        work,
+                        tokens,
+                        latent.key_value_rank,
+                        key_values - heads * latent.rotary_width,
+                    )
+            }
+        };
+        let projection = self.linear(work, tokens, outputs, model.hidden);
+        work.parameters += inputs + projection;
+        work.key_values = tokens * key_values * element;
+        work.attention_tensors = work.key_values + tokens * (queries + outputs) * element;
+        work.traffic += 2.0 * work.attention_tensors;
+        let scores = tokens * model.sequence * heads;
+        let flops = 2.0 * scores * (model.key_width + model.value_width);
+        if model.flash {
+            // A fused kernel skips the masked half.
+            work.attention_flops = flops / 2.0;
+            work.kept_split += work.attention_tensors + 4.0 * tokens * heads;
+        } else {
+            // Unfused attention repeats grouped keys and values for every head.
+            work.kept_split += 2.0 * tokens * (queries + outputs) * element;
+            work.attention_flops = flops;
+            work.kept_scores = scores * if model.dropout { 2.0 * element + 1.0 } else { element };
+            work.score_traffic = 2.0 * (scores * element + work.kept_scores);
+            work.working += 2.0 * scores * element;
+        }
+    }
+
+    /// Adds an MLP's work, and returns its parameters.
+    fn mlp(&self, work: &mut Work, tokens: f64, width: f64) -> f64 {
+        let model = self.model;
+        let (inner, gates) = (tokens * width * model.element, if model.gated { 2.0 } else { 1.0 });
+        work.traffic += (gates + 1.0) * inner;
+        work.kept_split += gates * inner;
+        if model.options.recompute_activation_function {
+            work.traffic += inner;
+        } else {
+            work.kept_split += inner;
+        }
+        work.working += gates * inner;
+        self.linear(work, tokens, model.hidden, gates * width)
+            + self.linear(work, tokens, width, model.hidden)
+    }
+
+    fn experts(&self, work: &mut Work, experts: Experts) {
+        let (model, ep) = (self.model, f64::from(self.shape.ep));
+        let local = (experts.count / ep).max(1.0);
+        // The expected largest of `ep` sums of `local` loads.
+        let excess = if experts.balanced { 0.0 } else { EXPERT_LOAD_SPREAD * (2.0 * ep.ln() / local).sqrt() };
+        let routed = self.own_tokens * experts.chosen * (1.0 + excess);
+        let arrived = routed * self.expert_tp;
+        let one = self.mlp(work, arrived, experts.width / self.expert_tp);
+        work.expert_parameters = one * local;
+        work.dispatched = routed * model.hidden * model.element;
+        // Sorting tokens by expert and back, and the weights of the other experts.
+        work.traffic += 8.0 * work.dispatched * self.expert_tp + (local - 1.0) * one * model.element;
+        work.kept_hidden += (self.expert_tp + 1.0) * work.dispatched;
+        work.working += work.dispatched * self.expert_tp;
+        work.launches += 1.5;
+        let router = self.linear(work, self.own_tokens, model.hidden, experts.count);
+        work.parameters += router;
+        if experts.shared_width > 0.0 {
+            let shared = self.mlp(work, self.tokens, experts.shared_width / self.tp);
+            work.parameters += shared;
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! When each pipeline stage finishes, under Megatron's 1F1B and interleaved schedules.
+
+/// A longer schedule is not played to its end: its steady state is extended.
+const MAX_PASSES: usize = 1 << 22;
+
+/// One model chunk's times for one micro-batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ChunkTimes {
+    pub forward_ns: f64,
+    pub backward_ns: f64,
+    /// The flight to the next chunk, and back from it, while both stages are free to compute.
+    pub flight_ns: f64,
+}
+
+/// Chunks in model order: chunk `i` is on stage `i % stages`.
+#[derive(Clone, Copy, Debug)]
+pub struct Pipeline<'a> {
+    pub chunks: &'a [ChunkTimes],
+    pub stages: usize,
+}
+
+/// The most chunks whose activations a stage holds at once.
+pub fn chunks_in_flight(stage: u32, stages: u32, chunks_a_stage: u32, micro_batches: u32) -> u32 {
+    let later = stages - stage - 1;
+    let warm_up = if chunks_a_stage == 1 { later } else { 2 * later + (chunks_a_stage - 1) * stages };
+    (warm_up + 1).min(micro_batches.saturating_mul(chunks_a_stage))
+}
+
+impl Pipeline<'_> {
+    fn chunks_a_stage(&self) -> usize {
+        self.chunks.len() / self.stages
+    }
+
+    /// Each stage's work on one micro-batch.
+    fn loads(&self) -> impl Iterator<Item = f64> {
+        (0..self.stages).map(|stage| {
+            self.chunks[stage..].iter().step_by(self.stages).map(|c| c.forward_ns + c.backward_ns).sum()
+        })
+    }
+
+    /// The textbook formula for the whole schedule. It is exact for equal stages.
+    pub fn rough_finish_ns(&self, micro_batches: u32) -> f64 {
+        let (sum, slowest) =
+            self.loads().fold((0.0, 0.0f64), |(sum, most), load| (sum + load, most.max(load)));
+        (sum - slowest) / self.chunks_a_stage() as f64 + f64::from(micro_batches) * slowest
+    }
+
+    /// When each stage ends its last backward pass.
+    pub fn finish_ns(&self, micro_batches: u32) -> Vec<f64> {
+        let (stages, count) = (self.stages, micro_batches as usize);
+        let slowest = self.loads().fold(0.0, f64::max);
+        let extended = |finish: Vec<f64>, ns: f64| finish.into_iter().map(|end| end + ns).collect();
+        if stages == 1 {
+            return vec![count as f64 * slowest];
+        }
+        if self.chunks_a_stage() > 1 && count % stages != 0 {
+            // An unfilled last group takes as long as a full one, but for its last chunk.
+            let missing = stages - count % stages;
+            let saved = missing as f64 * slowest / self.chunks_a_stage() as f64;
+            return extended(self.finish_ns((count + missing) as u32), -saved);
+        }
+        // Once the slowest stage sets the pace, every further micro-batch adds just its load.
+        let mut played = 2 * stages + count % stages;
+        if 6 * played < count {
+            let mut finish = self.play(played);
+            while 4 * played < count {
+                let more = played - count % stages;
+                let next = self.play(played + more);
+                let pace = |stage: usize| (next[stage] - finish[stage]) / more as f64;
+                let settled = (0..stages).all(|stage| (pace(stage) - slowest).abs() <= 1e-12 * slowest);
+                played += more;
+                if settled || 4 * played * self.chunks.len() > MAX_PASSES {
+                    let rest = (count - played) as f64 * pace(0).max(slowest);
+                    return extended(next, rest);
+                }
+                finish = next;
+            }
+        }
+        self.play(count)
+    }
+
+    fn play(&self, micro_batches: usize) -> Vec<f64> {
+        let (stages, depth, last) = (self.stages, self.chunks_a_stage(), self.chunks.len() - 1);
+        let passes = micro_batches * depth;
+        // Every stage takes micro-batches in groups, one chunk at a time. So a stage's n-th forward
+        // follows the n-th of the stage before it, and round the ring the one a group earlier.
+        let levels: Vec<usize> = (0..passes).map(|pass| pass / stages % depth).collect();
+        let mut forwards = vec![Vec::with_capacity(passes); stages];
+        let mut backwards = forwards.clone();
+        let mut clocks = vec![0.0f64; stages];
+        let mut advance = |stage: usize| {
+            let held =
+                chunks_in_flight(stage as u32, stages as u32, depth as u32, micro_batches as u32) as usize;
+            loop {
+                let (forward, backward) = (forwards[stage].len(), backwards[stage].len());
+                if backward == passes {
+                    return true;
+                }
+                if forward < passes && forward - backward < held {
+                    let chunk = levels[forward] * stages + stage;
+                    let input = match (chunk, stage) {
+                        (0, _) => Some(&0.0),
+                        (_, 0) => forwards[stages - 1].get(forward - stages),
+                        _ => forwards[stage - 1].get(forward),
+                    };
+                    let Some(&input) = input else { return false };
+                    let flight = if chunk == 0 { 0.0 } else { self.chunks[chunk - 1].flight_ns };
+                    clocks[stage] = clocks[stage].max(input + flight) + self.chunks[chunk].forward_ns;
+                    forwards[stage].push(clocks[stage]);
+                } else {
+                    let chunk = (depth - 1 - levels[backward]) * stages + stage;
+                    let gradient = match chunk == last {
+                        true => Some(&0.0),
+                        false if stage == stages - 1 => backwards[0].get(backward - stages),
+                        false => backwards[stage + 1].get(backward),
+                    };
+                    let Some(&gradient) = gradient else { return false };
+                    let flight = if chunk == last { 0.0 } else { self.chunks[chunk].flight_ns };
+                    clocks[stage] = clocks[stage].max(gradient + flight) + self.chunks[chunk].backward_ns;
+                    backwards[stage].push(clocks[stage]);
+                }
+            }
+        };
+        // Down the pipeline and up again, as the work flows.
+        while (0..stages).chain((0..stages).rev()).filter(|&stage| advance(stage)).count() < 2 * stages {}
+        clocks
+    }
+}
