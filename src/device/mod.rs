@@ -8,6 +8,9 @@ mod event_pool;
 mod loaded;
 pub mod torch_npu;
 
+pub mod cpu;
+pub mod select;
+
 use profile_agent_core::capture::{DeviceInfo, DeviceUsage};
 
 /// Why a device call gave no answer.

@@ -1,6 +1,6 @@
 //! What the loaded library and the command share.
 //!
-//! Dependencies run one way: `units`, `io`, `strategy`, `capture`, `profile`, `cost`, `search`.
+//! Dependencies run one way: `units`, `io`, `strategy`, `capture`, `settings`, `profile`, `cost`, `search`.
 //! Each uses only those before it, and only `io` and `capture` touch files.
 
 #![forbid(unsafe_code)]
@@ -10,5 +10,6 @@ pub mod cost;
 pub mod io;
 pub mod profile;
 pub mod search;
+pub mod settings;
 pub mod strategy;
 pub mod units;

@@ -5,6 +5,7 @@ mod reader;
 mod records;
 #[cfg(test)]
 mod tests;
+mod trigger;
 mod writer;
 
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use std::path::PathBuf;
 pub use find::find_captures;
 pub use reader::Capture;
 pub use records::*;
+pub use trigger::Trigger;
 pub use writer::{Record, Writer};
 
 pub const FORMAT_VERSION: u32 = 1;

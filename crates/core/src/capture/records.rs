@@ -116,6 +116,10 @@ pub enum ModuleKind {
 }
 
 impl ModuleKind {
+    pub fn name(self) -> String {
+        serde_json::to_value(self).ok().and_then(|name| Some(name.as_str()?.to_owned())).unwrap_or_default()
+    }
+
     pub fn is_layer(self) -> bool {
         matches!(self, Self::Layer | Self::MoeLayer | Self::NoopLayer | Self::MtpLayer)
     }
@@ -128,6 +132,12 @@ pub struct TensorShape {
 }
 
 impl TensorShape {
+    /// Such as `float32[2,64] int64[2]`.
+    pub fn list(tensors: &[Self]) -> String {
+        let one = |tensor: &Self| format!("{}{:?}", tensor.dtype, tensor.shape).replace(' ', "");
+        tensors.iter().map(one).collect::<Vec<_>>().join(" ")
+    }
+
     pub fn bytes(&self) -> f64 {
         // torch's names give the width in bits: `bfloat16`, `float8_e4m3fn`. Only `bool` has none.
         let digits = self.dtype.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
@@ -143,6 +153,16 @@ pub enum Pass {
     Backward,
     /// A forward repeated during the backward pass.
     Recompute,
+}
+
+impl Pass {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+            Self::Recompute => "recompute",
+        }
+    }
 }
 
 /// One pass through one module. It belongs to the next [`Step`] in the file.

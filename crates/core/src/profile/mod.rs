@@ -1,12 +1,14 @@
 //! Captures as statistics: per module and step, per rank, and ranks merged into runs.
 
 mod communication;
+mod merge;
 mod module;
 mod rank;
 mod run;
 mod stats;
 
 pub use communication::Communication;
+pub use merge::{Merged, groups, merge};
 pub use module::{ModuleProfile, PassProfile};
 pub use rank::{Drift, RankProfile};
 pub use run::{Loaded, Run, SlowPeer, load, same_model};

@@ -20,6 +20,18 @@ impl Summary {
         Some(Self { median: (sorted[(n - 1) / 2] + sorted[n / 2]) / 2.0, min, max, n })
     }
 
+    /// The median of the parts' medians, between the extremes of all their samples.
+    pub fn merge(parts: impl IntoIterator<Item = Option<Self>>) -> Option<Self> {
+        let parts: Vec<Self> = parts.into_iter().flatten().collect();
+        let start = Self { n: 0, ..Self::of(parts.iter().map(|part| part.median))? };
+        Some(parts.iter().fold(start, |all, part| Self {
+            median: all.median,
+            min: all.min.min(part.min),
+            max: all.max.max(part.max),
+            n: all.n + part.n,
+        }))
+    }
+
     /// The same samples in a unit `unit` times as large.
     pub fn per(self, unit: f64) -> Self {
         Self { median: self.median / unit, min: self.min / unit, max: self.max / unit, n: self.n }

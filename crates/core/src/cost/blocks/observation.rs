@@ -173,6 +173,12 @@ fn levels(rank: &RankProfile, recomputed: bool, in_flight: f64) -> Vec<(Moment, 
         let within = bytes(backward.level_within.max(module.recompute.level_within));
         add(Moment::Within(path(), Direction::Backward), within, below, resident + gradients);
         below += counted(module);
+        add(
+            Moment::Before(path(), Direction::Backward),
+            bytes(backward.level_before),
+            below,
+            resident + gradients,
+        );
         parameters_below += parameters(module);
     }
     let no_modules = levels.is_empty();

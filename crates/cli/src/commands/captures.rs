@@ -1,0 +1,49 @@
+//! The arguments by which commands name captures.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use profile_agent_core::profile::{self, Run};
+
+use crate::output::{self, printable};
+
+#[derive(clap::Args)]
+pub struct Captures {
+    /// Output folders, from one node or several, or single captures
+    #[arg(required = true, value_name = "DIR")]
+    pub paths: Vec<PathBuf>,
+    /// The run's id, as `show --list` prints it [default: the newest]
+    #[arg(long, value_name = "ID")]
+    run: Option<String>,
+}
+
+/// Every run, oldest first.
+pub fn load(paths: &[PathBuf]) -> Result<Vec<Run>> {
+    let loaded = profile::load(paths)?;
+    loaded.warnings.iter().for_each(|warning| output::note(printable(warning)));
+    Ok(loaded.runs)
+}
+
+impl Captures {
+    /// The run that was asked for. Where there is a choice, standard error says which it is.
+    pub fn one_run(&self) -> Result<Run> {
+        let mut runs = load(&self.paths)?;
+        let wanted = |run: &Run| self.run.as_ref().is_none_or(|id| *id == run.id);
+        let Some(place) = runs.iter().rposition(wanted) else {
+            let ids: Vec<_> = runs.iter().map(|run| printable(&run.id)).collect();
+            bail!("there is no run {:?}; the runs are {}", self.run.as_deref().unwrap_or_default(), ids.join(", "));
+        };
+        if self.run.is_none() {
+            // A folder may collect many models' runs, but folders named together are meant to be merged.
+            let newest_in = |path: &PathBuf| runs.iter().rfind(|run| run.ranks.iter().any(|r| r.path.starts_with(path)));
+            for run in self.paths.iter().filter_map(newest_in) {
+                profile::same_model(run, &runs[place]).map_err(anyhow::Error::msg)?;
+            }
+            if runs.len() > 1 {
+                let (id, count) = (printable(&runs[place].id), runs.len());
+                output::note(format_args!("using run {id}, the newest of {count}; --run takes another"));
+            }
+        }
+        Ok(runs.swap_remove(place))
+    }
+}

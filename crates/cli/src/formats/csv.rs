@@ -1,0 +1,56 @@
+//! A run as a spreadsheet: one row for each module of each rank. An empty cell is unknown.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
+
+use profile_agent_core::capture::TensorShape;
+use profile_agent_core::profile::{ModuleProfile, Run};
+
+use super::json::ModuleFigures;
+
+type Cell = fn(&ModuleFigures<'_>, &ModuleProfile) -> Option<String>;
+
+fn shown(value: Option<impl ToString>) -> Option<String> {
+    value.map(|value| value.to_string())
+}
+
+const COLUMNS: [(&str, Cell); 19] = [
+    ("module", |_, module| shown(Some(as_text(&module.info.path)))),
+    ("class", |m, _| shown(Some(as_text(m.class)))),
+    ("kind", |m, _| shown(Some(m.kind.name()))),
+    ("calls", |m, _| shown(Some(m.calls))),
+    ("forward_ms", |m, _| shown(Some(m.forward_ms?.median))),
+    ("forward_min_ms", |m, _| shown(Some(m.forward_ms?.min))),
+    ("forward_max_ms", |m, _| shown(Some(m.forward_ms?.max))),
+    ("backward_ms", |m, _| shown(Some(m.backward_ms?.median))),
+    ("backward_min_ms", |m, _| shown(Some(m.backward_ms?.min))),
+    ("backward_max_ms", |m, _| shown(Some(m.backward_ms?.max))),
+    ("recompute_calls", |m, _| shown(Some(m.recompute_calls))),
+    ("recompute_ms", |m, _| shown(Some(m.recompute_ms?.median))),
+    ("activation_bytes", |m, _| shown(m.activation_bytes)),
+    ("peak_bytes", |m, _| shown(m.peak_bytes)),
+    ("parameter_bytes", |m, _| shown(m.parameter_bytes)),
+    ("max_activation_bytes", |m, _| shown(m.max_activation_bytes)),
+    ("max_peak_bytes", |m, _| shown(m.max_peak_bytes)),
+    ("input_shapes", |_, module| shown(Some(as_text(&TensorShape::list(module.info.input_shapes.as_ref()?))))),
+    ("output_shapes", |_, module| shown(Some(as_text(&TensorShape::list(module.info.output_shapes.as_ref()?))))),
+];
+
+pub fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {
+    let mut table = csv::Writer::from_writer(Vec::new());
+    table.write_record(["rank"].into_iter().chain(COLUMNS.map(|(name, _)| name)))?;
+    for rank in &run.ranks {
+        for module in rank.blocks() {
+            let figures = ModuleFigures::new(module);
+            let cells = COLUMNS.iter().map(|(_, cell)| cell(&figures, module).unwrap_or_default());
+            table.write_record([rank.header.rank.to_string()].into_iter().chain(cells))?;
+        }
+    }
+    out.write_all(&table.into_inner().map_err(csv::IntoInnerError::into_error)?)
+}
+
+/// A spreadsheet would run text that starts like a formula.
+pub fn as_text(text: &str) -> Cow<'_, str> {
+    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
+    if is_formula { format!("'{text}").into() } else { text.into() }
+}

@@ -1,0 +1,40 @@
+//! The next run to make, and the predictions behind it.
+
+use profile_agent_core::cost::blocks::Basis;
+use profile_agent_core::search::next::Proposal;
+use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+
+use crate::output::table;
+
+pub fn show(proposal: &Proposal) -> String {
+    let mut rows = table(&["mbs", "recompute", "step", "samples/s", "peak memory", "fits", "basis"], 0);
+    for candidate in &proposal.candidates {
+        let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();
+        rows.add_row([
+            candidate.layout.mbs.to_string(),
+            yes_or_no(candidate.layout.recompute),
+            candidate.time_ms.map_or("-".into(), |ms| format_ns(ms * NS_PER_MS)),
+            candidate.samples_per_s.map_or("-".into(), |rate| format!("{rate:.1}")),
+            candidate.memory_mib.map_or("-".into(), |mib| format_bytes(mib * MIB)),
+            yes_or_no(candidate.fits),
+            match candidate.basis {
+                Some(Basis::Measured) => "measured",
+                Some(Basis::Interpolated) => "interpolated",
+                Some(Basis::Extrapolated) | None => "extrapolated",
+            }
+            .to_owned(),
+        ]);
+    }
+    let mut lines = Vec::new();
+    if !proposal.candidates.is_empty() {
+        lines.push(rows.trim_fmt() + "\n");
+    }
+    if proposal.partial {
+        lines.push("Note: some pipeline stages have no capture, and may need more.".into());
+    }
+    if let Some(best) = proposal.best.as_ref().filter(|_| proposal.next.is_some()) {
+        lines.push(format!("Best so far: {}.", best.describe()));
+    }
+    lines.push(format!("Proposal: {}.", proposal.summary));
+    lines.join("\n")
+}

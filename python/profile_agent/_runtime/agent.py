@@ -1,0 +1,252 @@
+"""Follows the job's models and steps, and moves the hooks as the window opens and closes."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _native, calls, memory, models, phase
+from .collectives import Collectives
+from .facts import Facts, rank_settings
+from .hooks import Compilers, Hooks
+from .steps import Steps
+
+OLDEST_TORCH = (2, 1)
+
+
+class Agent:
+    _set_up = False
+
+    def __init__(self, model: Any, settings: dict[str, Any] | None) -> None:
+        self._settings = settings or {}
+        self._given = list(model) if isinstance(model, (list, tuple)) else [] if model is None else [model]
+        self._started = False
+        self._closed = False
+        self._phase = phase.IDLE
+        self._device: torch.device | None = None
+        self._facts = Facts()
+        self._models = models.Models(self._facts, self._left_root)
+        self._collectives = Collectives()
+        # One global pre-hook finds roots. It is off while one runs, so that no inner module pays for it.
+        self._watcher = Hooks()
+        self._watcher.add(nn.modules.module._global_forward_pre_hooks, _native.guarded(self._on_outermost_call))
+        self.has_run_forward = False
+        self._has_evaluated = False
+        self._micro_batches = 0
+        self.steps = Steps(self)
+        refusal = self._refusal()
+        if refusal:
+            _native.switch_off(refusal)
+            self.close()
+            return
+        if not Agent._set_up:
+            Agent._set_up = True
+            calls.bind()
+            Compilers.watch()
+        calls.on_first_call = self._models.on_first_call
+        atexit.register(self._at_exit)
+        os.register_at_fork(after_in_child=self._in_forked_child)
+        if settings is None:
+            # Torch has only just been imported, as a rule, so there are no live tensors to look for.
+            _native.start_counting()
+        else:
+            memory.count_from_now()
+        self._watcher.switch(True)
+
+    def _refusal(self) -> str | None:
+        if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
+            return f"PyTorch {torch.__version__} is older than the 2.1 whose hooks are needed"
+        wrong = [type(model).__name__ for model in self._given if not isinstance(model, nn.Module)]
+        return f"attach takes a torch.nn.Module or a list of them, not a {wrong[0]}" if wrong else None
+
+    def close(self) -> None:
+        if not self._closed:
+            self._withdraw()
+            self.steps.close()
+            _native.shutdown()
+
+    def is_training(self, parameter: Any) -> bool:
+        """Whether an optimizer's step ends a training step, and does not just set up its state."""
+        if not self._started and Compilers.have_run and parameter is not None:
+            # The whole model is inside a compiled function, so only its steps can be seen.
+            self._start(parameter.device)
+        return self._started and not self._closed
+
+    def begin_step(self) -> None:
+        if self._given:
+            self._start()
+        if not self._started:
+            self._watcher.switch(not self._closed)
+            return
+        self.has_run_forward = self._has_evaluated = False
+        self._micro_batches = 0
+        self._follow_phase()
+        if self._phase >= phase.MODULE:
+            self._facts.update(step_source=self.steps.source)
+            self._models.hooks.switch(self._phase == phase.MODULE)
+            # In a timed step it only notices evaluation, and goes at the first training forward.
+            self._watcher.switch(self._phase == phase.MODULE or not self.steps.depth)
+            _native.step_begin()
+
+    def end_step(self, skipped: bool, begin_next: bool) -> None:
+        if not self._started:
+            return
+        if self._phase == phase.MODULE:
+            self._facts.learn_step(self._micro_batches)
+            self._collectives.write()
+        _native.step_end(skipped)
+        self.has_run_forward = False
+        if _native.should_stop():
+            self._withdraw()
+            raise SystemExit(0)
+        if begin_next:
+            self.begin_step()
+            return
+        self.pause()
+        if _native.phase() != phase.DUE:
+            self._follow_phase()
+
+    def extend_step(self) -> None:
+        self._collectives.write()
+        _native.step_extend()
+        self.begin_step()
+
+    def pause(self) -> None:
+        """Nothing is measured until the next step begins."""
+        self._models.hooks.switch(False)
+        # Should the job replace `train_step`, its next forward tells us.
+        self._watcher.switch(self.steps.source == "train_step" and self._phase >= phase.MODULE)
+
+    def _start(self, device: torch.device | None = None) -> None:
+        """Waits for the first model, so that a launcher or a data loader says and writes nothing."""
+        if self._started or self._closed:
+            return
+        self._started = True
+        self._device = device
+        settings = calls.encode({**rank_settings(), **self._settings})
+        self._models.globs = json.loads(_native.start(settings))
+        given, self._given = self._given, []
+        for chunk, model in enumerate(given):
+            self._models.add_model(model, chunk if len(given) > 1 else None)
+
+    def _follow_phase(self) -> None:
+        opens = _native.phase() == phase.DUE
+        if opens:
+            device = self._placement()
+            if _native.open_window(device.type, -1 if device.index is None else device.index) == "cpu":
+                memory.count_from_now()
+            else:
+                _native.stop_counting()
+        previous, self._phase = self._phase, _native.phase()
+        if self._phase == phase.MODULE and (opens or previous != phase.MODULE):
+            self._models.prepare()
+            self._collectives.start(self._models.hooks, self._placement().type == "cpu")
+        elif self._phase != phase.MODULE and previous == phase.MODULE:
+            self._models.release()
+            self._collectives.stop()
+        if self._phase == phase.OFF:
+            self._withdraw()
+        elif self._phase == phase.IDLE:
+            self._watcher.switch(False)
+            if previous != phase.IDLE:
+                _native.stop_counting()
+
+    def _placement(self) -> torch.device:
+        modules = [root.module() for root in self._models.found]
+        devices = [p.device for module in modules if module is not None for p in module.parameters()]
+        accelerators = (device for device in devices if device.type not in ("cpu", "meta"))
+        return next(accelerators, self._device or torch.device("cpu"))
+
+    def _on_outermost_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        root = self._models.roots.get(module)
+        owner = root or self._models.members.get(module)
+        if owner is not None and root is None and self.has_run_forward:
+            return
+        if torch._C._current_graph_task_id() != -1 or self.steps.is_between_explicit_steps:
+            return
+        if not self.steps.depth and _is_evaluating():
+            if root is not None and root.is_trained:
+                # Hooks would keep `nn.TransformerEncoderLayer` off its inference path, and change its results.
+                self._models.hooks.switch(False)
+                self._has_evaluated = True
+            return
+        is_first = not self._started
+        if owner is None:
+            owner = self._discover(module, args)
+            if owner is None:
+                return
+            root = self._models.roots.get(module)
+        if not self.has_run_forward:
+            self.steps.follow_megatron()
+            if is_first or (not self.steps.depth and (self._has_evaluated or self.steps.source == "train_step")):
+                self.begin_step()
+            self.has_run_forward = True
+        self._watcher.switch(self._phase == phase.MODULE and root is None)
+        if self._phase == phase.MODULE:
+            self._models.hooks.switch(True)
+            self._collectives.watch_parts(self._models.layers)
+            if root is not None and root.enter is not None:
+                self._micro_batches += root is self._models.found[0]
+                root.enter(module, args)
+
+    def _discover(self, module: nn.Module, args: tuple[Any, ...]) -> models.Root | None:
+        if self._given:
+            if not any(part is module for model in self._given for part in model.modules()) and not any(
+                part is model for part in module.modules() for model in self._given
+            ):
+                return None
+            self._start()
+            if module in self._models.members:
+                return self._models.members[module]
+        parameters = list(module.parameters())
+        if not self._models.found and not any(parameter.requires_grad for parameter in parameters):
+            return None
+        wraps_a_model = any(part in self._models.roots for part in module.modules())
+        if self._models.found and not wraps_a_model and (not parameters or models.looks_like_loss(module)):
+            takes_a_result = any(tensor.requires_grad for tensor in calls.tensors(args))
+            return self._models.add_loss(module) if takes_a_result or models.looks_like_loss(module) else None
+        self._start()
+        return self._models.add_model(models.outermost_owner(module))
+
+    def _left_root(self) -> None:
+        self._watcher.switch(self._phase == phase.MODULE)
+
+    def _withdraw(self) -> None:
+        """Leaves the optimizer's hooks: this may run from one, while torch walks their table."""
+        self._closed = True
+        self._phase = phase.OFF
+        self._watcher.clear()
+        self._models.release()
+        self._collectives.stop()
+        _native.stop_counting()
+
+    def _in_forked_child(self) -> None:
+        if self._started and not self._closed:
+            self._withdraw()
+
+    def _at_exit(self) -> None:
+        if not self._closed:
+            _native.guarded(self._report_fatal_error)()
+        if self._started:
+            _native.shutdown()
+
+    def _report_fatal_error(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if not memory.is_exhausted(error):
+            return
+        if not self._started:
+            # The model did not even fit. The runtime may be gone by now, so no device is asked.
+            self._start()
+            _native.open_window("cpu", -1)
+        memory.report_if_exhausted(error)
+
+
+def _is_evaluating() -> bool:
+    # A checkpointed forward has gradients off too, but then forward-mode gradients are off as well.
+    return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -1,0 +1,53 @@
+"""Tensors that were alive before the CPU counter began, and running out of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import warnings
+from typing import Any
+
+import torch
+
+from . import _native
+
+# CUDA's and torch_npu's words, and the CPU allocator's.
+EXHAUSTED = ("out of memory", "can't allocate memory", "not enough memory")
+
+_reported: tuple[int, str] | None = None
+
+
+def count_from_now() -> None:
+    if not _native.start_counting():
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # By type, since `isinstance` would wake lazy modules and dead proxies.
+        for tensor in [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]:
+            _adopt(tensor)
+            # A gradient has no Python object until someone asks for it.
+            if tensor.is_leaf and tensor.grad is not None:
+                _adopt(tensor.grad)
+
+
+def _adopt(tensor: Any) -> None:
+    # Sparse tensors and many subclasses have no storage to ask for.
+    with contextlib.suppress(Exception):
+        storage = tensor.untyped_storage()
+        # NumPy's memory and shared memory never pass through the allocator, and would never be freed.
+        if storage.device.type == "cpu" and storage.resizable() and not storage.is_shared():
+            _native.adopt(storage.data_ptr(), storage.nbytes())
+
+
+def is_exhausted(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in EXHAUSTED)
+
+
+def report_if_exhausted(error: BaseException | None) -> None:
+    """Records the error once, although it passes every enclosing module on its way out."""
+    global _reported
+    if is_exhausted(error) and _reported != (id(error), str(error)):
+        _reported = (id(error), str(error))
+        _native.out_of_memory(str(error).encode(errors="replace").decode() or type(error).__name__)

@@ -1,0 +1,179 @@
+"""The models that have been found, and the hooks that measure them."""
+
+from __future__ import annotations
+
+import re
+import sys
+import weakref
+from types import FrameType
+from typing import Any, Callable
+
+from torch import nn
+
+from . import _native, blocks, calls, megatron
+from .facts import Facts, parameter_bytes
+from .hooks import Hooks
+from .patches import Patches
+
+LOSS = "<loss>"
+
+
+class Root:
+    """A module that the job calls from outside any other: a model, one of its chunks, or a loss."""
+
+    def __init__(self, module: nn.Module, path: str, prefix: str = "", chunk: int = 0) -> None:
+        self.module = weakref.ref(module)
+        self.path = path
+        self.prefix = prefix
+        self.chunk = chunk
+        self.is_model = path != LOSS
+        self.is_trained = self.is_model and any(p.requires_grad for p in module.parameters())
+        # The native pre-hook, while this root is measured.
+        self.enter: Callable[..., None] | None = None
+
+
+def looks_like_loss(module: nn.Module) -> bool:
+    return any(re.search("Loss|Criterion", base.__name__) for base in type(module).__mro__)
+
+
+def outermost_owner(module: nn.Module) -> nn.Module:
+    """The model that `module` is part of, where the job has called its `forward` or another method."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_globals.get("__package__") != __package__:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, nn.Module) and any(part is module for part in owner.modules()):
+                module = owner
+        frame = frame.f_back
+    return module
+
+
+class Models:
+    def __init__(self, facts: Facts, on_leave: Callable[[], None]) -> None:
+        self.globs: list[str] = []
+        self.hooks = Hooks()
+        self.roots: weakref.WeakKeyDictionary[nn.Module, Root] = weakref.WeakKeyDictionary()
+        # The root that each known module is part of.
+        self.members: weakref.WeakKeyDictionary[nn.Module, Root] = weakref.WeakKeyDictionary()
+        self.found: list[Root] = []
+        self._facts = facts
+        self._on_leave = on_leave
+        self._records: dict[int, dict[str, Any]] = {}
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._patches = Patches()
+        self._prepared = False
+
+    def add_model(self, module: nn.Module, chunk: int | None = None) -> Root:
+        model = blocks.unwrap(module)
+        same = next((root for root in self.found if self._model_of(root) is model), None)
+        chunk = megatron.chunk(model) if chunk is None else chunk
+        if same is not None:
+            root = Root(module, same.path, same.prefix, same.chunk)
+        elif not self.found:
+            root = Root(module, "<model>", chunk=chunk or 0)
+        elif chunk is not None:
+            root = Root(module, f"<chunk {chunk}>", "" if megatron.is_model(model) else f"chunk{chunk}.", chunk)
+        else:
+            name = type(model).__name__
+            taken = {root.prefix for root in self.found}
+            name = next(n for n in (name, *(f"{name}{i}" for i in range(2, len(taken) + 3))) if n + "." not in taken)
+            root = Root(module, f"<{name}>", name + ".")
+        self.found.append(root)
+        if len(self.found) == 1:
+            layers = sum(block.kind.endswith("layer") for block in blocks.select(model, []))
+            self._facts.learn_model(module, model, layers)
+        modules = [root.module() for root in self.found]
+        held = {id(p): p for found in modules if found is not None for p in found.parameters()}.values()
+        self._facts.update(parameter_bytes=parameter_bytes(held))
+        return self._add(module, root)
+
+    def add_loss(self, module: nn.Module) -> Root:
+        return self._add(module, Root(module, LOSS))
+
+    def prepare(self) -> None:
+        """Makes the hooks for a window, from the models as they are now."""
+        self.release()
+        self._prepared = True
+        for root in list(self.roots.values()):
+            self._instrument(root)
+
+    def release(self) -> None:
+        self._prepared = False
+        self.hooks.clear()
+        self._hooked.clear()
+        self._patches.undo()
+        for root in self.roots.values():
+            root.enter = None
+
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self._hooked if hasattr(module, "mlp")]
+
+    def on_first_call(self, module: int, inputs: Any, output: Any) -> None:
+        record = self._records.get(module)
+        if record is not None:
+            record.update(input_shapes=calls.shapes(inputs), output_shapes=calls.shapes(output))
+            _native.describe_module(calls.encode(record))
+            self._facts.learn_batch(record["kind"], inputs)
+
+    @staticmethod
+    def _model_of(root: Root) -> nn.Module | None:
+        module = root.module()
+        return None if module is None else blocks.unwrap(module)
+
+    def _add(self, module: nn.Module, root: Root) -> Root:
+        self.roots[module] = root
+        for part in module.modules():
+            self.members.setdefault(part, root)
+        if self._prepared:
+            self._instrument(root)
+        return root
+
+    def _register(self, path: str, kind: str, module: nn.Module | None, chunk: int) -> tuple[Any, Any]:
+        record: dict[str, Any] = {"path": path, "kind": kind, "chunk": chunk}
+        if module is not None:
+            name = type(blocks.unwrap(module)).__name__
+            record.update({"class": name, "parameter_bytes": parameter_bytes(module.parameters())})
+        identifier = _native.describe_module(calls.encode(record))
+        self._records[identifier] = record
+        return _native.hooks(identifier)
+
+    def _instrument(self, root: Root) -> None:
+        module = root.module()
+        if module is None:
+            return
+        root.enter, leave = self._register(root.path, "root" if root.is_model else "loss", module, root.chunk)
+
+        def after_root(*arguments: Any) -> None:
+            leave(*arguments)
+            self._on_leave()
+
+        self.hooks.after(module, _native.guarded(after_root))
+        if not root.is_model:
+            return
+        model = blocks.unwrap(module)
+        selected = blocks.select(model, self.globs)
+        if self.globs and not selected and root is self.found[0]:
+            examples = ", ".join(block.path for block in blocks.select(model, [])[:3])
+            _native.warn(f"no module matches {','.join(self.globs)}; this model has paths such as {examples}")
+        for block in selected:
+            if block.module not in self._hooked:
+                self._hooked.add(block.module)
+                before, after = self._register(root.prefix + block.path, block.kind, block.module, root.chunk)
+                self.hooks.before(block.module, before)
+                self.hooks.after(block.module, after)
+        owner = megatron.loss_owner(model)
+        if owner is not None and getattr(model, "post_process", True):
+            self._measure_loss_method(owner, *self._register(LOSS, "loss", None, root.chunk))
+
+    def _measure_loss_method(self, owner: type, before: Any, after: Any) -> None:
+        def enter(arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            if not self.hooks.is_on:
+                return None
+            before(arguments[0], arguments[1:])
+            return arguments
+
+        def leave(arguments: tuple[Any, ...] | None, result: Any, error: BaseException | None) -> None:
+            if arguments is not None:
+                after(arguments[0], arguments[1:], result)
+
+        self._patches.around(owner, "compute_language_model_loss", enter, leave)

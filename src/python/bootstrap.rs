@@ -1,0 +1,124 @@
+//! Gets the embedded Python into an interpreter that knows nothing of it.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::control;
+use crate::agent;
+use crate::interpreter::{PyObject, PyResult, Python, Raised, Ref, api};
+
+/// `python/profile_agent/_runtime` runs under this name, always from the library that it drives.
+const RUNTIME: &CStr = c"_profile_agent";
+
+static INSTALLED: AtomicBool = AtomicBool::new(false);
+
+macro_rules! embedded {
+    ($($module:literal => $file:literal,)* ; $($part:literal,)*) => {
+        /// The source of an embedded module.
+        pub fn source(module: &str) -> Option<&'static str> {
+            Some(match module {
+                $($module => include_str!(concat!("../../python/profile_agent/", $file)),)*
+                $(concat!("_profile_agent.", $part) => {
+                    include_str!(concat!("../../python/profile_agent/_runtime/", $part, ".py"))
+                })*
+                _ => return None,
+            })
+        }
+    };
+}
+
+embedded! {
+    "profile_agent" => "__init__.py",
+    "profile_agent._library" => "_library.py",
+    "_profile_agent" => "_runtime/__init__.py",
+    ;
+    "agent",
+    "blocks",
+    "calls",
+    "collectives",
+    "facts",
+    "hooks",
+    "megatron",
+    "memory",
+    "models",
+    "patches",
+    "phase",
+    "steps",
+}
+
+/// Arranges for [`install`] to run, if this process is a Python. It runs no Python itself, since the
+/// loader's lock is held.
+pub fn on_load() {
+    let Some(api) = api() else { return };
+    // SAFETY: the first two may be called before the interpreter starts, and the third without the
+    // GIL. The callbacks live as long as the library, which is never unloaded.
+    unsafe {
+        if (api.Py_IsInitialized)() == 0 {
+            (api.PySys_AddAuditHook)(on_audit_event, ptr::null_mut());
+        } else {
+            (api.Py_AddPendingCall)(when_idle, ptr::null_mut());
+        }
+    }
+}
+
+unsafe extern "C" fn when_idle(_: *mut c_void) -> c_int {
+    install();
+    0
+}
+
+unsafe extern "C" fn on_audit_event(event: *const c_char, arguments: *mut PyObject, _: *mut c_void) -> c_int {
+    // This sees every audited call for the rest of the process.
+    if INSTALLED.load(Ordering::Relaxed) {
+        return 0;
+    }
+    // SAFETY: the interpreter passes the event's name and a live tuple, and holds the GIL.
+    let (event, arguments, py) =
+        unsafe { (CStr::from_ptr(event), Ref::from_ptr(arguments), Python::if_held()) };
+    let (Some(arguments), Some(py)) = (arguments, py) else { return 0 };
+    // An embedded interpreter, or a `sitecustomize`, reaches torch without any `cpython.run_` event.
+    if event.to_bytes().starts_with(b"cpython.run_") || (event == c"import" && imports_torch(py, arguments)) {
+        install();
+    }
+    0
+}
+
+fn imports_torch(py: Python, arguments: Ref) -> bool {
+    let mut name = String::new();
+    if arguments.for_each(py, 1, |first| first.to_text(py).map(|text| name = text)).is_err() {
+        py.take_error();
+    }
+    name.split('.').next() == Some("torch")
+}
+
+/// Puts the runtime into `sys.modules`, once. Returns whether it is there. The caller holds the GIL.
+pub fn install() -> bool {
+    let Some(py) = Python::if_held() else { return false };
+    INSTALLED.store(true, Ordering::Relaxed);
+    let loaded = agent::contain(|| load_runtime(py).map_err(|Raised| py.take_error()));
+    if let Some(Err(cause)) = &loaded {
+        agent::switch_off(&format!("cannot get into this Python: {cause}"));
+    }
+    loaded == Some(Ok(()))
+}
+
+fn load_runtime(py: Python) -> PyResult<()> {
+    const FILE_INPUT: c_int = 257;
+    let api = py.api;
+    let text = CString::new(source("_profile_agent").unwrap_or_default()).unwrap_or_default();
+    // SAFETY: the strings are C strings, and each call passed to `own` returns a new reference.
+    let (runtime, native) = unsafe {
+        // Another copy of the library may have been first; two agents would measure each other.
+        if !(api.PyDict_GetItemString)((api.PyImport_GetModuleDict)(), RUNTIME.as_ptr()).is_null() {
+            return Ok(());
+        }
+        let code = py.own((api.Py_CompileString)(text.as_ptr(), c"<profile-agent>".as_ptr(), FILE_INPUT))?;
+        let runtime = py.own((api.PyImport_ExecCodeModule)(RUNTIME.as_ptr(), code.as_ptr()))?;
+        (runtime, py.own((api.PyModule_New)(c"_profile_agent._native".as_ptr()))?)
+    };
+    for function in control::functions() {
+        native.set(py, *py.name(function.name())?, *py.function(function, *native)?)?;
+    }
+    let asked = std::env::var_os("PROFILE_AGENT_OUTPUT").is_some_and(|folder| !folder.is_empty());
+    runtime.attribute(py, c"boot")?.call(py, &[*native, *py.int(asked.into())?]).map(drop)
+}

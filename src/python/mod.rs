@@ -1,0 +1,10 @@
+//! The agent as Python sees it: how it gets in, its hooks, and the functions behind `_runtime`.
+
+mod backward;
+mod bootstrap;
+mod callable;
+mod control;
+mod forward;
+mod torch;
+
+pub use bootstrap::{install, on_load};
