@@ -1,5 +1,7 @@
 //! Arguments in, one call, output out. One file a command.
 
+mod script;
+
 use std::io;
 use std::process::ExitCode;
 
@@ -20,10 +22,15 @@ const EXAMPLE: &str = "Example:
   profile-agent show out";
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Reads a launch script, or rewrites it for another layout.
+    Script(script::Arguments),
+}
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Script(arguments) => script::run(arguments),
+    }
 }
 
 /// Runs the command line. Exit status: 0 done, 1 bad input or failure, 2 wrong usage.

@@ -1,0 +1,110 @@
+//! Shell patterns, matched against text that keeps its origins.
+
+use super::expand::{Part, flatten};
+use super::text::{Cell, Text, is_placeholder};
+
+enum Token {
+    Char(char),
+    AnyChar,
+    AnyText,
+    Class { negated: bool, ranges: Vec<(char, char)> },
+}
+
+pub struct Pattern(Vec<Token>);
+
+impl Pattern {
+    /// None for what cannot be decided here: unknown text, extended patterns and named classes.
+    pub fn new(parts: Vec<Part>) -> Option<Self> {
+        let mut chars = Vec::new();
+        for part in parts {
+            let active = matches!(part, Part::Bare(_) | Part::Loose(_));
+            chars.extend(flatten(vec![part]).iter().map(|cell| (cell.ch, active)));
+        }
+        let (mut tokens, mut rest) = (Vec::new(), chars.as_slice());
+        while let [first, others @ ..] = rest {
+            rest = others;
+            let class_end = others.iter().skip(1).position(|c| c.0 == ']').map(|at| at + 1);
+            tokens.push(match (*first, class_end) {
+                ((c, _), _) if is_placeholder(c) => return None,
+                (('(' | '\\', true), _) => return None,
+                (('*', true), _) => Token::AnyText,
+                (('?', true), _) => Token::AnyChar,
+                (('[', true), Some(end)) => {
+                    rest = &others[end + 1..];
+                    class(&others[..end].iter().map(|c| c.0).collect::<Vec<_>>())?
+                }
+                ((c, _), _) => Token::Char(c),
+            });
+        }
+        Some(Self(tokens))
+    }
+
+    pub fn matches_anything(&self) -> bool {
+        matches!(self.0.as_slice(), [Token::AnyText])
+    }
+
+    pub fn matches(&self, text: &[Cell]) -> bool {
+        self.prefix_lengths(text).last() == Some(&text.len())
+    }
+
+    /// The lengths of all starts of `text` that match, ascending.
+    pub fn prefix_lengths(&self, text: &[Cell]) -> Vec<usize> {
+        let mut ends = vec![0];
+        for token in &self.0 {
+            let Some(&shortest) = ends.first() else { break };
+            let accepts = |c: char| match token {
+                Token::Char(wanted) => c == *wanted,
+                Token::Class { negated, ranges } => {
+                    ranges.iter().any(|(a, b)| (*a..=*b).contains(&c)) != *negated
+                }
+                Token::AnyChar | Token::AnyText => true,
+            };
+            ends = match token {
+                Token::AnyText => (shortest..=text.len()).collect(),
+                _ => ends
+                    .iter()
+                    .filter(|at| text.get(**at).is_some_and(|c| accepts(c.ch)))
+                    .map(|at| at + 1)
+                    .collect(),
+            };
+        }
+        ends
+    }
+
+    /// Replaces the first `count` longest matches.
+    pub fn replace(&self, text: &[Cell], replacement: &[Cell], mut count: usize) -> Text {
+        let (mut result, mut rest) = (Text::new(), text);
+        while count > 0 && !rest.is_empty() {
+            match self.prefix_lengths(rest).pop().filter(|length| *length > 0) {
+                Some(length) => {
+                    result.extend_from_slice(replacement);
+                    (rest, count) = (&rest[length..], count - 1);
+                }
+                None => {
+                    result.push(rest[0].clone());
+                    rest = &rest[1..];
+                }
+            }
+        }
+        [&result, rest].concat()
+    }
+}
+
+fn class(inside: &[char]) -> Option<Token> {
+    let negated = matches!(inside, ['!' | '^', ..]);
+    let (mut rest, mut ranges) = (&inside[usize::from(negated)..], Vec::new());
+    loop {
+        rest = match rest {
+            [] => return Some(Token::Class { negated, ranges }),
+            ['[', ':', ..] => return None,
+            [first, '-', last, others @ ..] => {
+                ranges.push((*first, *last));
+                others
+            }
+            [only, others @ ..] => {
+                ranges.push((*only, *only));
+                others
+            }
+        };
+    }
+}

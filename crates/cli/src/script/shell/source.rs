@@ -1,0 +1,103 @@
+//! Parsed shell code, and the way back from the parser's words to the characters they came from.
+
+use brush_parser::{ParseError, ParserOptions, SourceSpan, Token, ast};
+
+use super::text::{Cell, Span, Text, string};
+
+/// The parser backtracks, so its time grows steeply with the depth of brackets.
+const MAX_BRACKET_DEPTH: usize = 12;
+
+pub struct Source {
+    text: Text,
+    tokens: Vec<Token>,
+    pub program: ast::Program,
+}
+
+pub struct SyntaxError {
+    pub place: Option<Span>,
+    pub cause: String,
+}
+
+impl Source {
+    pub fn parse(text: Text) -> Result<Self, SyntaxError> {
+        let error = |at: usize, cause: String| SyntaxError {
+            place: text.iter().take(at.saturating_add(1)).rev().find_map(Cell::origin),
+            cause,
+        };
+        if let Some(at) = too_deep(&text) {
+            return Err(error(at, format!("brackets nest more than {MAX_BRACKET_DEPTH} deep")));
+        }
+        let (code, options) = (string(&text) + "\n", ParserOptions::default());
+        let tokens =
+            brush_parser::uncached_tokenize_str(&code, &options.tokenizer_options()).map_err(|cause| {
+                error(opening(&cause).unwrap_or(usize::MAX), format!("syntax error: {cause}"))
+            })?;
+        match brush_parser::parse_tokens(&tokens, &options) {
+            Ok(program) => Ok(Self { text, tokens, program }),
+            Err(ParseError::ParsingNear(position)) => Err(error(position.index, "syntax error".into())),
+            Err(cause) => Err(error(usize::MAX, cause.to_string())),
+        }
+    }
+
+    pub fn word(&self, word: &ast::Word) -> Text {
+        self.locate(&word.value, word.loc.as_ref())
+    }
+
+    /// The words between the brackets of `name=(...)`, which the syntax tree gives no place.
+    pub fn array_elements(&self, assignment: &SourceSpan) -> Vec<Text> {
+        let inside = |token: &&Token| {
+            (assignment.start.index + 1..assignment.end.index).contains(&token.location().start.index)
+        };
+        let words = self.tokens.iter().filter(inside).filter(|token| matches!(token, Token::Word(..)));
+        words.map(|token| self.locate(token.to_str(), Some(token.location()))).collect()
+    }
+
+    /// Finds each character of `value` in the code. The parser has dropped `\` line breaks from it,
+    /// and its span may start in the indentation.
+    pub fn locate(&self, value: &str, span: Option<&SourceSpan>) -> Text {
+        let mut rest = span.and_then(|span| self.text.get(span.start.index..)).unwrap_or_default();
+        let mut find = |(index, ch): (usize, char)| {
+            while let [first, others @ ..] = rest {
+                let breaks_line = first.ch == '\\' && others.first().is_some_and(|next| next.ch == '\n');
+                if breaks_line && !value[index..].starts_with("\\\n") {
+                    rest = &others[1..];
+                    continue;
+                }
+                rest = others;
+                if first.ch == ch {
+                    return first.clone();
+                }
+            }
+            Cell::computed(ch)
+        };
+        value.char_indices().map(&mut find).collect()
+    }
+
+    pub fn place(&self, span: &SourceSpan) -> Option<Span> {
+        self.text.get(span.start.index..)?.iter().find_map(Cell::origin)
+    }
+}
+
+fn opening(error: &brush_parser::TokenizerError) -> Option<usize> {
+    use brush_parser::TokenizerError::*;
+    match error {
+        UnterminatedSingleQuote(at) | UnterminatedDoubleQuote(at) | UnterminatedBackquote(at) => {
+            Some(at.index)
+        }
+        _ => None,
+    }
+}
+
+/// Counts line by line, since brackets in comments and strings need not close.
+fn too_deep(text: &[Cell]) -> Option<usize> {
+    let mut depth = 0usize;
+    text.iter().position(|cell| {
+        depth = match cell.ch {
+            '(' | '{' => depth + 1,
+            ')' | '}' => depth.saturating_sub(1),
+            '\n' => 0,
+            _ => depth,
+        };
+        depth > MAX_BRACKET_DEPTH
+    })
+}

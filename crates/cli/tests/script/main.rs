@@ -1,0 +1,7 @@
+//! Launch scripts, judged by what real bash passes to a stand-in launcher.
+
+mod applying;
+mod bash;
+mod command;
+mod reading;
+mod samples;
