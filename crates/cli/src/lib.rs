@@ -1,5 +1,8 @@
 //! Everything behind the `profile-agent` command that the training process has no use for.
 
 pub mod commands;
+pub mod formats;
+pub mod launch;
 pub mod output;
+pub mod report;
 pub mod script;

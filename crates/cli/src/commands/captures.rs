@@ -31,11 +31,16 @@ impl Captures {
         let wanted = |run: &Run| self.run.as_ref().is_none_or(|id| *id == run.id);
         let Some(place) = runs.iter().rposition(wanted) else {
             let ids: Vec<_> = runs.iter().map(|run| printable(&run.id)).collect();
-            bail!("there is no run {:?}; the runs are {}", self.run.as_deref().unwrap_or_default(), ids.join(", "));
+            bail!(
+                "there is no run {:?}; the runs are {}",
+                self.run.as_deref().unwrap_or_default(),
+                ids.join(", ")
+            );
         };
         if self.run.is_none() {
             // A folder may collect many models' runs, but folders named together are meant to be merged.
-            let newest_in = |path: &PathBuf| runs.iter().rfind(|run| run.ranks.iter().any(|r| r.path.starts_with(path)));
+            let newest_in =
+                |path: &PathBuf| runs.iter().rfind(|run| run.ranks.iter().any(|r| r.path.starts_with(path)));
             for run in self.paths.iter().filter_map(newest_in) {
                 profile::same_model(run, &runs[place]).map_err(anyhow::Error::msg)?;
             }

@@ -52,7 +52,10 @@ fn deliver(path: Option<&Path>, write: impl Fn(&mut dyn Write) -> io::Result<()>
         return Ok(write(&mut out).and_then(|()| out.flush())?);
     };
     let name = path.display();
-    ensure!(path.extension().is_none_or(|e| e != EXTENSION), "{name} is a capture's name: choose another for -o");
+    ensure!(
+        path.extension().is_none_or(|e| e != EXTENSION),
+        "{name} is a capture's name: choose another for -o"
+    );
     ensure!(!path.exists() || path.is_file(), "{name} is not a file: name a file for -o");
     if let Some(folder) = path.parent() {
         fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;

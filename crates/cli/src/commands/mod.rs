@@ -2,6 +2,13 @@
 
 mod script;
 
+mod captures;
+mod export;
+mod next;
+mod run;
+mod show;
+mod trigger;
+
 use std::io;
 use std::process::ExitCode;
 
@@ -14,7 +21,7 @@ use crate::output;
 #[command(name = "profile-agent", version, after_help = EXAMPLE)]
 struct Arguments {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Command,
 }
 
 const EXAMPLE: &str = "Example:
@@ -23,22 +30,29 @@ const EXAMPLE: &str = "Example:
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Arguments),
+    Trigger(trigger::Arguments),
+    Show(show::Arguments),
+    Export(export::Arguments),
+    Next(next::Arguments),
     /// Reads a launch script, or rewrites it for another layout.
     Script(script::Arguments),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Run(arguments) => run::run(arguments),
+        Command::Trigger(arguments) => trigger::run(arguments),
+        Command::Show(arguments) => show::run(arguments),
+        Command::Export(arguments) => export::run(arguments),
+        Command::Next(arguments) => next::run(arguments),
         Command::Script(arguments) => script::run(arguments),
     }
 }
 
 /// Runs the command line. Exit status: 0 done, 1 bad input or failure, 2 wrong usage.
 pub fn main() -> ExitCode {
-    let Some(command) = Arguments::parse().command else {
-        return ExitCode::from(2);
-    };
-    match dispatch(command) {
+    match dispatch(Arguments::parse().command) {
         Ok(status) => status,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {

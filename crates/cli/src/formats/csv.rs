@@ -32,8 +32,12 @@ const COLUMNS: [(&str, Cell); 19] = [
     ("parameter_bytes", |m, _| shown(m.parameter_bytes)),
     ("max_activation_bytes", |m, _| shown(m.max_activation_bytes)),
     ("max_peak_bytes", |m, _| shown(m.max_peak_bytes)),
-    ("input_shapes", |_, module| shown(Some(as_text(&TensorShape::list(module.info.input_shapes.as_ref()?))))),
-    ("output_shapes", |_, module| shown(Some(as_text(&TensorShape::list(module.info.output_shapes.as_ref()?))))),
+    ("input_shapes", |_, module| {
+        shown(Some(as_text(&TensorShape::list(module.info.input_shapes.as_ref()?))))
+    }),
+    ("output_shapes", |_, module| {
+        shown(Some(as_text(&TensorShape::list(module.info.output_shapes.as_ref()?))))
+    }),
 ];
 
 pub fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {

@@ -107,7 +107,10 @@ impl<'a> Rank<'a> {
             drifting: rank.drift() != Default::default(),
             drift: rank.drift(),
             out_of_memory: rank.out_of_memory.as_ref().map(failure),
-            modules: rank.blocks().map(|block| (block.info.path.as_str(), ModuleFigures::new(block))).collect(),
+            modules: rank
+                .blocks()
+                .map(|block| (block.info.path.as_str(), ModuleFigures::new(block)))
+                .collect(),
             micro_batch: rank.of_kind(ModuleKind::Root).map(ModuleFigures::new).collect(),
             loss: rank.of_kind(ModuleKind::Loss).next().map(ModuleFigures::new),
             collectives: rank.communication.iter().map(collective).collect(),

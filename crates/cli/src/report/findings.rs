@@ -12,13 +12,22 @@ pub fn of(run: &Run) -> Vec<String> {
     if let Some((rank, failure)) = run.out_of_memory() {
         let pass = failure.pass.map(|pass| format!("'s {}", pass.name())).unwrap_or_default();
         let place = failure.module.as_ref().map(|module| format!(", in {}{pass}", printable(module)));
-        findings.push(format!("rank {rank} ran out of memory at step {}{}", failure.step, place.unwrap_or_default()));
+        findings.push(format!(
+            "rank {rank} ran out of memory at step {}{}",
+            failure.step,
+            place.unwrap_or_default()
+        ));
     }
     let missing = run.missing_ranks();
     if !missing.is_empty() {
-        findings.push(format!("no capture of rank {} (of {}); the rest is used", ranges(missing), run.world_size()));
+        findings.push(format!(
+            "no capture of rank {} (of {}); the rest is used",
+            ranges(missing),
+            run.world_size()
+        ));
     }
-    let those = |test: &dyn Fn(&RankProfile) -> bool| run.ranks.iter().filter(|rank| test(rank)).collect::<Vec<_>>();
+    let those =
+        |test: &dyn Fn(&RankProfile) -> bool| run.ranks.iter().filter(|rank| test(rank)).collect::<Vec<_>>();
     if let ranks @ [_, ..] = those(&|rank| !rank.complete).as_slice() {
         findings.push(format!(
             "the window of rank {} did not close: the job ended or was killed, or is still running",
@@ -39,7 +48,9 @@ pub fn of(run: &Run) -> Vec<String> {
     }
     let slow = run.slow_peers();
     findings.extend(slow.iter().take(LISTED).map(|peer| match peer.rank {
-        Some(rank) => format!("rank {rank} is {:.2} times slower than its peers on stage {}", peer.ratio, peer.stage),
+        Some(rank) => {
+            format!("rank {rank} is {:.2} times slower than its peers on stage {}", peer.ratio, peer.stage)
+        }
         None => format!("stage {} is {:.2} times slower than the other stages", peer.stage, peer.ratio),
     }));
     if slow.len() > LISTED {
@@ -50,8 +61,13 @@ pub fn of(run: &Run) -> Vec<String> {
         let kinds = printable(&witness.job.fused_communication.join(", "));
         findings.push(format!("communication fused into kernels ({kinds}) is part of the modules' times"));
     }
-    if witness.header.module_steps > 0 && !witness.steps.is_empty() && witness.blocks().all(|b| b.forward.calls == 0) {
-        findings.push("no block was measured: none matches --modules, or the model is compiled as a whole".into());
+    if witness.header.module_steps > 0
+        && !witness.steps.is_empty()
+        && witness.blocks().all(|b| b.forward.calls == 0)
+    {
+        findings.push(
+            "no block was measured: none matches --modules, or the model is compiled as a whole".into(),
+        );
     }
     findings
 }
@@ -65,7 +81,9 @@ pub fn rank_list(ranks: &[&RankProfile]) -> String {
 /// Such as `0,8-15`.
 fn ranges(ranges: Vec<(u32, u32)>) -> String {
     const SHOWN: usize = 8;
-    let text = |&(first, last): &(u32, u32)| if first == last { first.to_string() } else { format!("{first}-{last}") };
+    let text = |&(first, last): &(u32, u32)| {
+        if first == last { first.to_string() } else { format!("{first}-{last}") }
+    };
     let more = (ranges.len() > SHOWN).then(|| "...".to_owned());
     ranges.iter().take(SHOWN).map(text).chain(more).collect::<Vec<_>>().join(",")
 }

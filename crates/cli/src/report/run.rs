@@ -54,7 +54,8 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
         if run.world_size() > 1 {
             parts.push(format!("Stage {stage}, rank {}", findings::rank_list(ranks)));
         }
-        parts.extend([modules(ranks, with_shapes), collectives(ranks[0]), steps(ranks)].into_iter().flatten());
+        parts
+            .extend([modules(ranks, with_shapes), collectives(ranks[0]), steps(ranks)].into_iter().flatten());
     }
     let findings: Vec<_> = findings::of(run).iter().map(|finding| format!("Note: {finding}.")).collect();
     parts.extend((!findings.is_empty()).then(|| findings.join("\n")));
@@ -63,7 +64,7 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
 
 fn started(run: &Run) -> String {
     let time = jiff::Timestamp::from_nanosecond(run.started_unix_ns().into()).unwrap_or_default();
-    time.to_zoned(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
 fn layout(layout: &Layout) -> String {
@@ -101,8 +102,12 @@ fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
     let has_experts = modules.iter().any(|module| module.kind == ModuleKind::MoeLayer);
     let columns: [Column; 11] = [
         ("module", true, |m| printable(&m.paths[0].replace("<model>", "<whole model>"))),
-        ("input", with_shapes, |m| printable(&TensorShape::list(m.info.input_shapes.as_deref().unwrap_or(&[])))),
-        ("output", with_shapes, |m| printable(&TensorShape::list(m.info.output_shapes.as_deref().unwrap_or(&[])))),
+        ("input", with_shapes, |m| {
+            printable(&TensorShape::list(m.info.input_shapes.as_deref().unwrap_or(&[])))
+        }),
+        ("output", with_shapes, |m| {
+            printable(&TensorShape::list(m.info.output_shapes.as_deref().unwrap_or(&[])))
+        }),
         ("forward", true, |m| time(m.forward_ns)),
         ("worst forward", has_experts, |m| m.forward_ns.map_or(UNKNOWN.into(), |ns| format_ns(ns.max))),
         ("backward", true, |m| time(m.backward_ns)),
@@ -115,7 +120,9 @@ fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
     let columns: Vec<_> = columns.iter().filter(|(_, wanted, _)| *wanted).collect();
     let headers: Vec<_> = columns.iter().map(|(header, ..)| *header).collect();
     let mut rows = table(&headers, if with_shapes { 3 } else { 1 });
-    rows.add_rows(modules.iter().map(|module| columns.iter().map(|(.., cell)| cell(module)).collect::<Vec<_>>()));
+    rows.add_rows(
+        modules.iter().map(|module| columns.iter().map(|(.., cell)| cell(module)).collect::<Vec<_>>()),
+    );
     (!modules.is_empty()).then(|| rows.trim_fmt())
 }
 
@@ -137,12 +144,17 @@ fn collectives(rank: &RankProfile) -> Option<String> {
         ]);
     }
     let more = kinds.len().saturating_sub(COLLECTIVES_SHOWN);
-    let more = if more > 0 { format!("\n and {more} that take less time; `export` has them all") } else { String::new() };
+    let more = if more > 0 {
+        format!("\n and {more} that take less time; `export` has them all")
+    } else {
+        String::new()
+    };
     (!kinds.is_empty()).then(|| rows.trim_fmt() + &more)
 }
 
 fn steps(ranks: &[&RankProfile]) -> Option<String> {
-    let across = |figure: &dyn Fn(&RankProfile) -> Option<Summary>| Summary::merge(ranks.iter().map(|r| figure(r)));
+    let across =
+        |figure: &dyn Fn(&RankProfile) -> Option<Summary>| Summary::merge(ranks.iter().map(|r| figure(r)));
     let (ns, kind) = match across(&|rank| rank.step_ns(StepKind::Timed)) {
         Some(ns) => (ns, "Step"),
         None => (across(&|rank| rank.step_ns(StepKind::Module))?, "Step, with module hooks on"),

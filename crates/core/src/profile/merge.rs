@@ -51,7 +51,8 @@ fn merge_by<'a, K: Hash + Eq>(
 
 impl<'a> Merged<'a> {
     fn new(modules: &[&'a ModuleProfile]) -> Self {
-        let over = |figure: fn(&ModuleProfile) -> Option<Summary>| Summary::merge(modules.iter().map(|m| figure(m)));
+        let over =
+            |figure: fn(&ModuleProfile) -> Option<Summary>| Summary::merge(modules.iter().map(|m| figure(m)));
         let mut seen = std::collections::HashSet::new();
         Self {
             kind: modules[0].kind(),

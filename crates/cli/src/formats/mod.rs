@@ -1,0 +1,4 @@
+//! Other programs' files.
+
+pub mod csv;
+pub mod json;

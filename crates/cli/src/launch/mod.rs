@@ -1,0 +1,3 @@
+//! Starting other programs.
+
+pub mod preload;
