@@ -1,6 +1,6 @@
 //! `libprofile_agent.so`: loads into a training process and measures it.
 //!
-//! `ffi` and `python` are the two ways in. Both drive `agent`, which owns a `recorder` while a window
+//! `ffi` (through `trainer`) and `python` are the two ways in. Both drive `agent`, which owns a `recorder` while a window
 //! is open, which reads a `device`.
 
 pub mod agent;
@@ -9,3 +9,4 @@ mod ffi;
 pub mod interpreter;
 mod python;
 pub mod recorder;
+mod trainer;

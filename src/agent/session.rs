@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use profile_agent_core::capture::{
-    Header, Job, MAX_BYTES, Module, OutOfMemory, Record, StepKind, Timing, Trigger, Writer,
+    DeviceInfo, Header, Job, MAX_BYTES, Module, OutOfMemory, Record, StepKind, Timing, Trigger, Writer,
 };
 use profile_agent_core::settings::Settings;
 
 use super::proposal::Proposal;
 use super::{Phase, launch};
-use crate::device::Device;
+use crate::device::select::Choice;
 use crate::recorder::{Entry, Fault, Outcome, Recorder};
 
 /// Between windows, the trigger file is looked at no more often than this.
@@ -99,13 +99,13 @@ impl Session {
     }
 
     /// Opens the window that is [`Phase::Due`].
-    pub fn open_window(&mut self, mut device: Box<dyn Device>) -> Outcome {
+    pub fn open_window(&mut self, Choice { mut device, reason }: Choice) -> Outcome {
         let request = self.request.take().ok_or(Fault::Misuse("no window is due"))?;
         let timing = if device.events().is_some() { self.settings.timing } else { Timing::Sync };
         let header = Header {
             trigger_id: request.trigger_id,
             started_unix_ns: launch::unix_ns(),
-            device: device.info(),
+            device: DeviceInfo { reason, ..device.info() },
             timing,
             module_steps: request.module_steps,
             timed_steps: request.timed_steps,

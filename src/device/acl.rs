@@ -88,6 +88,10 @@ impl Acl {
         Ok(acl)
     }
 
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
     fn current_context(&self) -> DeviceResult<usize> {
         let mut context = 0_usize;
         // SAFETY: `aclrtGetCurrentContext(void **)`.
@@ -136,6 +140,7 @@ impl Device for Acl {
             index: Some(self.index),
             total_bytes: Some(self.total_bytes),
             settings,
+            ..DeviceInfo::default()
         }
     }
 

@@ -8,6 +8,7 @@ use profile_agent_core::capture::DeviceUsage;
 
 use super::loaded::Loaded;
 use super::{DeviceError, DeviceResult, bridge};
+use crate::interpreter::{Python, owed};
 
 pub const ACL_LIBRARY: &str = "libascendcl.so";
 
@@ -70,4 +71,13 @@ pub fn settings() -> BTreeMap<String, String> {
         "ASCEND_RT_VISIBLE_DEVICES",
     ];
     VARIABLES.iter().filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?))).collect()
+}
+
+/// torch_npu reports a failed operator once, to whoever next touches its task queue, and from then on
+/// drops all operators in silence. If the agent was told, the job must be too, or it would train on
+/// garbage.
+pub fn return_queue_error(message: &str) {
+    if let Some(py) = Python::if_held().filter(|_| message.contains("The Inner error is reported as above")) {
+        owed::keep_runtime_error(py, message);
+    }
 }

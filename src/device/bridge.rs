@@ -9,11 +9,10 @@
 
 pub use ffi::*;
 
-use super::DeviceError;
+use super::{DeviceError, ascend};
 
 #[cxx::bridge(namespace = "profile_agent")]
 mod ffi {
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     struct Counters {
         allocated: u64,
         peak_allocated: u64,
@@ -78,7 +77,10 @@ mod ffi {
 
 /// Names the call that threw. Runtimes' messages run to many lines; the log has room for one.
 pub fn threw(call: &str) -> impl FnOnce(cxx::Exception) -> DeviceError {
-    move |exception| DeviceError::Failed(format!("{call} threw: {}", one_line(exception.what())))
+    move |exception| {
+        ascend::return_queue_error(exception.what());
+        DeviceError::Failed(format!("{call} threw: {}", one_line(exception.what())))
+    }
 }
 
 pub fn one_line(text: &str) -> String {

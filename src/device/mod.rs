@@ -6,6 +6,7 @@ mod bridge;
 pub mod callbacks;
 mod event_pool;
 mod loaded;
+pub mod torch;
 pub mod torch_npu;
 
 pub mod cpu;

@@ -1,5 +1,13 @@
 //! What the loader and C callers reach. No logic lives here.
 
+// These names are C's.
+#![allow(non_camel_case_types)]
+
+mod arguments;
+mod calls;
+mod status;
+mod types;
+
 use std::ffi::c_int;
 
 use crate::{agent, python};

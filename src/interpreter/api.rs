@@ -46,6 +46,7 @@ macro_rules! api {
             pub none: Obj,
             /// The address of the variable `PyExc_Exception`.
             pub exception: *const Obj,
+            pub runtime_error: *const Obj,
         }
 
         fn resolve() -> Result<Api, libloading::Error> {
@@ -56,6 +57,7 @@ macro_rules! api {
                     $($name: *process.get(stringify!($name))?,)*
                     none: *process.get("_Py_NoneStruct")?,
                     exception: *process.get("PyExc_Exception")?,
+                    runtime_error: *process.get("PyExc_RuntimeError")?,
                 })
             }
         }
@@ -108,10 +110,11 @@ api! {
     fn PyErr_Fetch(*mut Obj, *mut Obj, *mut Obj);
     fn PyErr_NormalizeException(*mut Obj, *mut Obj, *mut Obj);
     fn PyErr_Restore(Obj, Obj, Obj);
+    fn PyErr_SetString(Obj, *const c_char);
     fn PyErr_Clear();
 }
 
-// SAFETY: the two pointers are to the interpreter's own statics, and are used only under the GIL.
+// SAFETY: the pointers are to the interpreter's own statics, and are used only under the GIL.
 unsafe impl Sync for Api {}
 // SAFETY: as for `Sync`.
 unsafe impl Send for Api {}

@@ -3,6 +3,7 @@
 
 mod api;
 mod object;
+pub mod owed;
 
 pub use api::{Api, MethodDef, PyObject, api};
 pub use object::{Object, PyResult, Python, Raised, Ref};

@@ -33,6 +33,7 @@ embedded! {
     "profile_agent._library" => "_library.py",
     "_profile_agent" => "_runtime/__init__.py",
     ;
+    "accelerator",
     "agent",
     "blocks",
     "calls",

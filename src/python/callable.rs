@@ -1,9 +1,10 @@
 //! Rust functions as Python callables that cannot fail the job.
 
+use std::ffi::CStr;
 use std::ptr;
 
 use crate::agent::{self, Session};
-use crate::interpreter::{Object, PyObject, PyResult, Python, Raised, Ref};
+use crate::interpreter::{Object, PyObject, PyResult, Python, Raised, Ref, owed};
 use crate::recorder::Outcome;
 
 /// A call from Python.
@@ -34,14 +35,20 @@ macro_rules! callable {
             count: isize,
         ) -> *mut PyObject {
             let body: $crate::python::callable::Body = $body;
+            let is_hook = const { $crate::python::callable::is_hook($name) };
             // SAFETY: only the interpreter calls a method definition's function.
-            unsafe { $crate::python::callable::invoke(bound, first, count, body) }
+            unsafe { $crate::python::callable::invoke(bound, first, count, body, is_hook) }
         }
         static DEFINITION: MethodDef = MethodDef::new($name, entry);
         &DEFINITION
     }};
 }
 pub(super) use callable;
+
+/// Hooks, which the job calls, are named `profile_agent_...`. The rest are called by `_runtime`.
+pub const fn is_hook(name: &CStr) -> bool {
+    matches!(name.to_bytes().first_chunk(), Some(b"profile_agent_"))
+}
 
 /// Runs `body`. An error or a panic in it switches the agent off and gives `None`; an interrupt or an
 /// exit belongs to the job, and goes on its way.
@@ -54,6 +61,7 @@ pub unsafe fn invoke(
     first: *const *mut PyObject,
     count: isize,
     body: Body,
+    is_hook: bool,
 ) -> *mut PyObject {
     // SAFETY: the interpreter holds the GIL, and keeps these objects alive for the call. `Ref` has the
     // layout of a pointer that is not null.
@@ -66,6 +74,7 @@ pub unsafe fn invoke(
         Invocation { py, bound, arguments }
     };
     let result = agent::contain(|| match body(&call) {
+        Ok(_) if is_hook && owed::raise(call.py) => ptr::null_mut(),
         Ok(result) => result.into_ptr(),
         Err(Raised) if !call.py.raised_an_error() => ptr::null_mut(),
         Err(Raised) => {

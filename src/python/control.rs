@@ -11,7 +11,7 @@ use super::{bootstrap, forward};
 use crate::agent::{self, Session};
 use crate::device::cpu;
 use crate::device::select::{self, Placement};
-use crate::interpreter::{MethodDef, Object, PyResult};
+use crate::interpreter::{MethodDef, Object, PyResult, Python, Ref};
 use crate::recorder::{Fault, Outcome, Recorder};
 
 pub fn functions() -> Vec<&'static MethodDef> {
@@ -79,9 +79,13 @@ fn source(call: &Invocation<'_>) -> PyResult<Object> {
 
 /// The bound Python function, behind the same boundary as the native ones.
 fn guarded(call: &Invocation<'_>) -> PyResult<Object> {
+    call_own_python(call.py, call.bound, call.arguments)
+}
+
+fn call_own_python(py: Python, function: Ref, arguments: &[Ref]) -> PyResult<Object> {
     match Torch::get() {
-        Some(torch) => forward::call_python(call.py, torch, call.bound, call.arguments),
-        None => call.bound.call(call.py, call.arguments),
+        Some(torch) => forward::call_python(py, torch, function, arguments),
+        None => function.call(py, arguments),
     }
 }
 
@@ -101,9 +105,10 @@ fn open_window(call: &Invocation<'_>) -> PyResult<Object> {
     let (kind, index) = (text(call, 0)?, call.argument(1).to_int(call.py)?.try_into().ok());
     let mut backend = String::new();
     in_session(|session| {
-        let device = select::for_torch(session.settings().backend, &Placement { kind: &kind, index })?;
-        backend = device.info().backend;
-        session.open_window(device)
+        let placement = Placement { kind: &kind, index };
+        let choice = select::for_torch(session.settings().backend, &placement, call_own_python)?;
+        backend = choice.device.info().backend;
+        session.open_window(choice)
     });
     call.py.text(&backend)
 }

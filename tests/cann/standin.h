@@ -17,6 +17,7 @@ int aclrtGetDevice(int32_t *device);
 int aclrtResetDevice(int32_t device);
 int aclrtMalloc(void **memory, size_t bytes, int policy);
 int aclrtFree(void *memory);
+int aclrtMallocHost(void **memory, size_t bytes);
 int aclrtCreateStream(void **stream);
 
 /* As an error code, makes the function throw std::runtime_error, or an int. */

@@ -4,6 +4,7 @@
 // synchronizing sleeps until it. With no worker thread, a loaded machine cannot stretch an operator.
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -28,12 +29,19 @@ struct Event {
   Clock::time_point stamp;
 };
 
+long number_from(const char *variable) {
+  const char *text = std::getenv(variable);
+  return text ? std::atol(text) : 0;
+}
+
 std::mutex lock;
 // The first of them are the devices' default streams.
 auto &streams = *new std::deque<Stream>{{0, {}}, {1, {}}};
 // The latest `busy_until` of a device's streams, or the epoch once it is known to have passed.
 std::atomic<Clock::time_point> device_busy_until[kDevices];
-std::atomic<long> copy_launch_us{0}, copy_device_us{0};
+std::atomic<long> copy_launch_us{0}, copy_device_us{number_from("STANDIN_COPY_US")};
+// A faulty runtime, for showing that a self-test can fail.
+const bool never_waits = number_from("STANDIN_NEVER_WAIT") != 0;
 std::atomic<bool> capturing{false};
 
 // Queues work, and returns when it will have run.
@@ -94,7 +102,7 @@ int aclrtSynchronizeDevice() {
   STANDIN_ENTER_ON_DEVICE();
   if (capturing) return kStreamCaptured;
   Clock::time_point until = device_busy_until[device];
-  if (until != Clock::time_point{}) {
+  if (until != Clock::time_point{} && !never_waits) {
     std::this_thread::sleep_until(until);
     device_busy_until[device].compare_exchange_strong(until, {});
   }

@@ -17,6 +17,7 @@ use super::ascend::{self, ACL_LIBRARY};
 use super::bridge::{self, NpuRuntime, threw};
 use super::loaded::Loaded;
 use super::{Device, DeviceError, DeviceResult, Events, Memory};
+use crate::interpreter::without_gil;
 
 pub struct TorchNpu {
     library: Loaded,
@@ -92,14 +93,15 @@ impl Device for TorchNpu {
             index: Some(self.runtime.index.unsigned_abs().into()),
             total_bytes: Some(self.total_bytes),
             settings,
+            ..DeviceInfo::default()
         }
     }
 
     fn synchronize(&mut self) -> DeviceResult<()> {
+        // The queue's thread, or a host callback on a stream, can need the GIL to make progress.
         // SAFETY: `open` found each function by its mangled name.
-        let done =
-            unsafe { bridge::npu_synchronize(&self.runtime) }.map_err(threw("npuSynchronizeDevice"))?;
-        done.then_some(()).ok_or(DeviceError::NotReady)
+        let done = without_gil(|| unsafe { bridge::npu_synchronize(&self.runtime) });
+        done.map_err(threw("npuSynchronizeDevice"))?.then_some(()).ok_or(DeviceError::NotReady)
     }
 
     fn memory(&mut self) -> DeviceResult<Memory> {

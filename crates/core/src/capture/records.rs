@@ -38,6 +38,8 @@ pub struct Header {
 pub struct DeviceInfo {
     /// `cpu`, `torch-npu`, `torch` or `acl`.
     pub backend: String,
+    /// Why that back end was chosen.
+    pub reason: String,
     pub name: Option<String>,
     pub index: Option<u32>,
     pub total_bytes: Option<u64>,

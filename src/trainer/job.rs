@@ -1,0 +1,101 @@
+//! What a trainer says about its model and layout.
+
+use profile_agent_core::capture::Job;
+use serde_json::{Map, Value, json};
+
+use super::{Error, Reply, in_session, parse_object};
+
+pub fn describe_job(json: &str) -> Reply {
+    let description = parse_object("the description", json)?;
+    in_session(|session| {
+        let mut reply = Ok(());
+        session.describe_job(|job| {
+            reply = with_description(job, &description).map(|described| *job = described)
+        })?;
+        Ok(reply)
+    })
+}
+
+fn with_description(job: &Job, description: &Map<String, Value>) -> Reply<Job> {
+    // One value at a time, so that an error can name its key.
+    let mut merged = json!(job);
+    for (key, value) in description {
+        let leaves: Vec<_> = match value {
+            Value::Object(part) => part.iter().map(|(inner, value)| (Some(inner), value)).collect(),
+            _ => vec![(None, value)],
+        };
+        for (inner, value) in leaves.into_iter().filter(|(_, value)| !value.is_null()) {
+            let name = inner.map_or_else(|| key.clone(), |inner| format!("{key}.{inner}"));
+            merged = with_value(merged, key, inner, value)
+                .map_err(|cause| Error::Config(format!("{name}: {cause}")))?;
+        }
+    }
+    let job = serde_json::from_value(merged).map_err(|error| Error::Config(error.to_string()))?;
+    check(&job).map_err(Error::Config)?;
+    Ok(job)
+}
+
+fn with_value(mut job: Value, key: &str, inner: Option<&String>, value: &Value) -> Result<Value, String> {
+    match inner {
+        Some(inner) if job[key].is_object() || job[key].is_null() => job[key][inner] = value.clone(),
+        Some(_) => return Err(format!("{key} is not an object")),
+        None => job[key] = value.clone(),
+    }
+    // A key that a `Job` does not have is lost on the way through one.
+    let job = json!(serde_json::from_value::<Job>(job).map_err(|error| error.to_string())?);
+    let kept = inner.map_or(&job[key], |inner| &job[key][inner]);
+    if kept.is_null() { Err("no such key".into()) } else { Ok(job) }
+}
+
+fn check(job: &Job) -> Result<(), String> {
+    let Some(layout) = &job.layout else { return Ok(()) };
+    let sizes = [
+        ("tp", layout.tp),
+        ("pp", layout.pp),
+        ("dp", layout.dp),
+        ("ep", layout.ep),
+        ("cp", layout.cp),
+        ("vpp", layout.vpp),
+    ];
+    if let Some((name, _)) = sizes.iter().find(|(_, size)| *size == 0) {
+        return Err(format!("layout.{name} must be 1 or more"));
+    }
+    if job.stage >= layout.pp {
+        return Err(format!("stage {} is not one of {} stages counted from 0", job.stage, layout.pp));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn described(job: &Job, description: Value) -> Reply<Job> {
+        with_description(job, description.as_object().unwrap())
+    }
+
+    #[test]
+    fn later_descriptions_add_to_earlier_ones() {
+        let first = described(&Job::default(), json!({"layout": {"pp": 2, "recompute": true}, "stage": 1}));
+        let second = json!({"layout": {"mbs": 4}, "model": {"hidden_size": 64, "name": null}});
+        let job = described(&first.unwrap(), second).unwrap();
+        let layout = job.layout.unwrap();
+        assert_eq!((layout.pp, layout.mbs, layout.recompute), (2, 4, true));
+        assert_eq!((job.stage, job.model.hidden_size), (1, Some(64)));
+    }
+
+    #[test]
+    fn an_error_names_its_key() {
+        for (description, key) in [
+            (json!({"modle": {"name": "x"}}), "modle.name: no such key"),
+            (json!({"model": {"hidden_size": "wide"}}), "model.hidden_size: invalid type"),
+            (json!({"stage": {"a": 1}}), "stage is not an object"),
+            (json!({"stage": -1}), "stage: invalid value"),
+        ] {
+            let Err(Error::Config(message)) = described(&Job::default(), description) else {
+                panic!("{key}")
+            };
+            assert!(message.contains(key), "{message}");
+        }
+    }
+}
