@@ -4,5 +4,6 @@ pub mod commands;
 pub mod formats;
 pub mod launch;
 pub mod output;
+pub mod plan;
 pub mod report;
 pub mod script;

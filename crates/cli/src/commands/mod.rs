@@ -1,6 +1,10 @@
 //! Arguments in, one call, output out. One file a command.
 
+mod predict;
 mod script;
+mod search;
+mod simulate;
+mod tinker;
 
 mod captures;
 mod export;
@@ -37,6 +41,14 @@ enum Command {
     Next(next::Arguments),
     /// Reads a launch script, or rewrites it for another layout.
     Script(script::Arguments),
+    /// Predicts the time and memory of one layout.
+    Simulate(simulate::Arguments),
+    /// Finds the fastest layouts that fit, and writes their launch scripts.
+    Search(search::Arguments),
+    /// Predicts a table of layouts from a table of measured runs.
+    Predict(predict::Arguments),
+    /// Takes Tinker's own flags, and gives Tinker's numbers.
+    Tinker(tinker::Arguments),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -47,6 +59,10 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Export(arguments) => export::run(arguments),
         Command::Next(arguments) => next::run(arguments),
         Command::Script(arguments) => script::run(arguments),
+        Command::Simulate(arguments) => simulate::run(arguments),
+        Command::Search(arguments) => search::run(arguments),
+        Command::Predict(arguments) => predict::run(arguments),
+        Command::Tinker(arguments) => tinker::run(arguments),
     }
 }
 

@@ -2,3 +2,5 @@
 
 pub mod csv;
 pub mod json;
+pub mod runs;
+pub mod tinker;

@@ -43,7 +43,7 @@ impl Table {
     /// As [`Table::read`], on text that came from `path`.
     pub fn parse(path: &Path, text: &str, required: &[&str]) -> Result<Self, InputError> {
         let wanted: Vec<_> = required.iter().map(|name| key(name)).collect();
-        let table = Self::parse_by(path, text, |cells| {
+        let table = Self::split(path, text, |cells| {
             let keys: Vec<_> = cells.iter().map(key).collect();
             wanted.iter().filter(|name| keys.contains(name)).count()
         })?;
@@ -52,6 +52,7 @@ impl Table {
             let cause = format!("the header has no column {}", missing.join(", "));
             return Err(InputError::new(path, cause).at_line(table.header_line));
         }
+        table.check_shape()?;
         Ok(table)
     }
 
@@ -61,6 +62,18 @@ impl Table {
         text: &str,
         score: impl Fn(&StringRecord) -> usize,
     ) -> Result<Self, InputError> {
+        let table = Self::split(path, text, score)?;
+        table.check_shape()?;
+        Ok(table)
+    }
+
+    /// For a table whose numbers are all below 1,000, so that `1,234` can only be a fraction.
+    pub fn without_grouped_digits(self) -> Self {
+        let has_comma = self.rows.iter().any(|(_, cells)| cells.as_slice().contains(','));
+        Self { decimal_mark: Some(if has_comma { DecimalMark::Comma } else { DecimalMark::Point }), ..self }
+    }
+
+    fn split(path: &Path, text: &str, score: impl Fn(&StringRecord) -> usize) -> Result<Self, InputError> {
         let mut best: Option<(usize, u8, usize, u64, StringRecord)> = None;
         for separator in SEPARATORS {
             for (skipped, (line, cells)) in records(text, separator).take(MAX_TITLE_ROWS).enumerate() {
@@ -77,9 +90,7 @@ impl Table {
         // Files that were joined repeat their header.
         let rows: Vec<_> = records(text, separator).skip(skipped + 1).filter(|row| row.1 != names).collect();
         let decimal_mark = decimal_mark(&rows, separator);
-        let table = Self { path: path.to_owned(), header, header_line, rows, decimal_mark };
-        table.check_shape()?;
-        Ok(table)
+        Ok(Self { path: path.to_owned(), header, header_line, rows, decimal_mark })
     }
 
     fn check_shape(&self) -> Result<(), InputError> {
@@ -105,6 +116,10 @@ impl Table {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn header_line(&self) -> u64 {
+        self.header_line
     }
 
     pub fn column(&self, name: &str) -> Option<Column> {

@@ -3,7 +3,7 @@
 use super::space::divisors;
 use super::{Found, Outcome, Space, fastest_split, smallest_split};
 use crate::cost::{StageCosts, TinkerModel, stage_ranges};
-use crate::strategy::{Layout, Workload};
+use crate::strategy::{Layout, Workload, even_split};
 
 const RESULTS_A_LAYOUT: usize = 5;
 
@@ -13,6 +13,11 @@ pub fn search_tinker(model: &TinkerModel, workload: &Workload, space: &Space, li
     let priced = || layouts.iter().filter_map(|layout| Some((layout, model.stages(workload, layout).ok()?)));
     let mut found = Vec::new();
     for (layout, costs) in priced() {
+        if space.even_stages {
+            let result = summarize(workload, layout, &costs, even_split(costs.layers(), layout.pp));
+            found.extend(Some(result).filter(|result| result.memory_bytes < limit_bytes));
+            continue;
+        }
         let mut limit_bytes = limit_bytes;
         for _ in 0..RESULTS_A_LAYOUT {
             let Some(split) = fastest_split(&costs, limit_bytes) else { break };
@@ -32,7 +37,8 @@ fn layouts(model: &TinkerModel, workload: &Workload, space: &Space) -> Vec<Layou
     let mut layouts = Vec::new();
     for shape in model.profile.sets.iter().filter(|set| !set.out_of_memory).map(|set| set.shape) {
         for pp in divisors(devices, most_stages) {
-            if !devices.is_multiple_of(shape.tp.saturating_mul(shape.ep).saturating_mul(pp)) {
+            let uneven = space.even_stages && !most_stages.is_multiple_of(pp);
+            if uneven || !devices.is_multiple_of(shape.tp.saturating_mul(shape.ep).saturating_mul(pp)) {
                 continue;
             }
             for (recompute, dist_opt) in [(false, false), (false, true), (true, false), (true, true)] {

@@ -138,7 +138,7 @@ impl DeviceClass {
     }
 
     /// The runtime's context and the buffers of its communicators.
-    pub(super) fn outside_bytes(self) -> f64 {
+    pub fn outside_bytes(self) -> f64 {
         if self == Self::Cpu { 0.0 } else { 3.0 * GIB }
     }
 }

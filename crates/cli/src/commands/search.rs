@@ -1,0 +1,190 @@
+//! `search`: the fastest layouts that fit.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+use profile_agent_core::search::{Allowed, Space};
+use profile_agent_core::strategy::Layout;
+
+use super::simulate::View;
+use crate::output::{self, printable};
+use crate::plan::{self, Document, Entry, Planner, Problem, Request};
+
+const EXAMPLE: &str = "Examples:
+  profile-agent search out --nodes 4 --devices-per-node 8 --global-batch-size 256
+  profile-agent search out --script train.sh --tp 2-8 --cp 1 --why tp=8,pp=1 -o results
+  profile-agent search --script train.sh";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLE)]
+pub struct Arguments {
+    #[command(flatten)]
+    request: Request,
+    #[command(flatten, next_help_heading = "Bounds, each as 2, 1,2,4, 2-8 or 4-")]
+    bounds: Bounds,
+    #[command(flatten, next_help_heading = "Output")]
+    wanted: Wanted,
+}
+
+#[derive(Args, Default)]
+pub struct Wanted {
+    /// How many results to show.
+    #[arg(long, value_name = "N|all", default_value = "10", value_parser = top)]
+    pub top: usize,
+    /// Write a result folder here, with every result and the ten best as launch scripts.
+    #[arg(short, long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Say why layouts with these values lost or do not fit, as in tp=8,pp=1.
+    #[arg(long, value_name = "NAME=VALUE,...", value_parser = question)]
+    pub why: Vec<Question>,
+    #[command(flatten)]
+    pub view: View,
+}
+
+#[derive(Args)]
+struct Bounds {
+    /// Tensor-parallel sizes [default: up to a node, and more if nothing fits].
+    #[arg(long)]
+    tp: Option<Allowed>,
+    /// Sequence parallelism.
+    #[arg(long, value_name = "0|1")]
+    sp: Option<Allowed>,
+    /// Expert-parallel sizes.
+    #[arg(long)]
+    ep: Option<Allowed>,
+    /// Context-parallel sizes [default: those that leave a device 1024 tokens or more].
+    #[arg(long)]
+    cp: Option<Allowed>,
+    /// Pipeline stages.
+    #[arg(long)]
+    pp: Option<Allowed>,
+    /// Virtual stages on each pipeline stage.
+    #[arg(long)]
+    vpp: Option<Allowed>,
+    /// Data-parallel sizes.
+    #[arg(long)]
+    dp: Option<Allowed>,
+    /// Sequences in a micro-batch [default: up to 64].
+    #[arg(long, visible_alias = "mbs", value_name = "MBS")]
+    micro_batch_size: Option<Allowed>,
+    /// The distributed optimizer.
+    #[arg(long, value_name = "0|1")]
+    dist_opt: Option<Allowed>,
+    /// Recompute of whole layers.
+    #[arg(long, value_name = "0|1")]
+    recompute: Option<Allowed>,
+    /// Recompute of the attention core.
+    #[arg(long, value_name = "0|1")]
+    selective_recompute: Option<Allowed>,
+    /// Give every stage as many layers.
+    #[arg(long)]
+    even_stages: bool,
+}
+
+fn top(text: &str) -> Result<usize, &'static str> {
+    let count = if text.eq_ignore_ascii_case("all") { Some(usize::MAX) } else { text.parse().ok() };
+    count.filter(|&count| count > 0).ok_or("write a number above 0, or all")
+}
+
+/// Some dimensions of a layout, pinned.
+#[derive(Clone)]
+pub struct Question {
+    text: String,
+    space: Space,
+    plainest: Layout,
+}
+
+fn question(text: &str) -> Result<Question, String> {
+    let (mut space, mut layout) = (Space::default(), Layout::default());
+    for pair in text.split([',', ' ']).filter(|pair| !pair.is_empty()) {
+        let pinned = pair.split_once('=').and_then(|(name, value)| Some((name, value.parse::<u32>().ok()?)));
+        let (name, value) = pinned.ok_or_else(|| format!("{pair:?} is not NAME=NUMBER"))?;
+        let (only, on) = (Allowed::only(value), value > 0);
+        match name.replace('_', "-").as_str() {
+            "tp" => (space.tp, layout.tp) = (only, value),
+            "sp" => (space.sp, layout.sp) = (only, on),
+            "ep" => (space.ep, layout.ep) = (only, value),
+            "cp" => (space.cp, layout.cp) = (only, value),
+            "pp" => (space.pp, layout.pp) = (only, value),
+            "vpp" => (space.vpp, layout.vpp) = (only, value),
+            "dp" => space.dp = only,
+            "mbs" | "micro-batch-size" => (space.mbs, layout.mbs) = (only, value),
+            "dist-opt" => (space.dist_opt, layout.dist_opt) = (only, on),
+            "recompute" => (space.recompute, layout.recompute) = (only, on),
+            "selective-recompute" => (space.selective_recompute, layout.selective_recompute) = (only, on),
+            _ => return Err(format!("{name:?} is none of the bounds that `search --help` lists")),
+        }
+    }
+    Ok(Question { text: text.to_owned(), space, plainest: layout })
+}
+
+pub fn run(Arguments { request, bounds, wanted }: Arguments) -> Result<ExitCode> {
+    let space = Space {
+        tp: bounds.tp.unwrap_or_default(),
+        sp: bounds.sp.unwrap_or_default(),
+        ep: bounds.ep.unwrap_or_default(),
+        cp: bounds.cp.unwrap_or_default(),
+        pp: bounds.pp.unwrap_or_default(),
+        vpp: bounds.vpp.unwrap_or_default(),
+        dp: bounds.dp.unwrap_or_default(),
+        mbs: bounds.micro_batch_size.unwrap_or_default(),
+        dist_opt: bounds.dist_opt.unwrap_or_default(),
+        recompute: bounds.recompute.unwrap_or_default(),
+        selective_recompute: bounds.selective_recompute.unwrap_or_default(),
+        even_stages: bounds.even_stages,
+    };
+    search(&request, &space, &wanted)
+}
+
+pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitCode> {
+    let planner = Planner::new(Problem::gather(request)?);
+    let (problem, view) = (&planner.problem, wanted.view);
+    problem.notes.iter().for_each(|note| output::note(printable(note)));
+    let outcome = planner.search(space, if wanted.output.is_some() { usize::MAX } else { wanted.top })?;
+    let mut document = Document::new(&planner, &[], false);
+    let (mut best, mut details) = (None, Vec::new());
+    for (number, found) in (1..).zip(outcome.results.iter().take(wanted.top)) {
+        let estimate = planner.estimate(&found.layout)?;
+        document.results.push(Entry::new(&estimate, &problem.workload, problem.limit_bytes, view.detail));
+        details
+            .extend((view.detail && !view.json).then(|| format!("#{number}: {}", plan::details(&estimate))));
+        best.get_or_insert(estimate);
+    }
+    let closest = outcome.closest.map(|found| planner.estimate(&found.layout)).transpose()?;
+    document.closest = closest
+        .as_ref()
+        .map(|estimate| Entry::new(estimate, &problem.workload, problem.limit_bytes, view.detail));
+    for question in &wanted.why {
+        let answer = plan::explain(&planner, &question.space, &question.plainest, best.as_ref())?;
+        document.why.push(format!("{}: {answer}", question.text));
+    }
+
+    let verdict = match &best {
+        Some(best) => format!("Best: {}", plan::describe(&best.layout)),
+        None => plan::nothing_fits(closest.as_ref(), problem.limit_bytes),
+    };
+    let report = || {
+        let table = best.is_some().then(|| plan::summary(&document.results));
+        let parts =
+            table.into_iter().chain(details.clone()).chain([verdict.clone()]).chain(document.why.clone());
+        parts.collect::<Vec<_>>().join("\n\n")
+    };
+    let report = if view.json && wanted.output.is_none() { String::new() } else { report() };
+    if let Some(parent) = &wanted.output {
+        let (folder, notes) = plan::write_results(&planner, &outcome.results, parent, &report)?;
+        notes.iter().for_each(|note| output::note(printable(note)));
+        output::note(format_args!("wrote {}", folder.display()));
+        document.folder = Some(folder.display().to_string());
+    }
+    if !view.json {
+        output::print(report)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if best.is_none() {
+        output::note(verdict);
+    }
+    output::print_json(&document)?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,67 @@
+//! What `search -o` leaves: every result, and the best as launch scripts.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use profile_agent_core::io::DATA_MODE;
+use profile_agent_core::search::Found;
+
+use super::{CostModelName, Planner};
+use crate::formats::tinker::ResultFolder;
+use crate::script::{ApplyOptions, layout_fragment};
+
+const SCRIPTS: usize = 10;
+
+/// Returns the new folder, and what the user should know about the scripts in it.
+pub fn write_results(
+    planner: &Planner,
+    results: &[Found],
+    parent: &Path,
+    log: &str,
+) -> Result<(PathBuf, Vec<String>)> {
+    let problem = &planner.problem;
+    let (workload, like_tinker) = (&problem.workload, problem.cost_model == CostModelName::Tinker);
+    let folder = ResultFolder::create(parent, &problem.label, workload)?;
+    let estimates = || results.iter().map(|found| Ok(planner.estimate(&found.layout)?));
+    folder.write_table(estimates(), !like_tinker)?;
+    let options = ApplyOptions {
+        global_batch_size: Some(workload.global_batch_size),
+        devices: Some(workload.cluster.devices),
+        // Without a script, the estimates count on the overlap that Tinker's flags ask for.
+        like_tinker: like_tinker
+            || (problem.script.is_none() && workload.switches.has("--overlap-grad-reduce")),
+        ..ApplyOptions::default()
+    };
+    // Each note, with the ranks that it is about.
+    let mut notes: Vec<(String, Vec<String>)> = Vec::new();
+    for (rank, estimate) in (1..=SCRIPTS).zip(estimates()) {
+        let estimate = estimate?;
+        let flags =
+            || layout_fragment(&estimate.layout, workload.model.num_layers, &options).map(String::into_bytes);
+        let (content, mode, said) =
+            match problem.script.as_ref().map(|script| (script, script.apply(&estimate.layout, &options))) {
+                Some((script, Ok(rewrite))) => (rewrite.bytes, script.mode(), rewrite.notes),
+                Some((_, Err(refusal))) => {
+                    (flags()?, DATA_MODE, vec![format!("only the flags are written: {refusal:#}")])
+                }
+                None => (flags()?, DATA_MODE, Vec::new()),
+            };
+        folder.write_script(rank, &estimate, &content, mode)?;
+        for note in said {
+            match notes.iter_mut().find(|(known, _)| *known == note) {
+                Some((_, ranks)) => ranks.push(rank.to_string()),
+                None => notes.push((note, vec![rank.to_string()])),
+            }
+        }
+    }
+    let notes: Vec<_> =
+        notes.into_iter().map(|(note, ranks)| format!("rank {}: {note}", ranks.join(", "))).collect();
+    let lines: Vec<&str> = problem
+        .notes
+        .iter()
+        .map(String::as_str)
+        .chain([log])
+        .chain(notes.iter().map(String::as_str))
+        .collect();
+    Ok((folder.finish(&(lines.join("\n") + "\n"), problem.limit_bytes)?, notes))
+}

@@ -1,0 +1,22 @@
+//! Planning: from a user's folders, script and flags to priced layouts, and to what is shown of them.
+
+mod document;
+mod explain;
+mod folder;
+mod planner;
+mod problem;
+mod report;
+mod tables;
+
+pub use document::{Document, Entry};
+pub use explain::explain;
+pub use folder::write_results;
+pub use planner::Planner;
+pub use problem::{CostModelName, Problem, Request};
+pub use report::{describe, details, nothing_fits, summary};
+pub use tables::{Calibration, settle_limit};
+
+use profile_agent_core::units::MIB;
+
+/// Tinker's, which leaves room on a device of 64 GiB.
+pub const DEFAULT_LIMIT_BYTES: f64 = 57000.0 * MIB;

@@ -1,0 +1,179 @@
+//! Priced layouts for people.
+
+use profile_agent_core::cost::{Estimate, StageEstimate};
+use profile_agent_core::strategy::Layout;
+use profile_agent_core::units::{MIB, NS_PER_MS};
+
+use super::Entry;
+
+/// Columns of text. A search must answer in a millisecond or two, and never wraps a figure.
+fn columns(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate();
+        let cells =
+            cells.map(
+                |(column, (cell, &width))| {
+                    if column == 0 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+                },
+            );
+        cells.collect::<Vec<_>>().join("  ")
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// As `7,9×2,7`.
+fn split(layout: &Layout) -> String {
+    let runs = layout.num_layer_list.chunk_by(|a, b| a == b).map(|run| match run {
+        [count] => count.to_string(),
+        [count, _] => format!("{count},{count}"),
+        _ => format!("{}×{}", run[0], run.len()),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
+fn recompute(layout: &Layout) -> String {
+    match (layout.recompute, layout.recompute_layers) {
+        (true, Some(1)) => "1 layer".to_owned(),
+        (true, Some(count)) => format!("{count} layers"),
+        (true, None) => "all".to_owned(),
+        (false, _) if layout.selective_recompute => "selective".to_owned(),
+        (false, _) => "no".to_owned(),
+    }
+}
+
+/// A layout as the flags of `simulate` and `script apply`.
+pub fn describe(layout: &Layout) -> String {
+    let mut words = vec![format!("--tp {} --pp {}", layout.tp, layout.pp)];
+    let sizes = [("ep", layout.ep), ("cp", layout.cp), ("vpp", layout.vpp), ("micro-batch-size", layout.mbs)];
+    words.extend(sizes.iter().filter(|(_, size)| *size > 1).map(|(name, size)| format!("--{name} {size}")));
+    let switches = [
+        ("sp", layout.sp),
+        ("dist-opt", layout.dist_opt),
+        ("recompute", layout.recompute),
+        ("selective-recompute", layout.selective_recompute),
+    ];
+    words.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| format!("--{name} 1")));
+    words.extend(layout.recompute_layers.map(|layers| format!("--recompute-layers {layers}")));
+    if layout.num_layer_list.windows(2).any(|pair| pair[0] != pair[1]) {
+        let list: Vec<_> = layout.num_layer_list.iter().map(u32::to_string).collect();
+        words.push(format!("--num-layer-list {}", list.join(",")));
+    }
+    words.join(" ")
+}
+
+/// One row for each entry. A dimension that none of them uses is left out.
+pub fn summary(entries: &[Entry]) -> String {
+    type Cell<'a> = &'a dyn Fn(&Entry) -> String;
+    let any = |holds: fn(&Entry) -> bool| entries.iter().any(holds);
+    let yes_no = |on: bool| if on { "yes" } else { "no" }.to_owned();
+    let around = |middle: f64, high: f64| format!("±{:.0}%", 100.0 * (high / middle - 1.0));
+    let has_intervals = any(|entry| entry.intervals.is_some());
+    let all: [(&str, bool, Cell); 18] = [
+        ("tp", true, &|e| e.layout.tp.to_string()),
+        ("sp", true, &|e| yes_no(e.layout.sp)),
+        ("cp", any(|e| e.layout.cp > 1), &|e| e.layout.cp.to_string()),
+        ("ep", any(|e| e.layout.ep > 1), &|e| e.layout.ep.to_string()),
+        ("pp", true, &|e| e.layout.pp.to_string()),
+        ("vpp", any(|e| e.layout.vpp > 1), &|e| e.layout.vpp.to_string()),
+        ("dp", true, &|e| e.layout.dp.to_string()),
+        ("mbs", true, &|e| e.layout.mbs.to_string()),
+        ("dist-opt", true, &|e| yes_no(e.layout.dist_opt)),
+        ("recompute", true, &|e| recompute(&e.layout)),
+        ("layers", true, &|e| split(&e.layout)),
+        ("tokens/device/s", true, &|e| {
+            e.tokens_per_device_per_s.map_or("-".to_owned(), |rate| format!("{rate:.1}"))
+        }),
+        ("step ms", true, &|e| format!("{:.1}", e.time_ms)),
+        ("90%", has_intervals, &|e| {
+            e.intervals.as_ref().map_or(String::new(), |i| around(e.time_ms, i.time_interval_ms[1]))
+        }),
+        ("memory MiB", true, &|e| format!("{:.1}", e.memory_mib)),
+        ("90%", has_intervals, &|e| {
+            e.intervals.as_ref().map_or(String::new(), |i| around(e.memory_mib, i.memory_interval_mib[1]))
+        }),
+        ("fits", entries.len() == 1 || any(|e| !e.fits), &|e| yes_no(e.fits)),
+        ("basis", has_intervals, &|e| {
+            e.intervals.as_ref().map_or(String::new(), |i| format!("{:?}", i.basis).to_lowercase())
+        }),
+    ];
+    let shown = || all.iter().filter(|(_, shown, _)| *shown);
+    let mut rows = vec![["#"].into_iter().chain(shown().map(|column| column.0)).map(str::to_owned).collect()];
+    for (number, entry) in (1..).zip(entries) {
+        rows.push([format!("{number}")].into_iter().chain(shown().map(|column| column.2(entry))).collect());
+    }
+    columns(&rows)
+}
+
+/// Each stage's time and memory, term by term.
+pub fn details(estimate: &Estimate) -> String {
+    let table = |title: &str, unit: f64, terms: fn(&StageEstimate) -> Vec<(&'static str, f64)>| {
+        let stages: Vec<_> = estimate.stages.iter().map(terms).collect();
+        let used: Vec<_> = (0..stages[0].len())
+            .filter(|&term| stages.iter().any(|stage| stage[term].1.abs() >= 0.05 * unit))
+            .collect();
+        let names = used.iter().map(|&term| stages[0][term].0.replace('_', " "));
+        let mut rows = vec![
+            [title.to_owned(), "layers".to_owned()]
+                .into_iter()
+                .chain(names)
+                .chain(["total".to_owned()])
+                .collect(),
+        ];
+        for (index, (stage, layers)) in stages.iter().zip(&estimate.layout.num_layer_list).enumerate() {
+            let figures =
+                used.iter().map(|&term| stage[term].1).chain([stage.iter().map(|term| term.1).sum()]);
+            let figures = figures.map(|figure| format!("{:.1}", figure / unit));
+            rows.push([format!("stage {index}"), layers.to_string()].into_iter().chain(figures).collect());
+        }
+        columns(&rows)
+    };
+    let mut text = format!(
+        "{}\n\n{}\n\n{}",
+        describe(&estimate.layout),
+        table("time, ms", NS_PER_MS, |stage| stage.time.named()),
+        table("memory, MiB", MIB, |stage| stage.memory.named()),
+    );
+    if estimate.outside_bytes + estimate.margin_bytes > 0.0 {
+        let (outside, margin) = (estimate.outside_bytes / MIB, estimate.margin_bytes / MIB);
+        text += &format!(
+            "\nA device also needs {outside:.0} MiB outside the allocator, and a margin of {margin:.0} MiB."
+        );
+    }
+    text
+}
+
+/// By how much, and on what, a layout goes over the limit.
+pub(super) fn excess(estimate: &Estimate, limit_bytes: f64) -> String {
+    let needed = estimate.needed_bytes();
+    let stages = estimate.stages.iter().enumerate();
+    let fullest = stages.max_by(|a, b| a.1.memory.total().total_cmp(&b.1.memory.total()));
+    let Some((index, stage)) = fullest.filter(|_| needed >= limit_bytes) else {
+        return "ran out of memory when it was tried".to_owned();
+    };
+    let mut terms = stage.memory.named();
+    terms.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let largest: Vec<_> =
+        terms.iter().take(3).map(|(name, bytes)| format!("{name} {:.0}", bytes / MIB)).collect();
+    format!(
+        "needs {:.0} MiB, {:.0} MiB over the limit; stage {index} holds most in {}",
+        needed / MIB,
+        (needed - limit_bytes) / MIB,
+        largest.join(", ")
+    )
+}
+
+pub fn nothing_fits(closest: Option<&Estimate>, limit_bytes: f64) -> String {
+    match closest {
+        Some(estimate) => format!(
+            "Nothing fits in {:.0} MiB. The closest, {}, {}.",
+            limit_bytes / MIB,
+            describe(&estimate.layout),
+            excess(estimate, limit_bytes)
+        ),
+        None => "No layout is legal for these devices, this global batch size and these bounds; \
+                 `simulate` names the rule that one breaks."
+            .to_owned(),
+    }
+}
