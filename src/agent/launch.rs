@@ -40,7 +40,7 @@ fn launch_id() -> String {
     let slurm = first::<u64>(&["SLURM_JOB_ID"]).map(|job| format!("job{job}"));
     let port = first::<u16>(&["MASTER_PORT"]).map(|port| format!("port{port}"));
     let parts: Vec<String> = slurm.into_iter().chain(port).collect();
-    if parts.is_empty() { "run".into() } else { parts.join("-") }
+    if parts.is_empty() { "local".into() } else { parts.join("-") }
 }
 
 fn first<T: FromStr>(variables: &[&str]) -> Option<T> {

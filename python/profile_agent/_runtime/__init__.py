@@ -132,4 +132,6 @@ def _refuse_look_alike() -> None:
     detach()
     if not _refused:
         _refused = True
-        _native.switch_off("this job's `torch` is a look-alike, such as MindSpore's MSAdapter, and not PyTorch")
+        _native.switch_off(
+            "this job's `torch` is a look-alike, such as MindSpore's MSAdapter, and not PyTorch"
+        )

@@ -57,7 +57,9 @@ class Accelerator:
         # `memory_stats` flattens and sorts over a hundred statistics, which takes ten times as long.
         if hasattr(self._module, "memory_stats_as_nested_dict"):
             nested = self._module.memory_stats_as_nested_dict(*self._device)
-            return tuple(nested[pool]["all"][field] if pool in nested else -1 for pool in pools for field in fields)
+            return tuple(
+                nested[pool]["all"][field] if pool in nested else -1 for pool in pools for field in fields
+            )
         flat = self._module.memory_stats(*self._device)
         return tuple(flat.get(f"{pool}.all.{field}", -1) for pool in pools for field in fields)
 

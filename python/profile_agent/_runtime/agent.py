@@ -35,7 +35,9 @@ class Agent:
         self._collectives = Collectives()
         # One global pre-hook finds roots. It is off while one runs, so that no inner module pays for it.
         self._watcher = Hooks()
-        self._watcher.add(nn.modules.module._global_forward_pre_hooks, _native.guarded(self._on_outermost_call))
+        self._watcher.add(
+            nn.modules.module._global_forward_pre_hooks, _native.guarded(self._on_outermost_call)
+        )
         self.has_run_forward = False
         self._has_evaluated = False
         self._micro_batches = 0
@@ -184,7 +186,9 @@ class Agent:
             root = self._models.roots.get(module)
         if not self.has_run_forward:
             self.steps.follow_megatron()
-            if is_first or (not self.steps.depth and (self._has_evaluated or self.steps.source == "train_step")):
+            if is_first or (
+                not self.steps.depth and (self._has_evaluated or self.steps.source == "train_step")
+            ):
                 self.begin_step()
             self.has_run_forward = True
         self._watcher.switch(self._phase == phase.MODULE and root is None)
@@ -249,4 +253,6 @@ class Agent:
 
 def _is_evaluating() -> bool:
     # A checkpointed forward has gradients off too, but then forward-mode gradients are off as well.
-    return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not torch.is_grad_enabled() and (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )

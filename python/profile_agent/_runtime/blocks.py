@@ -32,7 +32,11 @@ def select(model: nn.Module, globs: list[str]) -> list[Block]:
         return blocks
     kinds = {block.module: block.kind for block in blocks}
     everything = _descendants(model, "", set())
-    return [Block(path, m, kinds.get(m, "other")) for path, m in everything if any(_matches(path, g) for g in globs)]
+    return [
+        Block(path, m, kinds.get(m, "other"))
+        for path, m in everything
+        if any(_matches(path, g) for g in globs)
+    ]
 
 
 def _matches(path: str, glob: str) -> bool:

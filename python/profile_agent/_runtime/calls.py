@@ -45,7 +45,13 @@ def tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
     elif depth < 4:
         if dataclasses.is_dataclass(value) and not isinstance(value, dict):
             value = getattr(value, "__dict__", None)
-        items = dict.values(value) if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+        items = (
+            dict.values(value)
+            if isinstance(value, dict)
+            else value
+            if isinstance(value, (list, tuple))
+            else ()
+        )
         for item in itertools.islice(items, 64):
             yield from tensors(item, depth + 1)
 

@@ -28,8 +28,12 @@ METHODS = {
         ["allgather", "_allgather_base", "all_gather_single", "allgather_coalesced"], ("all_gather", 1, 2)
     ),
     **dict.fromkeys(["allgather_into_tensor_coalesced", "all_gather_single_coalesced"], ("all_gather", 1, 2)),
-    **dict.fromkeys(["reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"], ("reduce_scatter", 1, 2)),
-    **dict.fromkeys(["reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"], ("reduce_scatter", 1, 2)),
+    **dict.fromkeys(
+        ["reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"], ("reduce_scatter", 1, 2)
+    ),
+    **dict.fromkeys(
+        ["reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"], ("reduce_scatter", 1, 2)
+    ),
     **dict.fromkeys(["alltoall", "alltoall_base", "all_to_all_single"], ("all_to_all", 1, 2)),
     "broadcast": ("broadcast", 1, 1),
     "reduce": ("reduce", 1, 1),
@@ -64,7 +68,9 @@ class Collectives:
             self._patches.around(group, name, functools.partial(self._launching, *signature), self._launched)
         self._patches.around(group, "_start_coalescing", self._open_batch, lambda *_: None)
         self._patches.around(group, "_end_coalescing", self._close_batch, self._launched)
-        self._patches.around(torch._C._distributed_c10d.Work, "wait", lambda arguments: arguments[0], self._waited)
+        self._patches.around(
+            torch._C._distributed_c10d.Work, "wait", lambda arguments: arguments[0], self._waited
+        )
 
     def stop(self) -> None:
         self._patches.undo()

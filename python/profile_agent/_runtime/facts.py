@@ -33,7 +33,9 @@ def rank_settings() -> dict[str, int]:
 
 def parameter_bytes(parameters: Iterable[Any]) -> int:
     """What this rank holds: of a sharded parameter, its shard."""
-    held = (getattr(p, "_local_tensor", p) for p in parameters if not isinstance(p, nn.UninitializedParameter))
+    held = (
+        getattr(p, "_local_tensor", p) for p in parameters if not isinstance(p, nn.UninitializedParameter)
+    )
     return sum(tensor.numel() * tensor.element_size() for tensor in held)
 
 
@@ -86,5 +88,7 @@ def _describe_plain(model: nn.Module, layers: int) -> dict[str, Any]:
     config = vars(model).get("config")
     stated = {key: getattr(config, name, None) for key, name in CONFIG_NAMES.items()}
     sizes: dict[str, Any] = {key: value for key, value in stated.items() if type(value) is int and value > 0}
-    sizes.update(num_layers=layers or None, dtype=next((DTYPES.get(p.dtype) for p in model.parameters()), None))
+    sizes.update(
+        num_layers=layers or None, dtype=next((DTYPES.get(p.dtype) for p in model.parameters()), None)
+    )
     return {"model": sizes, "layout": {"dp": rank_settings().get("world_size", 1), "mbs": 0}}

@@ -99,7 +99,11 @@ class Compilers:
         handler = getattr(torch._dynamo, "callback_handler", None)
         for name, action in [("run_start_callbacks", cls._hide), ("run_end_callbacks", cls._restore)]:
             if hasattr(handler, name):
-                setattr(handler, name, functools.partial(_run_both, _native.guarded(action), getattr(handler, name)))
+                setattr(
+                    handler,
+                    name,
+                    functools.partial(_run_both, _native.guarded(action), getattr(handler, name)),
+                )
 
     @classmethod
     def _hide(cls) -> None:

@@ -25,7 +25,19 @@ EXPERT_SIZES = {
 }
 FUSED = {"mc2": ("use_ascend_mc2",), "coc": ("use_ascend_coc",), "userbuffers": ("tp_comm_overlap",)}
 # A switch bears on cost when its name has one of these in it.
-COST_WORDS = ("overlap", "swap", "recompute", "offload", "reuse", "flash", "ascend", "fsdp", "fp8", "zero", "compress")
+COST_WORDS = (
+    "overlap",
+    "swap",
+    "recompute",
+    "offload",
+    "reuse",
+    "flash",
+    "ascend",
+    "fsdp",
+    "fp8",
+    "zero",
+    "compress",
+)
 
 
 def _state() -> Any:
@@ -65,7 +77,11 @@ def layer_kind(layer: nn.Module) -> str:
         return "mtp_layer"
     if _is_a(layer, "NoopTransformerLayer"):
         return "noop_layer"
-    return "moe_layer" if any(name.rpartition(".")[2] == "experts" for name, _ in layer.named_modules()) else "layer"
+    return (
+        "moe_layer"
+        if any(name.rpartition(".")[2] == "experts" for name, _ in layer.named_modules())
+        else "layer"
+    )
 
 
 def loss_owner(model: nn.Module) -> type | None:
@@ -111,13 +127,16 @@ def describe(root: nn.Module, model: Any) -> dict[str, Any]:
     names = dict(SIZES, **(EXPERT_SIZES if stated("num_moe_experts") else {}))
     if stated("multi_latent_attention"):
         names.update(q_lora_rank="q_lora_rank", kv_lora_rank="kv_lora_rank")
-    sizes: dict[str, Any] = {key: value for key, name in names.items() if isinstance(value := stated(name), int)}
+    sizes: dict[str, Any] = {
+        key: value for key, name in names.items() if isinstance(value := stated(name), int)
+    }
     sizes.update(
         vocab_size=getattr(model, "vocab_size", None),
         seq_length=getattr(arguments, "seq_length", None),
         swiglu=bool(stated("gated_linear_unit")),
         untied_embeddings=not getattr(model, "share_embeddings_and_output_weights", False),
-        flash_attention=bool(stated("use_flash_attn")) or any(_is_a(m, "TEDotProductAttention") for m in model.modules()),
+        flash_attention=bool(stated("use_flash_attn"))
+        or any(_is_a(m, "TEDotProductAttention") for m in model.modules()),
         dropout=bool(stated("hidden_dropout", "attention_dropout")),
         dtype="bf16" if stated("bf16") else "fp16" if stated("fp16") else "fp32",
     )

@@ -70,13 +70,17 @@ class Models:
         if same is not None:
             root = Root(module, same.path, same.prefix, same.chunk)
         elif not self.found:
-            root = Root(module, "<model>", chunk=chunk or 0)
+            root = Root(module, "<model>" if chunk is None else f"<chunk {chunk}>", chunk=chunk or 0)
         elif chunk is not None:
-            root = Root(module, f"<chunk {chunk}>", "" if megatron.is_model(model) else f"chunk{chunk}.", chunk)
+            root = Root(
+                module, f"<chunk {chunk}>", "" if megatron.is_model(model) else f"chunk{chunk}.", chunk
+            )
         else:
             name = type(model).__name__
             taken = {root.prefix for root in self.found}
-            name = next(n for n in (name, *(f"{name}{i}" for i in range(2, len(taken) + 3))) if n + "." not in taken)
+            name = next(
+                n for n in (name, *(f"{name}{i}" for i in range(2, len(taken) + 3))) if n + "." not in taken
+            )
             root = Root(module, f"<{name}>", name + ".")
         self.found.append(root)
         if len(self.found) == 1:

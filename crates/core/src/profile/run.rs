@@ -182,7 +182,8 @@ fn computing_ns(rank: &RankProfile) -> Option<f64> {
             .sum();
         Some((module.forward.ns?.median + module.backward.ns.map_or(0.0, |ns| ns.median) - blocked).max(0.0))
     };
-    rank.blocks().filter_map(in_block).reduce(|a, b| a + b)
+    // The warm-up step alone says nothing about speed.
+    rank.blocks().filter_map(in_block).reduce(|a, b| a + b).filter(|_| rank.steps.len() > 1)
 }
 
 fn outliers(times: &[(u32, f64)]) -> impl Iterator<Item = (u32, f64)> {
