@@ -28,6 +28,31 @@ impl Captures {
     /// The run that was asked for. Where there is a choice, standard error says which it is.
     pub fn one_run(&self) -> Result<Run> {
         let mut runs = load(&self.paths)?;
+        let place = self.choose(&runs)?;
+        if self.run.is_none() && runs.len() > 1 {
+            let (id, count) = (printable(&runs[place].id), runs.len());
+            output::note(format_args!("using run {id}, the newest of {count}; --run takes another"));
+        }
+        Ok(runs.swap_remove(place))
+    }
+
+    /// The run that was asked for, or else every run of the newest one's model, oldest first.
+    pub fn runs_of_one_model(&self) -> Result<Vec<Run>> {
+        let mut runs = load(&self.paths)?;
+        let (count, place) = (runs.len(), self.choose(&runs)?);
+        let chosen = runs.remove(place);
+        runs.retain(|run| self.run.is_none() && profile::same_model(run, &chosen).is_ok());
+        runs.push(chosen);
+        if self.run.is_none() && count > 1 {
+            let used = runs.len();
+            output::note(format_args!(
+                "using {used} of {count} runs: all of the newest one's model; --run takes one"
+            ));
+        }
+        Ok(runs)
+    }
+
+    fn choose(&self, runs: &[Run]) -> Result<usize> {
         let wanted = |run: &Run| self.run.as_ref().is_none_or(|id| *id == run.id);
         let Some(place) = runs.iter().rposition(wanted) else {
             let ids: Vec<_> = runs.iter().map(|run| printable(&run.id)).collect();
@@ -44,11 +69,7 @@ impl Captures {
             for run in self.paths.iter().filter_map(newest_in) {
                 profile::same_model(run, &runs[place]).map_err(anyhow::Error::msg)?;
             }
-            if runs.len() > 1 {
-                let (id, count) = (printable(&runs[place].id), runs.len());
-                output::note(format_args!("using run {id}, the newest of {count}; --run takes another"));
-            }
         }
-        Ok(runs.swap_remove(place))
+        Ok(place)
     }
 }

@@ -6,6 +6,7 @@ mod search;
 mod simulate;
 mod tinker;
 
+mod bandwidth;
 mod captures;
 mod export;
 mod next;
@@ -39,6 +40,7 @@ enum Command {
     Show(show::Arguments),
     Export(export::Arguments),
     Next(next::Arguments),
+    Bandwidth(bandwidth::Arguments),
     /// Reads a launch script, or rewrites it for another layout.
     Script(script::Arguments),
     /// Predicts the time and memory of one layout.
@@ -58,6 +60,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Show(arguments) => show::run(arguments),
         Command::Export(arguments) => export::run(arguments),
         Command::Next(arguments) => next::run(arguments),
+        Command::Bandwidth(arguments) => bandwidth::run(arguments),
         Command::Script(arguments) => script::run(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Search(arguments) => search::run(arguments),

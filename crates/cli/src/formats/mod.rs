@@ -1,6 +1,9 @@
 //! Other programs' files.
 
+pub mod bandwidth;
 pub mod csv;
+pub mod folder;
 pub mod json;
+pub mod mindspeed;
 pub mod runs;
 pub mod tinker;

@@ -1,3 +1,4 @@
 //! Starting other programs.
 
+pub mod bandwidth;
 pub mod preload;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use profile_agent_core::capture::find_captures;
-use profile_agent_core::cost::{self, DeviceClass, Evidence, Links};
+use profile_agent_core::cost::{self, DeviceClass, Evidence};
 use profile_agent_core::profile;
 use profile_agent_core::strategy::{Cluster, ModelSizes, Switches, Workload};
 use profile_agent_core::units::parse_size;
@@ -166,10 +166,7 @@ fn read_profiles(paths: &[PathBuf]) -> Result<Found> {
     // Bandwidths that were measured on their own go before those of a Tinker folder.
     for path in paths.iter().filter(|path| !is_tinker(path) && tinker::has_links(path)) {
         let (new, old) = (tinker::read_links(path)?, std::mem::take(&mut found.evidence.profile.links));
-        found.evidence.profile.links = Links {
-            within_node: new.within_node.or(old.within_node),
-            between_nodes: new.between_nodes.or(old.between_nodes),
-        };
+        found.evidence.profile.links = new.or(old);
     }
     Ok(found)
 }

@@ -108,10 +108,39 @@ impl Bandwidths {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Collective {
+    AllReduce,
+    AllGather,
+    AllToAll,
+}
+
+/// A collective's speed by the size of the whole buffer, in groups of one form.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CollectiveCurve {
+    pub collective: Collective,
+    pub ranks: u32,
+    /// A group's members on one node.
+    pub ranks_per_node: u32,
+    pub speeds: Bandwidths,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Links {
     pub within_node: Option<Bandwidths>,
     pub between_nodes: Option<Bandwidths>,
+    pub collectives: Vec<CollectiveCurve>,
+}
+
+impl Links {
+    /// These links, with `other`'s where they have none.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            within_node: self.within_node.or(other.within_node),
+            between_nodes: self.between_nodes.or(other.between_nodes),
+            collectives: [self.collectives, other.collectives].concat(),
+        }
+    }
 }
 
 /// All that was measured block by block for one model.

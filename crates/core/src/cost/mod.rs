@@ -12,7 +12,9 @@ mod tinker;
 
 use std::ops::Range;
 
-pub use block_profile::{Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Links};
+pub use block_profile::{
+    Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Collective, CollectiveCurve, Links,
+};
 pub use estimate::{Basis, Confidence, Estimate, MemoryTerms, StageEstimate, TimeTerms};
 pub use evidence::{Evidence, MeasuredRun};
 pub use from_runs::{block_profile, evidence, workload_of};

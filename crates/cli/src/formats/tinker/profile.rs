@@ -10,9 +10,11 @@ use profile_agent_core::units::MIB;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::formats::bandwidth::read_collectives;
+
 pub const BLOCKS_FILE: &str = "profiled_data.csv";
-const LINK_FILES: [&str; 2] = ["p2p_intra_node.csv", "p2p_inter_node.csv"];
-const FIGURES: [&str; 8] = [
+pub const LINK_FILES: [&str; 2] = ["p2p_intra_node.csv", "p2p_inter_node.csv"];
+pub(super) const FIGURES: [&str; 8] = [
     "forward-compute",
     "backward_compute",
     "input_size",
@@ -23,7 +25,7 @@ const FIGURES: [&str; 8] = [
     "bwd_reserved",
 ];
 /// Stands for every figure of a block that ran out of memory.
-const OUT_OF_MEMORY: f64 = 1e9;
+pub(super) const OUT_OF_MEMORY: f64 = 1e9;
 const DEFAULT_SEQ_LENGTH: u32 = 4096;
 const MAX_CONFIGURATIONS: usize = 4096;
 
@@ -52,6 +54,7 @@ struct ModelInfo {
     num_layers: Option<u32>,
     seq_length: Option<std::num::NonZeroU32>,
     bf16: Option<bool>,
+    params_dtype: Value,
     hidden_size: Option<u32>,
     ffn_hidden_size: Option<u32>,
     num_attention_heads: Option<u32>,
@@ -80,13 +83,14 @@ pub fn read_folder(folder: &Path) -> Result<Folder, InputError> {
         (None, _) => configured_name,
     };
     let bf16 = info.bf16.unwrap_or(!label.to_lowercase().contains("chatglm"));
+    let unless_bf16 = if info.params_dtype == "torch.float32" { "fp32" } else { "fp16" };
     let most_ep = sets.iter().map(|set| set.shape.ep).max().filter(|&ep| ep > 1);
     let model = ModelSizes {
         name: Some(label.clone()),
         // A single layer is that of the cut-down model which Tinker profiles.
         num_layers: info.num_layers.filter(|&layers| layers > 1),
         seq_length: Some(info.seq_length.map_or(DEFAULT_SEQ_LENGTH, Into::into)),
-        dtype: Some(if bf16 { "bf16" } else { "fp16" }.to_owned()),
+        dtype: Some(if bf16 { "bf16" } else { unless_bf16 }.to_owned()),
         hidden_size: info.hidden_size,
         ffn_hidden_size: info.ffn_hidden_size,
         num_attention_heads: info.num_attention_heads,
@@ -217,7 +221,7 @@ pub fn read_links(folder: &Path) -> Result<Links, InputError> {
         let path = folder.join(name);
         path.exists().then(|| read_bandwidths(&path)).transpose()
     });
-    Ok(Links { within_node: within?, between_nodes: between? })
+    Ok(Links { within_node: within?, between_nodes: between?, collectives: read_collectives(folder)? })
 }
 
 fn read_bandwidths(path: &Path) -> Result<Bandwidths, InputError> {

@@ -1,7 +1,7 @@
 //! The time of transfers and collectives, by the links that a group crosses.
 
 use super::parameters::{DeviceClass, Speeds};
-use crate::cost::{Bandwidths, Links};
+use crate::cost::{Bandwidths, Collective, Links};
 
 /// The links of one device in a full mesh.
 const MESH_LINKS: f64 = 7.0;
@@ -63,16 +63,30 @@ impl Network<'_> {
 
     /// An all-gather or a reduce-scatter of a buffer of `bytes`. An all-reduce is one of each.
     pub fn gather_ns(&self, bytes: f64, group: Group) -> f64 {
-        match group.size > 1 && bytes > 0.0 {
-            true => f64::from(group.size - 1) * self.shift_ns(bytes / f64::from(group.size), group),
-            false => 0.0,
+        if group.size <= 1 || bytes <= 0.0 {
+            return 0.0;
         }
+        let ring_ns = || f64::from(group.size - 1) * self.shift_ns(bytes / f64::from(group.size), group);
+        // Gathers and scatters come in pairs, so half an all-reduce is their mean.
+        let half_ns = self.collective_ns(Collective::AllReduce, bytes, group).map(|ns| ns / 2.0);
+        half_ns.or_else(|| self.collective_ns(Collective::AllGather, bytes, group)).unwrap_or_else(ring_ns)
+    }
+
+    /// The measured time, where groups of just this form were measured.
+    fn collective_ns(&self, collective: Collective, bytes: f64, group: Group) -> Option<f64> {
+        let form = (collective, group.size, self.neighbours(group));
+        let mut curves = self.links.collectives.iter();
+        let curve = curves.find(|curve| (curve.collective, curve.ranks, curve.ranks_per_node) == form)?;
+        Some(measured_ns(&curve.speeds, bytes))
     }
 
     /// An all-to-all in which each member holds `bytes`.
     pub fn all_to_all_ns(&self, bytes: f64, group: Group) -> f64 {
         if group.size <= 1 || bytes <= 0.0 {
             return 0.0;
+        }
+        if let Some(ns) = self.collective_ns(Collective::AllToAll, bytes, group) {
+            return ns;
         }
         let (neighbours, part) = (self.neighbours(group), bytes / f64::from(group.size));
         let within = f64::from(neighbours - 1) * self.within_ns(part, neighbours - 1);

@@ -1,0 +1,210 @@
+#!/usr/bin/env python3
+"""One rank of `profile-agent bandwidth`: times transfers and collectives through torch.distributed.
+
+usage: measure.py RESULT MAX_BYTES BACKEND, or measure.py --count for the ranks that this node has room for.
+"""
+
+from __future__ import annotations
+
+import datetime
+import importlib
+import importlib.util
+import json
+import math
+import os
+import socket
+import statistics
+import sys
+import time
+import zlib
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+
+MIB = 1 << 20
+DEFAULT_MAX_BYTES = {"cpu": 64 * MIB, "npu": 1024 * MIB, "cuda": 1024 * MIB}
+BACKENDS = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
+ROUNDS = 3
+ROUND_SECONDS = 0.03
+MAX_CALLS = 100
+TIMEOUT = datetime.timedelta(minutes=5)
+
+
+def find_accelerator() -> str:
+    if importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+    usable = (
+        kind for kind in ("npu", "cuda") if hasattr(torch, kind) and getattr(torch, kind).is_available()
+    )
+    return next(usable, "cpu")
+
+
+def variable(*names: str) -> int | None:
+    return next((int(os.environ[name]) for name in names if name in os.environ), None)
+
+
+class Rank:
+    def __init__(self, backend: str) -> None:
+        rank = variable("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+        size = variable("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
+        if rank is None or size is None or size < 2:
+            sys.exit("profile-agent: the launcher must start two or more ranks")
+        if "MASTER_ADDR" not in os.environ:
+            sys.exit("profile-agent: set MASTER_ADDR to the first node's address")
+        os.environ.setdefault("MASTER_PORT", "29500")
+        self.rank, self.size = rank, size
+        self.kind = "cpu" if backend == "gloo" else find_accelerator()
+        self.backend = BACKENDS[self.kind]
+        if backend not in ("auto", self.backend):
+            sys.exit(f"profile-agent: there is no device for {backend} on {socket.gethostname()}")
+        self.device_name = "cpu"
+        if self.kind != "cpu":
+            index = variable("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK") or 0
+            # A scheduler may show each rank its own device only.
+            index = index if self.runtime.device_count() > 1 else 0
+            self.runtime.set_device(index)
+            self.device_name = self.runtime.get_device_name(index)
+        dist.init_process_group(self.backend, rank=rank, world_size=size, timeout=TIMEOUT)
+
+    @property
+    def runtime(self) -> Any:
+        return getattr(torch, self.kind)
+
+    def synchronize(self) -> None:
+        if self.kind != "cpu":
+            self.runtime.synchronize()
+
+    def slowest(self, seconds: float) -> float:
+        """The largest value over all ranks. It also lines them up."""
+        value = torch.tensor([seconds], dtype=torch.float32, device=self.kind)
+        dist.all_reduce(value, op=dist.ReduceOp.MAX)
+        return float(value.item())
+
+    def nodes(self) -> list[list[int]]:
+        """The ranks of each node. The launcher's numbering counts before the host's name."""
+        node = variable("GROUP_RANK", "SLURM_NODEID")
+        labels = torch.zeros(self.size, dtype=torch.int32, device=self.kind)
+        labels[self.rank] = zlib.crc32(socket.gethostname().encode()) >> 1 if node is None else node
+        dist.all_reduce(labels)
+        nodes: dict[int, list[int]] = {}
+        for rank, label in enumerate(labels.tolist()):
+            nodes.setdefault(label, []).append(rank)
+        return list(nodes.values())
+
+    def time(self, call: Callable[[], object]) -> float:
+        """Seconds a call: the median over rounds, each as long as its slowest rank took."""
+
+        def run(calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            self.synchronize()
+            return self.slowest(time.perf_counter() - start) / calls
+
+        # The first call sets up connections and buffers.
+        run(1)
+        calls = min(MAX_CALLS, math.ceil(ROUND_SECONDS / max(run(1), 1e-9)))
+        return statistics.median(run(calls) for _ in range(ROUNDS))
+
+    def operation(self, kind: str, size: int, members: list[int], group: Any) -> Callable[[], object]:
+        """One call on a buffer of `size` bytes. Zeros stay finite however often they are summed."""
+        whole = torch.zeros(size // 4, dtype=torch.float32, device=self.kind)
+        if kind == "all_reduce":
+            return lambda: dist.all_reduce(whole, group=group)
+        if kind == "all_gather":
+            part = whole[: whole.numel() // len(members)].clone()
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            return lambda: gather(whole, part, group=group)
+        if kind == "all_to_all":
+            received = torch.empty_like(whole)
+            return lambda: dist.all_to_all_single(received, whole, group=group)
+        first, second = members
+        if self.rank == first:
+            return lambda: (dist.send(whole, second, group), dist.recv(whole, second, group))
+        return lambda: (dist.recv(whole, first, group), dist.send(whole, first, group))
+
+    def curves(
+        self, kinds: list[str], groups: list[list[int]], per_node: int, most: int
+    ) -> list[dict[str, Any]]:
+        """All groups work at once, as they do in training. A rank in none of them only waits."""
+        handles = [(members, dist.new_group(members, timeout=TIMEOUT)) for members in groups]
+        own = next((handle for handle in handles if self.rank in handle[0]), None)
+        ranks = len(groups[0])
+        curves = []
+        for kind in kinds:
+            if self.rank == 0:
+                print(
+                    f"profile-agent: {kind} over {ranks} ranks, {per_node} a node",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            points = []
+            for size in sizes(most):
+                size -= size % (4 * ranks)
+                if size > 0:
+                    seconds = self.time(self.operation(kind, size, *own) if own else lambda: None)
+                    points.append({"bytes": size, "seconds": seconds / 2 if kind == "p2p" else seconds})
+            curves.append({"operation": kind, "ranks": ranks, "ranks_per_node": per_node, "points": points})
+        # Each group holds buffers on the device.
+        if own:
+            dist.destroy_process_group(own[1])
+        return curves
+
+
+def sizes(most: int) -> list[int]:
+    return [size for size in [1 << power for power in (10, 12, 14, 16, 18, *range(20, 35))] if size <= most]
+
+
+def runs_of(ranks: list[int], length: int) -> list[list[int]]:
+    return [ranks[start : start + length] for start in range(0, len(ranks) - length + 1, length)]
+
+
+def measure(rank: Rank, most: int) -> dict[str, Any]:
+    nodes = rank.nodes()
+    width = min(len(node) for node in nodes)
+    collectives = ["all_reduce", "all_gather", "all_to_all"]
+    curves = []
+    for length in sorted({size for size in (2, 4, 8, 16, 32, width) if 2 <= size <= width}):
+        groups = [group for node in nodes for group in runs_of(node[:width], length)]
+        curves += rank.curves(["p2p"] * (length == 2) + collectives, groups, length, most)
+    if len(nodes) > 1:
+        rails = [[node[place] for node in nodes] for place in range(width)]
+        curves += rank.curves(["p2p"], [pair for rail in rails for pair in runs_of(rail, 2)], 1, most)
+        curves += rank.curves(collectives, rails, 1, most)
+        if width > 1:
+            curves += rank.curves(
+                collectives, [[each for node in nodes for each in node[:width]]], width, most
+            )
+    return {
+        "backend": rank.backend,
+        "device": rank.device_name,
+        "torch": torch.__version__,
+        "nodes": len(nodes),
+        "ranks_per_node": width,
+        "curves": curves,
+        "writes": any(node[0] == rank.rank for node in nodes),
+    }
+
+
+def main() -> None:
+    # torch.distributed.launch puts --local-rank first.
+    arguments = [word for word in sys.argv[1:] if not word.startswith("--local")]
+    if arguments == ["--count"]:
+        kind = find_accelerator()
+        print(2 if kind == "cpu" else getattr(torch, kind).device_count())
+        return
+    path, most, backend = arguments
+    rank = Rank(backend)
+    result = measure(rank, int(most) or DEFAULT_MAX_BYTES[rank.kind])
+    # One rank of each node writes, so that each node's command gets the result with or without a shared folder.
+    if result.pop("writes"):
+        with open(f"{path}.{rank.rank}", "w", encoding="utf-8") as file:
+            json.dump(result, file)
+        os.replace(file.name, path)
+    rank.slowest(0.0)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
