@@ -1,6 +1,6 @@
 //! The training program's arguments, read as flags.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::launch::{flag_name, shown};
 use super::shell::{Cell, Span, Text, Trace, first_unknown, joined, string};
@@ -39,12 +39,23 @@ pub struct Flags {
     pub uses: Vec<Flag>,
     /// Unknown words that stand where a flag could, and so may hold any flags.
     pub strays: Vec<Cell>,
+    /// The choices already looked into, which would otherwise be visited once for each path to them.
+    opened: BTreeSet<usize>,
 }
 
 impl Flags {
     pub fn parse(words: &[Text], trace: &Trace) -> Self {
-        let mut flags = Self::default();
+        Self::default().extended(words, trace)
+    }
+
+    fn extended(self, words: &[Text], trace: &Trace) -> Self {
+        let mut flags = self;
+        let is_outermost = flags.opened.is_empty();
         for word in words {
+            // The same choice may be passed twice, and then its later place counts.
+            if is_outermost {
+                flags.opened.clear();
+            }
             let equals = word.iter().position(|cell| cell.ch == '=');
             let name = &word[..equals.unwrap_or(word.len())];
             if !string(word).starts_with("--") {
@@ -91,11 +102,16 @@ impl Flags {
     }
 
     fn add_choice(&mut self, cell: &Cell, unknown: usize, trace: &Trace) {
+        if !self.opened.insert(unknown) {
+            return;
+        }
         let value = vec![cell.clone()];
         let mut found = Vec::new();
         for alternative in &trace.unknowns[unknown].alternatives {
             let words = alternative.split(|cell| cell.ch.is_whitespace()).filter(|word| !word.is_empty());
-            let inner = Self::parse(&words.map(<[Cell]>::to_vec).collect::<Vec<_>>(), trace);
+            let inner = Self { opened: std::mem::take(&mut self.opened), ..Self::default() };
+            let inner = inner.extended(&words.map(<[Cell]>::to_vec).collect::<Vec<_>>(), trace);
+            self.opened = inner.opened;
             self.strays.extend(inner.strays);
             found.extend(inner.uses);
         }
@@ -134,7 +150,7 @@ impl Flags {
 
 /// Whether an unknown is a choice between texts of which one has a flag.
 fn holds_flags(unknown: usize, trace: &Trace) -> bool {
-    let mut seen = std::collections::BTreeSet::from([unknown]);
+    let mut seen = BTreeSet::from([unknown]);
     let mut open = vec![unknown];
     while let Some(unknown) = open.pop() {
         for text in &trace.unknowns[unknown].alternatives {

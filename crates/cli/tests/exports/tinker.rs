@@ -16,7 +16,7 @@ config,block_name,forward-compute,backward_compute,input_size,output_size,weight
 x__y_7b_tp1_sp0_ep1_mbs1_algo0,embedding,3000,6000,4,4,200,512,256,512
 x__y_7b_tp1_sp0_ep1_mbs1_algo0,transformer_block,4500,9000,4,4,100,256,256,512
 x__y_7b_tp1_sp0_ep1_mbs1_algo0,final_norm,7000,14000,4,4,100,256,256,512
-x__y_7b_tp1_sp0_ep1_mbs1_algo0,post_process,17000,34000,4,4,200,512,256,512
+x__y_7b_tp1_sp0_ep1_mbs1_algo0,post_process,17000,34000,4,0,200,512,256,512
 ";
     assert_eq!(fs::read_to_string(folder.join("profiled_data.csv")).unwrap(), expected);
     assert_eq!(read_json(&folder.join("model_info_seq2048.json"))["num_layers"], 4);

@@ -107,6 +107,19 @@ fn what_only_running_could_tell_is_unknown_with_its_line() {
 }
 
 #[test]
+fn many_unknown_conditions_stay_cheap_and_each_flag_is_named() {
+    let choices: String = (0..60).map(|n| format!("[ -d /x{n} ] && A=\"--f{n} 1 $A\"\n")).collect();
+    assert_eq!(Folder::new().read(format!("{choices}{LAUNCH}$A")).unwrap().report().unknown.len(), 60);
+}
+
+#[test]
+fn a_broken_chain_is_pointed_out() {
+    let report = Folder::new().read(format!("{LAUNCH}\\\n  # --lr 1 \\\n  --bf16")).unwrap().report();
+    assert!(!report.flags.contains_key("--bf16"));
+    assert!(report.warnings[0].contains("train.sh:4: --bf16 is run as a command"), "{:?}", report.warnings);
+}
+
+#[test]
 fn unknown_values_can_be_supplied() {
     let folder = Folder::new();
     let path = folder.file("a.sh", format!("TP=$(nproc)\nPP=$1{LAUNCH}--tp $TP --pp $PP --ep ${{EP:-1}}"));

@@ -97,7 +97,18 @@ fn account_for_runs(runs: &[Run], sets: &[BlockSet], warnings: &mut Vec<String>)
 }
 
 fn gaps(model: &ModelSizes, sets: &[BlockSet], links: &Links) -> impl Iterator<Item = String> {
+    // For a transfer below 1 MiB, Tinker counts columns from the end.
+    let overruns = |measured: &Bandwidths| {
+        let sizes = sets.iter().flat_map(|set| [set.head.input_bytes, set.layers.get(0).output_bytes]);
+        sizes
+            .map(|bytes| (bytes / MIB).log2().trunc())
+            .any(|column| column.is_finite() && -column > measured.points().len() as f64)
+    };
     [
+        (
+            links.within_node.iter().chain(&links.between_nodes).any(overruns),
+            "Tinker itself fails on tensors this small with so few bandwidths: measure with a larger --max-size",
+        ),
         (model.dtype.as_deref() == Some("fp32"), "the weights are fp32, and Tinker itself sizes the optimizer as for fp16"),
 (model.seq_length.is_none(), "seq_length is unknown, so Tinker will take 4096"),
         (model.num_layers.is_none_or(|layers| layers == 1), "num_layers is unknown or 1, so Tinker will need the script"),
@@ -119,7 +130,9 @@ fn blocks(set: &BlockSet, model: &ModelSizes) -> [Block; 4] {
     let add = |sum: Block, (layers, block): (f64, &Block)| {
         sum.zip(block, |a, b| a + b * (layers / f64::from(count)))
     };
-    [set.head, set.layers.within(0..count).fold(Block::default(), add), set.norm, set.tail]
+    // The loss is never sent, and Tinker's bandwidth look-up fails on a size as small as its.
+    let tail = Block { output_bytes: 0.0, ..set.tail };
+    [set.head, set.layers.within(0..count).fold(Block::default(), add), set.norm, tail]
 }
 
 /// In the order of [`FIGURES`]: µs and MiB.

@@ -197,7 +197,7 @@ def main() -> None:
     path, most, backend = arguments
     rank = Rank(backend)
     result = measure(rank, int(most) or DEFAULT_MAX_BYTES[rank.kind])
-    # One rank of each node writes, so that each node's command gets the result with or without a shared folder.
+    # One rank of each node writes, since the nodes need not share the folder.
     if result.pop("writes"):
         with open(f"{path}.{rank.rank}", "w", encoding="utf-8") as file:
             json.dump(result, file)

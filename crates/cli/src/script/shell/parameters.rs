@@ -252,6 +252,9 @@ impl Shell<'_> {
         for word in &mut value.words {
             *word = match (&pattern, first_unknown(word)) {
                 (_, Some(unknown)) => placeholder(self.derived(unknown)),
+                (Some(pattern), _) if pattern.is_costly(word) => {
+                    placeholder(self.unknown(format!("{} on a text this long", string(cells))))
+                }
                 (None, _) => placeholder(self.unknown(format!("the pattern in {}", string(cells)))),
                 (Some(pattern), None) => transform(expression, word, pattern, &replacement),
             };

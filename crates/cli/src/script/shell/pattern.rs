@@ -39,6 +39,13 @@ impl Pattern {
         Some(Self(tokens))
     }
 
+    /// Whether trying it at every position of `text` would take too long.
+    pub fn is_costly(&self, text: &[Cell]) -> bool {
+        const MAX_COMPARISONS: usize = 1 << 26;
+        let stars = self.0.iter().filter(|token| matches!(token, Token::AnyText)).count();
+        stars.saturating_mul(text.len().saturating_pow(2)) > MAX_COMPARISONS
+    }
+
     pub fn matches_anything(&self) -> bool {
         matches!(self.0.as_slice(), [Token::AnyText])
     }

@@ -43,6 +43,10 @@ impl Shell<'_> {
                 let words = [self.wrapper.as_slice(), words].concat();
                 self.trace.invocations.push(Invocation { words, place: self.place });
             }
+            _ if string(&words[0]).starts_with("--") => {
+                let warning = format!("{name} is run as a command: the `\\` chain above it is broken");
+                self.trace.warnings.push((self.place, warning));
+            }
             _ if name.ends_with(".sh") => self.child_script(words)?,
             _ => {}
         }

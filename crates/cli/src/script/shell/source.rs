@@ -4,12 +4,13 @@ use brush_parser::{ParseError, ParserOptions, SourceSpan, Token, ast};
 
 use super::text::{Cell, Span, Text, string};
 
-/// The parser backtracks, so its time grows steeply with the depth of brackets.
-const MAX_BRACKET_DEPTH: usize = 12;
+/// The parser recurses and backtracks at each bracket.
+const MAX_BRACKET_DEPTH: usize = 32;
 
 pub struct Source {
     text: Text,
-    tokens: Vec<Token>,
+    /// By position.
+    words: Vec<Token>,
     pub program: ast::Program,
 }
 
@@ -33,7 +34,12 @@ impl Source {
                 error(opening(&cause).unwrap_or(usize::MAX), format!("syntax error: {cause}"))
             })?;
         match brush_parser::parse_tokens(&tokens, &options) {
-            Ok(program) => Ok(Self { text, tokens, program }),
+            Ok(program) => {
+                let mut words = tokens;
+                words.retain(|token| matches!(token, Token::Word(..)));
+                words.sort_by_key(start);
+                Ok(Self { text, words, program })
+            }
             Err(ParseError::ParsingNear(position)) => Err(error(position.index, "syntax error".into())),
             Err(cause) => Err(error(usize::MAX, cause.to_string())),
         }
@@ -45,10 +51,8 @@ impl Source {
 
     /// The words between the brackets of `name=(...)`, which the syntax tree gives no place.
     pub fn array_elements(&self, assignment: &SourceSpan) -> Vec<Text> {
-        let inside = |token: &&Token| {
-            (assignment.start.index + 1..assignment.end.index).contains(&token.location().start.index)
-        };
-        let words = self.tokens.iter().filter(inside).filter(|token| matches!(token, Token::Word(..)));
+        let first = self.words.partition_point(|word| start(word) <= assignment.start.index);
+        let words = self.words[first..].iter().take_while(|word| start(word) < assignment.end.index);
         words.map(|token| self.locate(token.to_str(), Some(token.location()))).collect()
     }
 
@@ -76,6 +80,10 @@ impl Source {
     pub fn place(&self, span: &SourceSpan) -> Option<Span> {
         self.text.get(span.start.index..)?.iter().find_map(Cell::origin)
     }
+}
+
+fn start(token: &Token) -> usize {
+    token.location().start.index
 }
 
 fn opening(error: &brush_parser::TokenizerError) -> Option<usize> {

@@ -13,6 +13,8 @@ use super::{START_FOLDER, Shell, Status, Unknown, placeholder};
 use crate::script::document::Document;
 use crate::script::{Inputs, launch};
 
+const VARIABLES_A_STEP: usize = 20;
+
 /// A scalar is an array with the one key `0`, as in bash.
 pub type Elements = Vec<(String, Text)>;
 
@@ -125,9 +127,15 @@ impl Shell<'_> {
         first_unknown(text).map(|_| computed(value))
     }
 
+    /// Copies count as steps, so that a script with very many variables is refused soon.
+    fn copy_of_state(&mut self) -> State {
+        self.steps += self.state.variables.len() / VARIABLES_A_STEP;
+        self.state.clone()
+    }
+
     /// Runs `body` and forgets what it did to the variables, as a subshell does.
     pub(super) fn isolated(&mut self, body: impl FnOnce(&mut Self) -> Result<Status>) -> Result<Status> {
-        let (saved, departed) = (self.state.clone(), self.departed.len());
+        let (saved, departed) = (self.copy_of_state(), self.departed.len());
         let status = body(self)?;
         self.departed.truncate(departed);
         let inner = std::mem::replace(&mut self.state, saved);
@@ -147,7 +155,7 @@ impl Shell<'_> {
             Status::Known(false) => return otherwise(self),
             Status::Unknown(cause) => cause,
         };
-        let before = self.state.clone();
+        let before = self.copy_of_state();
         let first_status = then(self)?;
         let first = std::mem::replace(&mut self.state, before);
         let second_status = otherwise(self)?;
