@@ -24,7 +24,9 @@ def environment(**variables):
 
 def execute(*command, status=0, cwd=None, **variables):
     words = [str(word) for word in command]
-    done = subprocess.run(words, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        words, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=400
+    )
     assert status is None or done.returncode == status, f"{words}\n{done.stdout}\n{done.stderr}"
     return done
 

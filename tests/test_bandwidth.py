@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from conftest import cli
 
 COLLECTIVES = ["all_reduce", "all_gather", "all_to_all"]

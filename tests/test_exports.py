@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, cli, export
 from test_bandwidth import torchrun
+
+from conftest import ROOT, cli, export
 
 
 @pytest.fixture(scope="module")

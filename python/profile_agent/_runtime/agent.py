@@ -174,11 +174,11 @@ class Agent:
             return
         if not self.steps.depth and _is_evaluating():
             if root is not None and root.is_trained:
-                # Hooks would keep `nn.TransformerEncoderLayer` off its inference path, and change its results.
+                # With hooks, `nn.TransformerEncoderLayer` leaves its fast path and gives other bits.
                 self._models.hooks.switch(False)
                 self._has_evaluated = True
             return
-        is_first = not self._started
+        is_first, had_hooks = not self._started, self._models.hooks.is_on
         if owner is None:
             owner = self._discover(module, args)
             if owner is None:
@@ -195,9 +195,10 @@ class Agent:
         if self._phase == phase.MODULE:
             self._models.hooks.switch(True)
             self._collectives.watch_parts(self._models.layers)
-            if root is not None and root.enter is not None:
-                self._micro_batches += root is self._models.found[0]
-                root.enter(module, args)
+            self._micro_batches += root is self._models.found[0]
+            # torch has already listed this call's pre-hooks, so one that is new would miss it.
+            if (root is not None or not had_hooks) and module in self._models.pre_hooks:
+                self._models.pre_hooks[module](module, args)
 
     def _discover(self, module: nn.Module, args: tuple[Any, ...]) -> models.Root | None:
         if self._given:

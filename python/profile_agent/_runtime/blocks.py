@@ -86,7 +86,7 @@ def _walk(module: nn.Module, prefix: str, in_list: bool) -> Iterator[tuple[str, 
 
 
 def _blocks(model: nn.Module) -> list[Block]:
-    # A Sequential model of several kinds of module has its children as blocks, and the repeated one as layers.
+    # Of a Sequential model's children, those of the repeated class are its layers.
     found = list(_walk(model, "", _is_layer_list(model)))
     layer_class = None
     if isinstance(model, nn.Sequential) and _is_layer_list(model):

@@ -28,8 +28,6 @@ class Root:
         self.chunk = chunk
         self.is_model = path != LOSS
         self.is_trained = self.is_model and any(p.requires_grad for p in module.parameters())
-        # The native pre-hook, while this root is measured.
-        self.enter: Callable[..., None] | None = None
 
 
 def looks_like_loss(module: nn.Module) -> bool:
@@ -40,12 +38,19 @@ def outermost_owner(module: nn.Module) -> nn.Module:
     """The model that `module` is part of, where the job has called its `forward` or another method."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_globals.get("__package__") != __package__:
+        if _is_module_method(frame):
             owner = frame.f_locals.get("self")
             if isinstance(owner, nn.Module) and any(part is module for part in owner.modules()):
                 module = owner
         frame = frame.f_back
     return module
+
+
+def _is_module_method(frame: FrameType) -> bool:
+    """Asked first, since reading a frame's locals keeps them alive until it returns."""
+    name = frame.f_code.co_name
+    classes = (value for value in frame.f_globals.values() if issubclass(type(value), type))
+    return name == "forward" or any(issubclass(cls, nn.Module) and name in vars(cls) for cls in classes)
 
 
 class Models:
@@ -59,7 +64,10 @@ class Models:
         self._facts = facts
         self._on_leave = on_leave
         self._records: dict[int, dict[str, Any]] = {}
-        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # The native pre-hook of each measured module. A root's is in no table: the watcher calls it.
+        self.pre_hooks: weakref.WeakKeyDictionary[nn.Module, Callable[..., None]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._patches = Patches()
         self._prepared = False
 
@@ -104,13 +112,11 @@ class Models:
     def release(self) -> None:
         self._prepared = False
         self.hooks.clear()
-        self._hooked.clear()
+        self.pre_hooks.clear()
         self._patches.undo()
-        for root in self.roots.values():
-            root.enter = None
 
     def layers(self) -> list[nn.Module]:
-        return [module for module in self._hooked if hasattr(module, "mlp")]
+        return [module for module in self.pre_hooks if hasattr(module, "mlp")]
 
     def on_first_call(self, module: int, inputs: Any, output: Any) -> None:
         record = self._records.get(module)
@@ -145,7 +151,8 @@ class Models:
         module = root.module()
         if module is None:
             return
-        root.enter, leave = self._register(root.path, "root" if root.is_model else "loss", module, root.chunk)
+        kind = "root" if root.is_model else "loss"
+        self.pre_hooks[module], leave = self._register(root.path, kind, module, root.chunk)
 
         def after_root(*arguments: Any) -> None:
             leave(*arguments)
@@ -160,9 +167,9 @@ class Models:
             examples = ", ".join(block.path for block in blocks.select(model, [])[:3])
             _native.warn(f"no module matches {','.join(self.globs)}; this model has paths such as {examples}")
         for block in selected:
-            if block.module not in self._hooked:
-                self._hooked.add(block.module)
+            if block.module not in self.pre_hooks:
                 before, after = self._register(root.prefix + block.path, block.kind, block.module, root.chunk)
+                self.pre_hooks[block.module] = before
                 self.hooks.before(block.module, before)
                 self.hooks.after(block.module, after)
         owner = megatron.loss_owner(model)
