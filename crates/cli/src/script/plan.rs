@@ -184,6 +184,12 @@ impl Plan {
         if present.stages.suit(layout) && !(options.like_tinker && present.stages.list.is_empty()) {
             return Ok(());
         }
+        if self.values.get("--hybrid-layer-pattern").is_some_and(|pattern| pattern.contains('|')) {
+            return Err(Illegal("--hybrid-layer-pattern fixes the pipeline stages: edit it by hand".into()));
+        }
+        if present.stages.layers.is_none() && layout.pp > 1 {
+            self.notes.push(format!("without {LAYERS}, the stages were not checked against the layers"));
+        }
         let writer = stages::Writer {
             old: present.values,
             stages: present.stages,

@@ -171,6 +171,11 @@ fn what_is_illegal_or_unsure_is_refused() {
             layout(2, 1),
             ":1: --sequence-parallel cannot be known".into(),
         ),
+        (
+            script(&format!("{PP} 2 --hybrid-layer-pattern 'M-|M*'")),
+            layout(1, 1),
+            "fixes the pipeline stages".into(),
+        ),
         ("torchrun train_fsdp.py model.yaml".into(), layout(1, 1), "nothing to rewrite".into()),
     ] {
         let error = Folder::new().apply(text, &wanted).unwrap_err().to_string();
