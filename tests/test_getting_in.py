@@ -176,3 +176,28 @@ def test_the_two_files_alone_work_from_a_folder_with_spaces(job, tmp_path):
 def test_run_names_a_bad_flag_or_command(tmp_path):
     assert '"tpu"' in cli("run", "-o", tmp_path, "--backend", "tpu", "--", "true", status=2).stderr
     assert "no-such-program" in cli("run", "-o", tmp_path, "--", "no-such-program", status=1).stderr
+
+
+def test_attaching_again_starts_a_new_run_and_a_wrong_model_costs_one_line(job):
+    job = job(
+        MODEL,
+        "import profile_agent; profile_agent.attach('model', output='out')",
+        "profile_agent.attach(model, output='out', module_steps=20, log='error')",
+        LOOP,
+        "profile_agent.attach(model, output='out', module_steps=0, log='error')",
+        LOOP,
+    )
+    (line,) = agent_lines(job.importing())
+    assert "not a str" in line
+    (first,), second = export(job.out, "--run", "local")["ranks"], job.rank()
+    assert (first["steps"], first["complete"], first["modules"]["head"]["calls"]) == (12, False, 12)
+    assert (second["steps"], second["modules"], second["layout"]["mbs"]) == (5, {}, 3)
+
+
+def test_tasks_of_one_slurm_job_form_one_run(job):
+    job = job(MODEL, LOOP)
+    for task in (1, 0):
+        job.preloaded(SLURM_JOB_ID=77, SLURM_PROCID=task, SLURM_STEP_NUM_TASKS=3)
+    document = export(job.out)
+    assert (document["run"], document["missing_ranks"]) == ("job77", [[2, 2]])
+    assert [rank["rank"] for rank in document["ranks"]] == [0, 1]

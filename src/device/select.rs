@@ -1,5 +1,6 @@
 //! Which back end serves a job, and why.
 
+use profile_agent_core::capture::DeviceInfo;
 use profile_agent_core::settings::Backend;
 
 use super::acl::Acl;
@@ -7,7 +8,7 @@ use super::callbacks::{Callbacks, WithCallbacks};
 use super::cpu::Cpu;
 use super::torch::{CallPython, Torch};
 use super::torch_npu::{self, TorchNpu};
-use super::{Device, DeviceError, DeviceResult};
+use super::{Device, DeviceError, DeviceResult, Memory};
 
 /// Where a PyTorch model's parameters are. `transfer_to_npu` renames much, but not this.
 pub struct Placement<'a> {
@@ -80,6 +81,26 @@ fn for_npu(backend: Backend, placement: &Placement<'_>, call: CallPython) -> Dev
             choice(python, format!("torch-npu is in doubt: {doubt}"))
         }
     }
+}
+
+/// For the record of a job that ran out of memory before its model's first call.
+pub fn without_device() -> Choice {
+    struct Absent;
+    impl Device for Absent {
+        fn info(&self) -> DeviceInfo {
+            DeviceInfo { backend: "none".into(), ..DeviceInfo::default() }
+        }
+        fn synchronize(&mut self) -> DeviceResult<()> {
+            Ok(())
+        }
+        fn memory(&mut self) -> DeviceResult<Memory> {
+            Ok(Memory::default())
+        }
+        fn reset_peak(&mut self) -> DeviceResult<()> {
+            Ok(())
+        }
+    }
+    Choice { device: Box::new(Absent), reason: "the job ended before it ran its model".into() }
 }
 
 /// The back end for a C or C++ trainer, on the calling thread's device.

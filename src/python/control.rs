@@ -106,7 +106,10 @@ fn open_window(call: &Invocation<'_>) -> PyResult<Object> {
     let mut backend = String::new();
     in_session(|session| {
         let placement = Placement { kind: &kind, index };
-        let choice = select::for_torch(session.settings().backend, &placement, call_own_python)?;
+        let choice = match kind.as_str() {
+            "" => select::without_device(),
+            _ => select::for_torch(session.settings().backend, &placement, call_own_python)?,
+        };
         backend = choice.device.info().backend;
         session.open_window(choice)
     });

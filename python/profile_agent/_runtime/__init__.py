@@ -121,10 +121,18 @@ def _start(model: Any, settings: dict[str, Any] | None) -> None:
     if _refused or not extension.endswith(".so") or "mindspore" in extension:
         _refuse_look_alike()
         return
-    from .agent import Agent
+    torch = sys.modules["torch"]
+    given = list(model) if isinstance(model, (list, tuple)) else [] if model is None else [model]
+    wrong = [type(each).__name__ for each in given if not isinstance(each, torch.nn.Module)]
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 1):
+        _native.switch_off(f"PyTorch {torch.__version__} lacks hooks that came with 2.1")
+    elif wrong:
+        _native.switch_off(f"attach takes a torch.nn.Module or a list of them, not a {wrong[0]}")
+    else:
+        from .agent import Agent
 
-    detach()
-    _agent = Agent(model, settings)
+        detach()
+        _agent = Agent(given, settings)
 
 
 def _refuse_look_alike() -> None:

@@ -17,15 +17,13 @@ from .facts import Facts, rank_settings
 from .hooks import Compilers, Hooks
 from .steps import Steps
 
-OLDEST_TORCH = (2, 1)
-
 
 class Agent:
     _set_up = False
 
-    def __init__(self, model: Any, settings: dict[str, Any] | None) -> None:
+    def __init__(self, given: list[nn.Module], settings: dict[str, Any] | None) -> None:
         self._settings = settings or {}
-        self._given = list(model) if isinstance(model, (list, tuple)) else [] if model is None else [model]
+        self._given = given
         self._started = False
         self._closed = False
         self._phase = phase.IDLE
@@ -42,11 +40,6 @@ class Agent:
         self._has_evaluated = False
         self._micro_batches = 0
         self.steps = Steps(self)
-        refusal = self._refusal()
-        if refusal:
-            _native.switch_off(refusal)
-            self.close()
-            return
         if not Agent._set_up:
             Agent._set_up = True
             calls.bind()
@@ -61,22 +54,17 @@ class Agent:
             memory.count_from_now()
         self._watcher.switch(True)
 
-    def _refusal(self) -> str | None:
-        if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
-            return f"PyTorch {torch.__version__} is older than the 2.1 whose hooks are needed"
-        wrong = [type(model).__name__ for model in self._given if not isinstance(model, nn.Module)]
-        return f"attach takes a torch.nn.Module or a list of them, not a {wrong[0]}" if wrong else None
-
     def close(self) -> None:
-        if not self._closed:
-            self._withdraw()
-            self.steps.close()
-            _native.shutdown()
+        self._withdraw()
+        self.steps.close()
+        atexit.unregister(self._at_exit)
+        _native.shutdown()
 
     def is_training(self, parameter: Any) -> bool:
         """Whether an optimizer's step ends a training step, and does not just set up its state."""
-        if not self._started and Compilers.have_run and parameter is not None:
-            # The whole model is inside a compiled function, so only its steps can be seen.
+        # A model that runs inside a compiled function shows only its steps.
+        may_be_compiled = Compilers.have_run or self._given
+        if not self._started and may_be_compiled and getattr(parameter, "grad", None) is not None:
             self._start(parameter.device)
         return self._started and not self._closed
 
@@ -140,6 +128,7 @@ class Agent:
     def _follow_phase(self) -> None:
         opens = _native.phase() == phase.DUE
         if opens:
+            self._facts.new_window()
             device = self._placement()
             if _native.open_window(device.type, -1 if device.index is None else device.index) == "cpu":
                 memory.count_from_now()
@@ -186,11 +175,15 @@ class Agent:
             root = self._models.roots.get(module)
         if not self.has_run_forward:
             self.steps.follow_megatron()
+            if is_first and self._placement().type != "cpu":
+                _native.stop_counting()
             if is_first or (
                 not self.steps.depth and (self._has_evaluated or self.steps.source == "train_step")
             ):
                 self.begin_step()
             self.has_run_forward = True
+            if root is self._models.found[0]:
+                self._facts.learn_batch("root", args)
         self._watcher.switch(self._phase == phase.MODULE and root is None)
         if self._phase == phase.MODULE:
             self._models.hooks.switch(True)
@@ -248,7 +241,7 @@ class Agent:
         if not self._started:
             # The model did not even fit. The runtime may be gone by now, so no device is asked.
             self._start()
-            _native.open_window("cpu", -1)
+            _native.open_window("", -1)
         memory.report_if_exhausted(error)
 
 

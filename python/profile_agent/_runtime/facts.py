@@ -43,6 +43,7 @@ class Facts:
     def __init__(self) -> None:
         self._job: dict[str, Any] = {}
         self._is_megatron = False
+        self._knows_batch = False
 
     def learn_model(self, root: nn.Module, model: nn.Module, layers: int) -> None:
         self._is_megatron = megatron.is_model(model)
@@ -55,7 +56,7 @@ class Facts:
 
     def learn_batch(self, kind: str, inputs: Any) -> None:
         """Reads the batch's shape from the first call of a module of this kind."""
-        first = next(calls.tensors(inputs), None)
+        first = None if self._knows_batch else next(calls.tensors(inputs), None)
         layout, sizes = self._job.get("layout"), self._job.get("model")
         if first is None or first.is_nested or not layout or sizes is None:
             return
@@ -64,13 +65,18 @@ class Facts:
             shares = layout["cp"] * (layout["tp"] if layout["sp"] else 1)
             layout["mbs"] = layout["mbs"] or first.shape[1]
             sizes["seq_length"] = sizes["seq_length"] or first.shape[0] * shares
-        elif not self._is_megatron and kind == "root" and first.dim() > 0 and not layout["mbs"]:
+        elif not self._is_megatron and kind == "root" and first.dim() > 0:
             layout["mbs"] = first.shape[0]
             if first.dim() == (3 if first.is_floating_point() else 2):
                 sizes["seq_length"] = first.shape[1]
         else:
             return
+        self._knows_batch = True
         self.update()
+
+    def new_window(self) -> None:
+        """The batch is read once a window, so that an epoch's short last one does not replace it."""
+        self._knows_batch = False
 
     def learn_step(self, micro_batches: int) -> None:
         # A plain loop's batch follows its micro-batch size, so it has no global batch to keep.

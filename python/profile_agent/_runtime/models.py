@@ -123,7 +123,8 @@ class Models:
         if record is not None:
             record.update(input_shapes=calls.shapes(inputs), output_shapes=calls.shapes(output))
             _native.describe_module(calls.encode(record))
-            self._facts.learn_batch(record["kind"], inputs)
+            if record["kind"] != "root" or record["path"] == self.found[0].path:
+                self._facts.learn_batch(record["kind"], inputs)
 
     @staticmethod
     def _model_of(root: Root) -> nn.Module | None:
@@ -145,7 +146,8 @@ class Models:
             record.update({"class": name, "parameter_bytes": parameter_bytes(module.parameters())})
         identifier = _native.describe_module(calls.encode(record))
         self._records[identifier] = record
-        return _native.hooks(identifier)
+        hooks: tuple[Any, Any] = _native.hooks(identifier)
+        return hooks
 
     def _instrument(self, root: Root) -> None:
         module = root.module()
