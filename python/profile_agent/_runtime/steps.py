@@ -72,14 +72,14 @@ class Steps:
 
     def follow_megatron(self) -> None:
         """Called from a model's forward, where the stack shows whether a `train_step` is running."""
-        if self.depth:
+        if self.source == "explicit":
             return
         for optimizer in megatron.optimizer_classes():
             self._patches.around(optimizer, "step", self._enter_optimizer, self._leave_optimizer)
         owners = megatron.train_step_owners()
         for owner in owners:
             self._patches.around(owner, "train_step", self._enter_train_step, self._leave_train_step)
-        self.source = "train_step" if owners else "optimizer"
+        self.source = "train_step" if owners or self.depth else "optimizer"
 
     def explicit(self) -> _ExplicitStep:
         return _ExplicitStep(self)

@@ -34,7 +34,8 @@ pub fn of(run: &Run) -> Vec<String> {
             rank_list(ranks)
         ));
     }
-    let drifts: [(&str, fn(&RankProfile) -> Option<f64>); 2] =
+    type Change = fn(&RankProfile) -> Option<f64>;
+    let drifts: [(&str, Change); 2] =
         [("step time", |rank| rank.drift().step_time), ("memory", |rank| rank.drift().memory)];
     for (what, change) in drifts {
         if let ranks @ [first, ..] = those(&|rank| change(rank).is_some()).as_slice() {
