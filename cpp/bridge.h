@@ -59,7 +59,7 @@ int npu_memory_info(const NpuRuntime &runtime, std::size_t &free, std::size_t &t
 Address npu_new_event(Address construct, bool takes_flags);
 bool npu_record(const NpuRuntime &runtime, Address record, Address event);
 float npu_elapsed_ms(const NpuRuntime &runtime, Address elapsed, Address start, Address end);
-void npu_delete_event(Address destroy, Address event);
+void npu_delete_event(const NpuRuntime &runtime, Address destroy, Address event);
 
 // How many bytes getDeviceStats writes, which tells its layouts apart.
 std::size_t npu_stats_size(const NpuAllocator &allocator, std::int8_t index);

@@ -104,8 +104,11 @@ float npu_elapsed_ms(const NpuRuntime &runtime, Address elapsed, Address start, 
   return as<float(void *, void *)>(elapsed)(as<void>(start), as<void>(end));
 }
 
-void npu_delete_event(Address destroy, Address event) {
+void npu_delete_event(const NpuRuntime &runtime, Address destroy, Address event) {
   const std::unique_ptr<Event> owned(as<Event>(event));
+  // A runtime that has been finalized has taken its events with it.
+  if (!npu_is_up(runtime)) return;
+  const OnDevice device(runtime);
   as<void(void *)>(destroy)(owned.get());
 }
 

@@ -9,12 +9,16 @@ use parking_lot::{Condvar, Mutex};
 use profile_agent_core::io::{DATA_MODE, write_whole};
 use profile_agent_core::profile::{self, Run, same_model};
 use profile_agent_core::search::next::{Question, propose};
+use serde_json::json;
 
 /// Enough for a small folder, so that `next.json` is there when the step returns. A large one is
 /// read while the job goes on.
 const HOLD_THE_JOB: Duration = Duration::from_millis(250);
 /// The longest wait at exit, or for a caller who asks.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+const NO_SIZE: &str = "nothing to propose without the micro-batch size: dimension 0 of the model's first \
+                       tensor input, or layout.mbs in pa_job_describe";
 
 type Answer = Result<String, String>;
 
@@ -67,15 +71,19 @@ fn answer(folder: &Path, capture: &Path, publishes: bool) -> Answer {
     let drifting = own.ranks.iter().any(|rank| rank.drift() != Default::default());
     // A folder may hold other models' runs, which teach nothing about this one.
     runs.retain(|run| same_model(run, &own).is_ok());
+    let has_size = own.layout().mbs > 0;
     runs.push(own);
-    let proposal = propose(&runs, &Question::default())?;
-    let document = serde_json::to_string_pretty(&proposal).map_err(|error| error.to_string())? + "\n";
+    let proposal = match propose(&runs, &Question::default()) {
+        Err(_) if !has_size => json!({"next": null, "best": null, "summary": NO_SIZE}),
+        proposal => json!(proposal?),
+    };
+    let document = format!("{proposal:#}\n");
     if publishes {
         let path = folder.join("next.json");
         write_whole(&path, document.as_bytes(), DATA_MODE).map_err(|error| error.to_string())?;
         let caution =
             if drifting { "; the window was still drifting, so consider a later start step" } else { "" };
-        tracing::warn!("{}{caution} ({})", proposal.summary, path.display());
+        tracing::warn!("{}{caution} ({})", proposal["summary"].as_str().unwrap_or_default(), path.display());
     }
     Ok(document)
 }

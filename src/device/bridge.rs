@@ -66,7 +66,7 @@ mod ffi {
             start: usize,
             end: usize,
         ) -> Result<f32>;
-        unsafe fn npu_delete_event(destroy: usize, event: usize) -> Result<()>;
+        unsafe fn npu_delete_event(runtime: &NpuRuntime, destroy: usize, event: usize) -> Result<()>;
         unsafe fn npu_stats_size(allocator: &NpuAllocator, index: i8) -> Result<usize>;
         unsafe fn npu_counters(allocator: &NpuAllocator, index: i8) -> Result<Counters>;
         unsafe fn npu_reset_peak(allocator: &NpuAllocator, index: i8) -> Result<()>;

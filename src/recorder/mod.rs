@@ -6,7 +6,6 @@ mod step;
 mod tests;
 
 use std::collections::HashMap;
-use std::time::Instant;
 
 use profile_agent_core::capture::{Call, Module, ModuleKind, Pass, Record, Step, Timing, Writer};
 
@@ -52,11 +51,20 @@ struct Unresolved {
     within: Vec<u64>,
 }
 
+/// `Instant` would add a third to the cost of the clock, which is read twice for each call.
+#[inline]
+fn monotonic_ns() -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is a valid place for the result.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
 pub struct Recorder {
     device: Box<dyn Device>,
     writer: Writer,
     timing: Timing,
-    epoch: Instant,
+    epoch_ns: u64,
     scopes: Vec<Scope>,
     serial: u64,
     unresolved: Vec<Unresolved>,
@@ -70,7 +78,7 @@ impl Recorder {
             device,
             writer,
             timing,
-            epoch: Instant::now(),
+            epoch_ns: monotonic_ns(),
             scopes: Vec::new(),
             serial: 0,
             unresolved: Vec::new(),
@@ -82,8 +90,7 @@ impl Recorder {
     /// Nanoseconds since the window opened.
     #[inline]
     pub fn now_ns(&self) -> u64 {
-        let elapsed = self.epoch.elapsed();
-        elapsed.as_secs() * 1_000_000_000 + u64::from(elapsed.subsec_nanos())
+        monotonic_ns() - self.epoch_ns
     }
 
     /// Outermost first.
@@ -129,22 +136,22 @@ impl Recorder {
     /// Ends the scope at a place in [`Self::scopes`].
     #[inline]
     pub fn end_at(&mut self, place: usize, modules: &[Module]) -> Outcome {
-        let reading = self.read_at_end();
-        let scope = self.scopes.remove(place);
-        let (end_ns, event, memory) = reading?;
-        let call = scope.finish(end_ns, memory);
+        let (end_ns, event, memory) = self.read_at_end().inspect_err(|_| self.discard_at(place))?;
+        let scope = &self.scopes[place];
+        let (call, serial, events) = (scope.finish(end_ns, memory), scope.serial, scope.event.zip(event));
+        self.discard_at(place);
         let within = if call.pass == Pass::Recompute {
             self.backward_around(call.module, modules)
         } else {
             Vec::new()
         };
-        let Some(events) = scope.event.zip(event) else {
+        let Some(events) = events else {
             for scope in self.scopes.iter_mut().filter(|scope| within.contains(&scope.serial)) {
                 scope.recompute_ns += call.duration_ns;
             }
             return self.writer.call(&call).map_err(|error| self.unwritable(&error));
         };
-        self.unresolved.push(Unresolved { call, serial: scope.serial, events, within });
+        self.unresolved.push(Unresolved { call, serial, events, within });
         if self.unresolved.len() >= MAX_UNRESOLVED && self.scopes.is_empty() {
             self.device.synchronize()?;
             self.resolve_events()?;
@@ -153,8 +160,14 @@ impl Recorder {
     }
 
     /// Forgets a scope that will not end, as after an exception.
+    #[inline]
     pub fn discard_at(&mut self, place: usize) {
-        self.scopes.remove(place);
+        // `remove` calls memmove even for the last one, which it nearly always is.
+        if place + 1 == self.scopes.len() {
+            self.scopes.pop();
+        } else {
+            self.scopes.remove(place);
+        }
     }
 
     pub fn record(&mut self, record: Record<'_>) -> Outcome {
@@ -165,7 +178,7 @@ impl Recorder {
         self.writer.flush().map_err(|error| self.unwritable(&error))
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_at_end(&mut self) -> Outcome<(u64, Option<EventId>, Memory)> {
         if self.timing == Timing::Sync {
             self.device.synchronize()?;
@@ -173,7 +186,7 @@ impl Recorder {
         Ok((self.now_ns(), self.stamp()?, self.read_memory()?))
     }
 
-    #[inline]
+    #[inline(always)]
     fn stamp(&mut self) -> Outcome<Option<EventId>> {
         if self.timing == Timing::Sync {
             return Ok(None);
@@ -182,7 +195,7 @@ impl Recorder {
     }
 
     /// Reads the counters and folds their peaks into everything open, since the device has only one.
-    #[inline]
+    #[inline(always)]
     fn read_memory(&mut self) -> Outcome<Memory> {
         let memory = self.device.memory()?;
         self.scopes.iter_mut().for_each(|scope| scope.peaks.fold(memory));
@@ -192,7 +205,7 @@ impl Recorder {
         Ok(memory)
     }
 
-    #[inline]
+    #[inline(always)]
     fn restart_peak(&mut self) -> Outcome<Memory> {
         let memory = self.read_memory()?;
         self.device.reset_peak()?;

@@ -60,8 +60,8 @@ impl Events for NpuEvents {
 impl Drop for NpuEvents {
     fn drop(&mut self) {
         for &event in self.pool.all() {
-            // SAFETY: each event is destroyed once. The destructor checks that the runtime is up.
-            let _ = unsafe { bridge::npu_delete_event(self.destroy, event) };
+            // SAFETY: each event is destroyed once.
+            let _ = unsafe { bridge::npu_delete_event(&self.runtime, self.destroy, event) };
         }
     }
 }

@@ -8,6 +8,7 @@ mod tinker;
 
 mod bandwidth;
 mod captures;
+mod doctor;
 mod export;
 mod next;
 mod run;
@@ -41,6 +42,7 @@ enum Command {
     Export(export::Arguments),
     Next(next::Arguments),
     Bandwidth(bandwidth::Arguments),
+    Doctor(doctor::Arguments),
     /// Reads a launch script, or rewrites it for another layout.
     Script(script::Arguments),
     /// Predicts the time and memory of one layout.
@@ -61,6 +63,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Export(arguments) => export::run(arguments),
         Command::Next(arguments) => next::run(arguments),
         Command::Bandwidth(arguments) => bandwidth::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::Script(arguments) => script::run(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Search(arguments) => search::run(arguments),

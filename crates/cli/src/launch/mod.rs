@@ -1,4 +1,5 @@
 //! Starting other programs.
 
 pub mod bandwidth;
+pub mod doctor;
 pub mod preload;

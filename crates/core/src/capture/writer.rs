@@ -64,11 +64,11 @@ impl Writer {
     #[inline]
     pub fn call(&mut self, call: &Call) -> io::Result<()> {
         let start = self.buffer.len();
-        self.buffer.extend_from_slice(&[0; CALL_BYTES + 2]);
-        let length = postcard::to_slice(call, &mut self.buffer[start + 2..]).map_err(io::Error::other)?.len();
-        self.buffer[start] = kind::CALL;
-        self.buffer[start + 1] = length as u8;
-        self.buffer.truncate(start + 2 + length);
+        self.buffer.extend_from_slice(&[0; CALL_BYTES + 1]);
+        if let Some(bytes) = self.buffer[start..].first_chunk_mut() {
+            let length = encode_call(call, bytes);
+            self.buffer.truncate(start + length);
+        }
         self.flush_when_full()
     }
 
@@ -106,7 +106,53 @@ impl Writer {
         self.flush_when_full()
     }
 
+    #[inline]
     fn flush_when_full(&mut self) -> io::Result<()> {
         if self.buffer.len() < BUFFER_BYTES { Ok(()) } else { self.flush() }
     }
+}
+
+/// A whole record, and its length. The bytes are postcard's, which reads them back; going through its
+/// serializer would cost as much as both of a call's clock readings.
+#[inline]
+fn encode_call(call: &Call, bytes: &mut [u8; CALL_BYTES + 1]) -> usize {
+    struct Cursor<'a>(&'a mut [u8; CALL_BYTES + 1], usize);
+    impl Cursor<'_> {
+        #[inline(always)]
+        fn number(&mut self, mut number: u64) {
+            while number >= 0x80 {
+                self.byte(number as u8 | 0x80);
+                number >>= 7;
+            }
+            self.byte(number as u8);
+        }
+        #[inline(always)]
+        fn optional(&mut self, number: Option<u64>) {
+            self.byte(number.is_some().into());
+            if let Some(number) = number {
+                self.number(number);
+            }
+        }
+        #[inline(always)]
+        fn byte(&mut self, byte: u8) {
+            self.0[self.1 % self.0.len()] = byte;
+            self.1 += 1;
+        }
+    }
+    let mut cursor = Cursor(bytes, 2);
+    cursor.number(call.module.into());
+    cursor.byte(call.pass as u8);
+    cursor.optional(call.micro_batch.map(u64::from));
+    cursor.number(call.start_ns);
+    cursor.number(call.duration_ns);
+    cursor.number(call.recompute_ns);
+    cursor.byte(call.overlapped.into());
+    cursor.optional(call.entry_bytes);
+    cursor.optional(call.change_bytes.map(|change| ((change << 1) ^ (change >> 63)) as u64));
+    cursor.optional(call.peak_bytes);
+    cursor.optional(call.reserved_growth_bytes);
+    cursor.optional(call.prior_peak_bytes);
+    let length = cursor.1;
+    (bytes[0], bytes[1]) = (kind::CALL, (length - 2) as u8);
+    length
 }
