@@ -11,6 +11,7 @@ mod captures;
 mod doctor;
 mod export;
 mod next;
+mod next_candidate;
 mod run;
 mod show;
 mod trigger;

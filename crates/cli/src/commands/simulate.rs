@@ -97,7 +97,7 @@ pub fn simulate(mut request: Request, layout: Layout, view: View) -> Result<Exit
     request.listed_layers = layout.num_layer_list.iter().copied().reduce(u32::saturating_add);
     let planner = Planner::new(Problem::gather(&request)?);
     planner.problem.notes.iter().for_each(|note| output::note(printable(note)));
-    let layout = planner.problem.workload.fill(layout);
+    let layout = planner.complete(layout);
     planner.check(&layout)?;
     let estimates = [planner.estimate(&layout)?];
     let document = Document::new(&planner, &estimates, view.detail);

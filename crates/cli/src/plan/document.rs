@@ -96,8 +96,8 @@ impl Entry {
             stage_memory_mib: estimate.stages.iter().map(|stage| stage.memory.total() / MIB).collect(),
             intervals: estimate.confidence.map(|confidence| Intervals {
                 basis: confidence.basis,
-                time_interval_ms: confidence.step_ns.map(|ns| ns / NS_PER_MS),
-                memory_interval_mib: confidence.memory_bytes.map(|bytes| bytes / MIB),
+                time_interval_ms: confidence.time.interval(estimate.step_ns() / NS_PER_MS),
+                memory_interval_mib: confidence.memory.interval(estimate.memory_bytes() / MIB),
             }),
             stages: stages.collect(),
         }

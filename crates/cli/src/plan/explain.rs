@@ -25,7 +25,7 @@ pub fn explain(
         let excess = excess(&planner.estimate(&found.layout)?, planner.problem.limit_bytes);
         return Ok(format!("does not fit: even {} {excess}", describe(&found.layout)));
     }
-    let layout = planner.problem.workload.fill(plainest.clone());
+    let layout = planner.complete(plainest.clone());
     Ok(match planner.check(&layout).map_err(Into::into).and_then(|()| planner.estimate(&layout)) {
         Err(refusal) => format!("ruled out: {refusal}"),
         Ok(_) => "the search offers no such layout; `simulate` can price it".to_owned(),

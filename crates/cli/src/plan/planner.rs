@@ -5,7 +5,7 @@ use profile_agent_core::cost::{
     CostModel, Estimate, FullModel, MeasuredRun, Refusal, TinkerModel, unmodelled_flags,
 };
 use profile_agent_core::search::{Outcome, Space, search_full, search_tinker};
-use profile_agent_core::strategy::{Illegal, Layout};
+use profile_agent_core::strategy::{Illegal, Layout, even_split};
 
 use super::{CostModelName, Problem};
 
@@ -34,7 +34,7 @@ impl Planner {
         let script =
             self.problem.script.as_ref().filter(|_| self.problem.script_is_the_job && self.full.is_some());
         let Some(layout) = script.and_then(|script| script.layout().ok()) else { return };
-        let layout = Layout { sp: layout.sp && layout.tp > 1, ..layout };
+        let layout = self.complete(layout);
         let Ok(estimate) = self.estimate(&layout) else { return };
         let believable =
             estimate.needed_bytes() < BELIEVABLE_EXCESS * limit_bytes || !self.unmodelled_flags().is_empty();
@@ -87,6 +87,21 @@ impl Planner {
 
     fn tinker(&self) -> TinkerModel<'_> {
         TinkerModel { profile: &self.problem.evidence.profile }
+    }
+
+    /// The layout that the trainer would run when asked for this one.
+    pub fn complete(&self, layout: Layout) -> Layout {
+        let workload = &self.problem.workload;
+        let mut layout = workload.fill(layout);
+        if self.full.is_some() {
+            // Megatron switches it off by itself.
+            layout.sp &= layout.tp > 1;
+        }
+        let layers = workload.model.num_layers.unwrap_or(0);
+        if workload.pads_stages() && layout.num_layer_list.is_empty() && layout.pp <= layers {
+            layout.num_layer_list = even_split(layers, layout.pp);
+        }
+        layout
     }
 
     /// Tinker prices whatever was profiled; the `full` model knows the trainers' rules too.

@@ -71,3 +71,20 @@ fn a_bad_row_is_named_with_its_cause() {
     desk.edit("layouts.csv", "hidden_size,", "");
     desk.refuses(PREDICT, "layouts.csv, line 1: the header has no column hidden_size");
 }
+
+#[test]
+fn next_avoids_what_cannot_fit_and_stops_when_nothing_can_win() {
+    let next = "next --runs known.csv --candidates layouts.csv --memory-limit 40000";
+    let (too_large, sound, slow) = ("1,0,1,8,8,0,0,,,", "1,0,1,8,2,1,0,,,", "1,0,8,1,32,0,1,,,");
+    let first = desk(&[], &[too_large, slow, sound]).json(next);
+    assert_eq!(
+        (&first["next"]["candidate"], &first["candidate"], &first["next"]["mbs"]),
+        (&2.into(), &2.into(), &2.into())
+    );
+    assert!(first["next"]["reason"].as_str().unwrap().contains("no layout is timed yet"));
+
+    let later = desk(&["1,0,1,8,2,1,0,800,19000,0"], &[too_large, slow, sound]).json(next);
+    assert!(later["next"].is_null(), "{later}");
+    assert_close(&later["best"]["time_ms"], &800.into());
+    assert_eq!(desk(&["1,0,8,1,32,0,1,5000,,0"], &[too_large, slow, sound]).json(next)["candidate"], 2);
+}

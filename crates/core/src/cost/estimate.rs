@@ -85,10 +85,37 @@ pub enum Basis {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Confidence {
     pub basis: Basis,
-    /// The 90% interval of the step time.
-    pub step_ns: [f64; 2],
-    /// The 90% interval of the fullest stage's memory.
-    pub memory_bytes: [f64; 2],
+    /// Of the step time.
+    pub time: Spread,
+    /// Of the fullest stage's memory.
+    pub memory: Spread,
+}
+
+/// The scale of the error in a figure's logarithm.
+///
+/// That scale is itself learnt from few runs, and some runs are disturbed, so errors are taken to
+/// follow Student's t with four degrees of freedom.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spread(pub f64);
+
+impl Spread {
+    /// The 90% interval around a predicted figure.
+    pub fn interval(self, predicted: f64) -> [f64; 2] {
+        [-2.132, 2.132].map(|side| predicted * (side * self.0).exp())
+    }
+
+    /// The chance that the real figure is below `bound`.
+    pub fn chance_below(self, predicted: f64, bound: f64) -> f64 {
+        let t = ((bound.max(0.0) / predicted).ln() / self.0).clamp(-1e6, 1e6);
+        let x = t / (4.0 + t * t).sqrt();
+        0.5 + 0.25 * x * (3.0 - x * x)
+    }
+
+    /// The expected amount by which the real figure's logarithm is below that of `bound`.
+    pub fn expected_shortfall(self, predicted: f64, bound: f64) -> f64 {
+        let t = (bound / predicted).ln() / self.0;
+        self.0 * (t * self.chance_below(predicted, bound) + 0.5 * (1.0 + t * t / 4.0).powf(-1.5))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -15,10 +15,11 @@ use std::ops::Range;
 pub use block_profile::{
     Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Collective, CollectiveCurve, Links,
 };
-pub use estimate::{Basis, Confidence, Estimate, MemoryTerms, StageEstimate, TimeTerms};
+pub use estimate::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageEstimate, TimeTerms};
 pub use evidence::{Evidence, MeasuredRun};
 pub use from_runs::{block_profile, evidence, workload_of};
 pub use full::{DeviceClass, FullModel, FullStages, Pricing, unmodelled_flags};
+
 pub use layers::{Layers, stage_ranges};
 pub use tinker::TinkerModel;
 

@@ -130,15 +130,12 @@ impl Search<'_> {
         }
         let mut layouts = Vec::new();
         for grid in grids.into_iter().filter(|grid| space.dp.contains(grid.dp)) {
-            let sharding_helps = grid.dp * grid.cp > 1 || !space.dist_opt.contains(false);
-            let sharded_only = self.needs_distributed_optimizer();
+            let sharding_helps = grid.dp * grid.cp > 1
+                || !space.dist_opt.contains(false)
+                || workload.switches.has("--swap-optimizer");
             for (sp, dist_opt) in [(false, false), (false, true), (true, false), (true, true)] {
                 let wanted = space.sp.contains(sp) && space.dist_opt.contains(dist_opt);
-                if !wanted
-                    || (sp && grid.tp == 1)
-                    || (dist_opt && !sharding_helps && !sharded_only)
-                    || (!dist_opt && sharded_only)
-                {
+                if !wanted || (sp && grid.tp == 1) || (dist_opt && !sharding_helps) {
                     continue;
                 }
                 for &mbs in batches
@@ -151,11 +148,6 @@ impl Search<'_> {
             }
         }
         layouts
-    }
-
-    /// The job has a flag whose saving the estimates count on, and that works only with sharded state.
-    fn needs_distributed_optimizer(&self) -> bool {
-        self.workload.switches.has("--swap-optimizer")
     }
 
     /// The splits and recompute settings of a layout that fit, with their memory estimated.

@@ -1,5 +1,6 @@
 //! Choosing layouts: enumeration, the split of layers over stages, and what to profile next.
 
+mod choice;
 mod full;
 pub mod next;
 mod outcome;
@@ -7,6 +8,7 @@ mod space;
 mod split;
 mod tinker;
 
+pub use choice::{Choice, chance_to_fit, choose_run};
 pub use full::search_full;
 pub use outcome::{Found, Outcome};
 pub use space::{Allowed, Space};

@@ -207,8 +207,21 @@ impl Workload {
         Ok(())
     }
 
+    /// The job has flags that let virtual stages differ in their layers.
+    pub fn pads_stages(&self) -> bool {
+        [
+            "--noop-layers",
+            "--pipeline-model-parallel-layout",
+            "--account-for-embedding-in-pipeline-split",
+            "--account-for-loss-in-pipeline-split",
+        ]
+        .into_iter()
+        .any(|flag| self.switches.has(flag))
+    }
+
     fn check_pipeline(&self, layout: &Layout) -> Result<(), Illegal> {
         let &Layout { pp, vpp, .. } = layout;
+        let padded = self.pads_stages() && !layout.num_layer_list.is_empty();
         if vpp > 1 {
             let micro_batches = self.micro_batches(layout);
             require!(
@@ -220,19 +233,22 @@ impl Workload {
                 "vpp with --no-overlap-p2p-communication needs pp above 2"
             );
             require!(
-                layout.num_layer_list.windows(2).all(|pair| pair[0] == pair[1]),
+                padded || layout.num_layer_list.windows(2).all(|pair| pair[0] == pair[1]),
                 "vpp needs equal stages"
             );
         }
         let Some(layers) = self.model.num_layers else { return Ok(()) };
         require!(
-            vpp == 1 || divides(&[pp, vpp], layers),
+            vpp == 1 || padded || divides(&[pp, vpp], layers),
             "pp {pp} × vpp {vpp} does not divide {layers} layers"
         );
-        let chunk = layers / (pp * vpp);
+        let chunk = if padded { layers.div_ceil(pp * vpp) } else { layers / (pp * vpp) };
         if let Some(count) = layout.recompute_layers.filter(|_| layout.recompute) {
-            let most =
-                layout.num_layer_list.iter().max().map_or(layers.div_ceil(pp * vpp), |most| most / vpp);
+            let most = layout
+                .num_layer_list
+                .iter()
+                .max()
+                .map_or(layers.div_ceil(pp * vpp), |most| most.div_ceil(vpp));
             require!(
                 (1..=most).contains(&count),
                 "the recomputed layers must be from 1 to {most}, not {count}"

@@ -1,7 +1,7 @@
 //! Fitting the parameters: first to measured blocks, then to whole runs.
 
 use super::architecture::Architecture;
-use super::likeness::Point;
+use super::likeness::{Point, memory_weight};
 use super::parameters::{Footprints, Parameters, Prior, Speeds};
 use super::placed::{Chunks, Placed};
 use super::regression::{Posterior, Problem, Scatter};
@@ -98,8 +98,9 @@ impl<'a> Prepared<'a> {
         Placed { shaped: &self.shaped, workload: &self.run.workload, layout: &self.run.layout }
     }
 
-    fn stage_point(&self, stage: u32) -> Point {
-        self.point.on_stage(stage == 0, self.placed().is_last(stage))
+    fn stage_point(&self, sizes: &Footprints, stage: u32) -> Point {
+        let weight = memory_weight(&self.placed().memory(sizes, stage, self.chunks.of(stage)));
+        self.point.on_stage(stage == 0, self.placed().is_last(stage)).weighted(weight)
     }
 
     fn stage_bytes(&self, sizes: &Footprints, stage: u32) -> f64 {
@@ -171,19 +172,31 @@ pub(super) fn learn_memory(
         run.run.stage_memory_bytes.iter().filter(move |peak| telling(peak.0)).map(move |peak| (run, *peak))
     });
     for (run, (stage, bytes)) in measured.take(MAX_MEASUREMENTS * 3 / 4) {
-        peaks.add((run, stage), run.stage_point(stage), bytes);
+        peaks.add((run, stage), run.stage_point(&prior.centre, stage), bytes);
     }
     let mut fitted = peaks.fit(MEMORY_SCATTER);
+    // A table need not say how its trainer split the layers, so the peaks decide.
+    if peaks.subjects.iter().any(|(run, _)| run.run.layout.pp > 1 && run.run.layout.num_layer_list.is_empty())
+    {
+        peaks.prior.centre.balancing = 1.0;
+        let balanced = peaks.fit(MEMORY_SCATTER);
+        match balanced.posterior.evidence > fitted.posterior.evidence {
+            true => fitted = balanced,
+            false => peaks.prior = prior,
+        }
+    }
     // A bare success or failure is evidence only where the fit so far contradicts it.
     let before = peaks.targets.len();
     for run in runs.iter().filter(|run| run.run.out_of_memory || run.run.stage_memory_bytes.is_empty()) {
         let Some(room) = run.run.limit_bytes.map(|limit| limit - outside_bytes) else { continue };
-        let bytes = |stage| run.stage_bytes(&fitted.best, stage) * fitted.correction(&run.stage_point(stage));
+        let bytes = |stage| {
+            run.stage_bytes(&fitted.best, stage) * fitted.correction(&run.stage_point(&fitted.best, stage))
+        };
         let stages = (0..run.run.layout.pp).map(|stage| (stage, bytes(stage)));
         let Some((stage, bytes)) = stages.max_by(|a, b| a.1.total_cmp(&b.1)) else { continue };
         if run.run.out_of_memory != (bytes > room) {
             let side = if run.run.out_of_memory { BEYOND_LIMIT } else { -BEYOND_LIMIT };
-            peaks.add((run, stage), run.stage_point(stage), room * (1.0 + side));
+            peaks.add((run, stage), run.stage_point(&prior.centre, stage), room * (1.0 + side));
         }
     }
     if peaks.targets.len() > before {

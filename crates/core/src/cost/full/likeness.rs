@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use crate::cost::MemoryTerms;
 use crate::strategy::{Layout, Workload};
 
 /// A run's place in the space of layouts.
@@ -19,6 +20,14 @@ pub(super) struct Point {
     recompute: [f64; 2],
     /// For memory: whether the stage is the first, and the last.
     ends: [bool; 2],
+    /// How much of the usual scatter its figure has.
+    pub weight: f64,
+}
+
+/// Weights and optimizer state can be counted, so a peak is as uncertain as the rest of it is large.
+pub(super) fn memory_weight(terms: &MemoryTerms) -> f64 {
+    let counted = terms.weights + terms.gradients + terms.optimizer;
+    0.5 + 2.0 * (1.0 - counted / (terms.total() - terms.correction))
 }
 
 fn squared_distance<const N: usize>(a: [f64; N], b: [f64; N]) -> f64 {
@@ -41,6 +50,7 @@ impl Point {
             data: [log(layout.dp), flag(layout.dist_opt)],
             recompute: [flag(layout.recompute) * share, flag(layout.selective_recompute)],
             ends: [false; 2],
+            weight: 1.0,
         }
     }
 
@@ -48,7 +58,11 @@ impl Point {
         Self { ends: [is_first, is_last], ..self }
     }
 
-    /// From 0 to 1, in equal parts: the same kernels, the same sharding, and nearness in every dimension.
+    pub fn weighted(self, weight: f64) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// The product of the weights and a correlation in equal parts: the same kernels, the same sharding, and nearness in every dimension.
     pub fn likeness(&self, other: &Self) -> f64 {
         let same_model = self.model == other.model;
         let same_sharding = self.sharding == other.sharding;
@@ -61,7 +75,8 @@ impl Point {
             + 4.0 * (squared_distance(self.recompute, other.recompute) + ends);
         let near = (-apart / 8.0).exp();
         let across_models = if same_model { 1.0 } else { 0.5 };
-        (f64::from(u8::from(same_kernels)) + across_models * (f64::from(u8::from(same_sharding)) + near))
-            / 3.0
+        let parts =
+            f64::from(u8::from(same_kernels)) + across_models * (f64::from(u8::from(same_sharding)) + near);
+        self.weight * other.weight * parts / 3.0
     }
 }

@@ -11,11 +11,13 @@ use crate::cost::schedule::chunks_in_flight;
 impl Placed<'_> {
     pub fn memory(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
         let (model, layout) = (&self.shaped.model, self.layout);
-        let parameters = self.parameters(stage, chunks);
+        let moved = self.moved_layers(sizes, stage, chunks);
+        let parameters = self.parameters_with(stage, chunks, moved);
         let count = parameters.dense + parameters.expert;
-        let resident = 1.0 / model.options.swapped_optimizer_parts.unwrap_or(1.0);
-        let buckets = if layout.dp * layout.cp > 1 { sizes.buckets * count * model.element } else { 0.0 };
-        let passes = self.worst_moment(sizes, stage, chunks);
+        let resident = 1.0 / self.swapped_optimizer_parts().unwrap_or(1.0);
+        let share = if layout.dist_opt { sizes.sharded_buckets } else { sizes.buckets };
+        let buckets = if layout.dp * layout.cp > 1 { share * count * model.element } else { 0.0 };
+        let passes = self.worst_moment(sizes, stage, chunks, moved);
         let allocated = MemoryTerms {
             weights: sizes.weights * count * model.element,
             gradients: sizes.weights * count * model.options.gradient,
@@ -28,15 +30,32 @@ impl Placed<'_> {
         MemoryTerms { reserve: sizes.reserve * allocated.total(), ..allocated }
     }
 
+    /// The layers that a trainer which balances arithmetic gives a stage beyond an even share.
+    fn moved_layers(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> f64 {
+        let ([own], true) = (chunks, sizes.balancing > 0.0 && self.layout.num_layer_list.is_empty()) else {
+            return 0.0;
+        };
+        let (parts, layers) = (&self.shaped.parts, f64::from(self.shaped.model.layers));
+        let output_layer = parts.tail.work.matmul_flops / parts.layers.get(0).work.matmul_flops;
+        // A stage takes layers until it has passed its share.
+        let share = (layers + output_layer) / f64::from(self.layout.pp);
+        let start = |stage: u32| {
+            if stage == 0 { 0.0 } else { ((f64::from(stage) * share).floor() + 1.0).min(layers) }
+        };
+        let count = own.len() as f64;
+        (sizes.balancing * (start(stage + 1) - start(stage) - count)).max(-count)
+    }
+
     /// Activations and short-lived tensors where they are largest: in the loss, in the first layer
     /// to run backward, in a recomputed layer, or in the embedding's backward pass.
-    fn worst_moment(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
+    fn worst_moment(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>], moved: f64) -> MemoryTerms {
+        let gathered = sizes.gathered + if self.layout.pp == 1 { sizes.run_ahead } else { 0.0 };
         let (shaped, layout) = (self.shaped, self.layout);
         let (parts, layers) = (&shaped.parts, &shaped.parts.layers);
         let kept = |Part { work, scale }: &Part| {
             let scores = if layout.selective_recompute { 0.0 } else { work.kept_scores };
             let own = sizes.hidden_states * work.kept_hidden + work.kept_split + scores;
-            sizes.activations * scale.kept * own + sizes.gathered * work.gathered
+            sizes.activations * scale.kept * own + gathered * work.gathered
         };
         let working = |Part { work, scale }: &Part| {
             let scores = if layout.selective_recompute { scale.kept * work.kept_scores } else { 0.0 };
@@ -47,7 +66,8 @@ impl Placed<'_> {
         for chunk in chunks {
             let (recomputed, plain) = self.recomputed(chunk);
             let plain = layers.sum(plain, kept);
-            all_chunks += plain + recomputed.len() as f64 * shaped.hidden_bytes;
+            all_chunks +=
+                (plain + recomputed.len() as f64 * shaped.hidden_bytes) * (1.0 + moved / chunk.len() as f64);
             layer_working = layer_working.max(layers.max(chunk.clone(), working));
             // The chunk's other layers are freed before a recomputed one runs again.
             repeated = repeated.max(layers.max(recomputed, kept) - plain);

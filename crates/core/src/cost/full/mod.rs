@@ -13,11 +13,12 @@ mod pricing;
 mod regression;
 mod shaped;
 mod time;
+mod unmodelled;
 mod work;
 
-pub use architecture::unmodelled_flags;
 pub use parameters::DeviceClass;
 pub use pricing::{FullStages, Pricing};
+pub use unmodelled::unmodelled_flags;
 
 use super::{BlockProfile, BlockShape, CostModel, Estimate, Evidence, MeasuredRun, Refusal};
 use crate::profile::median;
@@ -138,6 +139,6 @@ impl<P: Parameters> Calibrated<P> {
 
     /// Of the logarithm of `formula`.
     fn variance(&self, point: &Point, formula: impl Fn(&P) -> f64) -> f64 {
-        self.posterior.variance(&self.slopes(formula), &self.likeness(point))
+        self.posterior.variance(&self.slopes(formula), &self.likeness(point), point.weight.powi(2))
     }
 }

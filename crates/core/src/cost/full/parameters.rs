@@ -68,6 +68,9 @@ parameters! {
         kernels_ns: 100e3, 0.7;
         /// The host's time to launch them.
         host_ns: 800e3, 0.5;
+        /// What each further tensor-parallel rank adds to that, as a share: every collective waits
+        /// for the slowest host.
+        straggling: 0.05, 0.7;
         /// Multiplies the embedding, the output layer and the loss.
         ends: 1.0, 0.3;
         /// One device's speed in a collective within a node.
@@ -95,11 +98,14 @@ parameters! {
         weights: 1.0, 0.05;
         optimizer: 1.0, 0.1;
         /// Multiplies all that layers keep for backward.
-        activations: 1.0, 0.2;
+        activations: 1.0, 0.3;
         /// Multiplies the part of that with the width of the hidden state.
         hidden_states: 1.0, 0.4;
         /// The share of the inputs gathered under sequence parallelism that stays allocated.
-        gathered: 0.05, 1.5;
+        gathered: 0.02, 1.5;
+        /// A further share without a pipeline. No transfer then holds the host back, and the allocator
+        /// cannot reuse a buffer until the communication stream has caught up.
+        run_ahead: 0.1, 1.5;
         /// Multiplies what the embedding keeps, and the tensors between stages.
         boundary: 1.0, 1.0;
         logits: 1.0, 0.4;
@@ -107,6 +113,11 @@ parameters! {
         working: 1.0, 0.7;
         /// Buffers of data-parallel communication, as a share of the weights.
         buckets: 0.1, 1.5;
+        /// The same under the distributed optimizer.
+        sharded_buckets: 0.1, 1.5;
+        /// Where a layout lists no split: 0 if the trainer gives its stages as many layers, and 1 if it
+        /// gives them as much arithmetic, the output layer's included.
+        balancing: 0.0, 0.2;
         /// The libraries' workspaces.
         fixed_bytes: 256.0 * MIB, 1.0;
         /// The allocator's unused reserve, as a share of all that is allocated.
@@ -127,13 +138,27 @@ impl DeviceClass {
             network_hop_ns: 300e3,
             ..centre
         };
-        Prior { centre: if self == Self::Cpu { one_core } else { centre }, spread }
+        let centre = match self {
+            // NVLink's bus bandwidth on an A100.
+            Self::Switched => Speeds { node_bytes: 230.0, ..centre },
+            Self::Meshed => centre,
+            Self::Cpu => one_core,
+        };
+        Prior { centre, spread }
     }
 
     pub(super) fn footprints(self) -> Prior<Footprints> {
         let Prior { centre, spread } = Footprints::ACCELERATOR;
         // The CPU back end counts tensors alone.
-        let exact = Footprints { gathered: 0.0, buckets: 0.01, fixed_bytes: 16384.0, reserve: 0.0, ..centre };
+        let exact = Footprints {
+            gathered: 0.0,
+            run_ahead: 0.0,
+            buckets: 0.01,
+            sharded_buckets: 0.01,
+            fixed_bytes: 16384.0,
+            reserve: 0.0,
+            ..centre
+        };
         Prior { centre: if self == Self::Cpu { exact } else { centre }, spread }
     }
 
@@ -164,7 +189,7 @@ impl Prior<Speeds> {
 
 impl Prior<Footprints> {
     pub fn around_blocks(self) -> Self {
-        let centre = Footprints { gathered: 0.0, ..self.centre };
+        let centre = Footprints { gathered: 0.0, run_ahead: self.centre.run_ahead / 5.0, ..self.centre };
         let spread =
             Footprints { activations: 0.03, hidden_states: 0.03, boundary: 0.3, logits: 0.2, ..self.spread };
         Self { centre, spread }

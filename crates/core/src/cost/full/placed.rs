@@ -62,12 +62,22 @@ impl Placed<'_> {
         (dp * cp, (tp * cp * dp / ep.saturating_mul(self.shaped.expert_tp)).max(1))
     }
 
+    /// The parts in which the optimizer's state visits the device. Only sharded state can be swapped.
+    pub fn swapped_optimizer_parts(&self) -> Option<f64> {
+        self.shaped.model.options.swapped_optimizer_parts.filter(|_| self.layout.dist_opt)
+    }
+
     /// The layer that multi-token prediction repeats beside the output layer.
     pub fn prediction_layer(&self) -> u32 {
         self.shaped.model.layers - 1
     }
 
     pub fn parameters(&self, stage: u32, chunks: &[Range<u32>]) -> StageParameters {
+        self.parameters_with(stage, chunks, 0.0)
+    }
+
+    /// With `more` layers than the chunks have.
+    pub fn parameters_with(&self, stage: u32, chunks: &[Range<u32>], more: f64) -> StageParameters {
         let (parts, model) = (&self.shaped.parts, &self.shaped.model);
         let (mut dense, mut expert) = (0.0, 0.0);
         let mut add = |count: f64, part: &Part| {
@@ -77,6 +87,7 @@ impl Placed<'_> {
         for (count, layer) in chunks.iter().flat_map(|chunk| parts.layers.within(chunk.clone())) {
             add(count, layer);
         }
+        add(more, parts.layers.get(chunks[0].start));
         // Multi-token prediction needs the embedding on the last stage too.
         if stage == 0 || (self.is_last(stage) && model.prediction_layers > 0.0 && !model.tied) {
             add(1.0, &parts.head);

@@ -3,16 +3,14 @@
 use std::ops::Range;
 
 use super::FullModel;
-use super::likeness::Point;
+use super::likeness::{Point, memory_weight};
 use super::parameters::{Footprints, Speeds};
 use super::placed::{Chunks, Placed};
 use super::shaped::Shaped;
 use super::time::Timed;
-use crate::cost::{Basis, Confidence, Estimate, MemoryTerms, StageCosts, StageEstimate};
+use crate::cost::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageCosts, StageEstimate};
 use crate::strategy::{Layout, Workload};
 
-/// Standard deviations that hold 90% of a normal distribution.
-const INTERVAL: f64 = 1.645;
 /// A layout fits when this many standard deviations of its memory are left free.
 const MARGIN: f64 = 0.5;
 /// The further uncertainty of time and of memory, for each doubling from the nearest profiled shape.
@@ -87,7 +85,9 @@ impl<'a> Pricing<'a> {
         let stages: Vec<_> = stages.collect();
         let bytes = |stage: &u32| stages[*stage as usize].memory.total();
         let fullest = (0..layout.pp).max_by(|a, b| bytes(a).total_cmp(&bytes(b))).unwrap_or(0);
-        let point = Point::new(self.workload, layout).on_stage(fullest == 0, placed.is_last(fullest));
+        let point = Point::new(self.workload, layout)
+            .on_stage(fullest == 0, placed.is_last(fullest))
+            .weighted(memory_weight(&stages[fullest as usize].memory));
         let variance =
             model.memory.variance(&point, |sizes| placed.memory(sizes, fullest, chunks.of(fullest)).total());
         let deviation = (variance + (MEMORY_PER_DOUBLING * self.shaped.distance).powi(2)).sqrt();
@@ -134,12 +134,10 @@ impl<'a> Pricing<'a> {
         let variance =
             self.model.time.variance(&point, |speeds| self.timed(layout, speeds).rough_step_ns(&chunks));
         let time_deviation = (variance + (TIME_PER_DOUBLING * self.shaped.distance).powi(2)).sqrt();
-        let interval =
-            |middle: f64, deviation: f64| [-INTERVAL, INTERVAL].map(|side| middle * (side * deviation).exp());
         estimate.confidence = Some(Confidence {
             basis: if was_timed { Basis::Measured } else { self.model.history.basis(self.workload, layout) },
-            step_ns: interval(estimate.step_ns(), time_deviation),
-            memory_bytes: interval(estimate.memory_bytes(), memory_deviation),
+            time: Spread(time_deviation),
+            memory: Spread(memory_deviation),
         });
         estimate
     }
@@ -157,7 +155,10 @@ impl FullStages<'_> {
     fn memory(&self, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
         let place = if stage == 0 { 0 } else { 1 + usize::from(self.placed.is_last(stage)) };
         let terms = self.placed.memory(self.sizes, stage, chunks);
-        MemoryTerms { correction: terms.total() * (self.corrections[place] - 1.0), ..terms }
+        MemoryTerms {
+            correction: terms.total() * (self.corrections[place].powf(memory_weight(&terms)) - 1.0),
+            ..terms
+        }
     }
 
     /// The fullest stage, with the layout's own split.

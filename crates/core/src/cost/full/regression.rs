@@ -9,8 +9,10 @@ use super::matrix::{Cholesky, dot};
 const ROUNDS: usize = 3;
 const STEPS_A_ROUND: usize = 8;
 const SLOPE_STEP: f64 = 1e-3;
-/// A measurement that the others put this many standard deviations away is an outlier.
+/// Calling a measurement an outlier must raise the logarithm of the evidence by this: one run in twenty is one.
 const OUTLIER: f64 = 3.0;
+/// An outlier's own variance, in squares of its error.
+const OUTLIER_SLACK: f64 = 4.0;
 
 pub(super) trait Problem {
     fn parameters(&self) -> usize;
@@ -22,7 +24,7 @@ pub(super) trait Problem {
     fn predict_roughly(&self, shifts: &[f64]) -> Vec<f64> {
         self.predict(shifts)
     }
-    /// The correlation of two measurements' discrepancies.
+    /// The covariance of two measurements' discrepancies, in units of the scatter. It scales the noise too.
     fn likeness(&self, a: usize, b: usize) -> f64;
 }
 
@@ -37,12 +39,17 @@ pub(super) struct Scatter {
 pub(super) struct Posterior {
     pub shifts: Vec<f64>,
     pub scatter: Scatter,
+    /// The logarithm of how likely the measurements are under this prior.
+    pub evidence: f64,
     /// Each measurement's slopes by parameter.
     slopes: Vec<Vec<f64>>,
     /// The measurements' covariance, the parameters' share included.
     covariance: Cholesky,
     /// What each measurement adds to the discrepancy of a layout just like it.
     weights: Vec<f64>,
+    /// What the chance of being an outlier adds for a new measurement: half the outliers' mean square,
+    /// since Student's t, which the intervals use, has twice the variance of its scale.
+    outlier_share: f64,
 }
 
 /// The slopes of `formula` at `shifts`, by parameter.
@@ -73,11 +80,12 @@ impl Posterior {
             residuals: Vec::new(),
             slopes: Vec::new(),
         };
+        let mut evidence = 0.0;
         if size > 0 {
             fit.linearize();
             for _ in 0..ROUNDS {
                 fit.descend();
-                fit.weigh(usual);
+                evidence = fit.weigh(usual);
             }
             fit.descend();
         }
@@ -85,6 +93,9 @@ impl Posterior {
         Self {
             weights: pull.iter().map(|pull| pull * fit.scatter.discrepancy.powi(2)).collect(),
             covariance: fit.covariance(fit.scatter),
+            outlier_share: fit.outlier_variance.iter().sum::<f64>()
+                / (2.0 * OUTLIER_SLACK * size.max(1) as f64),
+            evidence,
             shifts: fit.shifts,
             scatter: fit.scatter,
             slopes: fit.slopes,
@@ -96,20 +107,16 @@ impl Posterior {
         dot(&self.weights, likeness)
     }
 
-    /// What the measurements explain of a layout's prior variance, as a vector whose products with
-    /// others of its kind are covariances.
-    pub fn explained(&self, slopes: &[f64], likeness: &[f64]) -> Vec<f64> {
+    /// The variance of the logarithm of a new measurement, whose likeness to itself is `own`.
+    pub fn variance(&self, slopes: &[f64], likeness: &[f64], own: f64) -> f64 {
         let shared = |(own, likeness): (&Vec<f64>, &f64)| {
             dot(own, slopes) + likeness * self.scatter.discrepancy.powi(2)
         };
-        self.covariance.whiten(&self.slopes.iter().zip(likeness).map(shared).collect::<Vec<_>>())
-    }
-
-    /// The variance of the logarithm of a new measurement.
-    pub fn variance(&self, slopes: &[f64], likeness: &[f64]) -> f64 {
-        let explained = self.explained(slopes, likeness);
-        let unknown = dot(slopes, slopes) + self.scatter.discrepancy.powi(2) - dot(&explained, &explained);
-        unknown.max(0.0) + self.scatter.noise.powi(2)
+        let shared: Vec<_> = self.slopes.iter().zip(likeness).map(shared).collect();
+        let prior = dot(slopes, slopes) + own * self.scatter.discrepancy.powi(2);
+        (prior - self.covariance.squared_length(&shared)).max(0.0)
+            + own * self.scatter.noise.powi(2)
+            + self.outlier_share
     }
 }
 
@@ -145,7 +152,8 @@ impl<P: Problem> Fit<'_, P> {
     }
 
     fn error_entry(&self, scatter: Scatter, a: usize, b: usize) -> f64 {
-        let own = if a == b { scatter.noise.powi(2) + self.outlier_variance[a] } else { 0.0 };
+        let own =
+            if a == b { scatter.noise.powi(2) * self.likeness[a][a] + self.outlier_variance[a] } else { 0.0 };
         scatter.discrepancy.powi(2) * self.likeness[a][b] + own
     }
 
@@ -194,8 +202,8 @@ impl<P: Problem> Fit<'_, P> {
         }
     }
 
-    /// Learns the scatter and finds the outliers, worst first.
-    fn weigh(&mut self, usual: Scatter) {
+    /// Learns the scatter and finds the outliers, worst first. Returns the logarithm of the evidence.
+    fn weigh(&mut self, usual: Scatter) -> f64 {
         let (residuals, size) = (self.prior_residuals(), self.likeness.len());
         self.outlier_variance.fill(0.0);
         let mut evidence = self.learn_scatter(usual, &residuals);
@@ -210,7 +218,7 @@ impl<P: Problem> Fit<'_, P> {
             });
             let Some((row, error, _)) = left_out.max_by(|a, b| a.2.total_cmp(&b.2)) else { break };
             let before = self.scatter;
-            self.outlier_variance[row] = 4.0 * error * error;
+            self.outlier_variance[row] = OUTLIER_SLACK * error * error;
             let without = self.learn_scatter(usual, &residuals);
             // An outlier must earn its place, or any scatter could be explained away.
             if without < evidence + OUTLIER {
@@ -219,6 +227,7 @@ impl<P: Problem> Fit<'_, P> {
             }
             evidence = without;
         }
+        evidence - OUTLIER * self.outlier_variance.iter().filter(|&&variance| variance > 0.0).count() as f64
     }
 
     /// Sets the scatter to its posterior mean over a grid, and returns the logarithm of the evidence.

@@ -176,7 +176,7 @@ impl Shaped {
         let accumulation =
             memory_ns((work.parameters + work.expert_parameters) * 2.0 * model.options.gradient);
 
-        let exposed = if model.options.overlap_tensor { OVERLAPPED_SHARE } else { 1.0 };
+        let exposed = if model.options.overlap_tensor && shape.sp { OVERLAPPED_SHARE } else { 1.0 };
         let exchange =
             exposed * network.gather_ns(self.whole_hidden_bytes, Group { size: shape.tp, stride: 1 });
         let ulysses = Group { size: model.options.context.ulysses_size(shape.cp), stride: shape.tp };
@@ -198,12 +198,13 @@ impl Shaped {
             + ring_ns(2.0 * work.key_values, attention_backward);
 
         // The host launches ahead of the device, so the slower of the two sets the pace.
-        let host = work.launches * speeds.host_ns;
-        let pace = |device: f64| factor * soft_max(host, device).max(work.swapped / speeds.swap_bytes);
+        let host = work.launches * speeds.host_ns * (1.0 + speeds.straggling * f64::from(shape.tp - 1));
+        let pace =
+            |host: f64, device: f64| factor * soft_max(host, device).max(work.swapped / speeds.swap_bytes);
         let device_forward = rest + attention + forward_collectives;
         let device_backward = 2.0 * rest + accumulation + attention_backward + backward_collectives;
         let (forward, backward) =
-            (scale.forward * pace(device_forward), scale.backward * pace(device_backward));
+            (scale.forward * pace(host, device_forward), scale.backward * pace(2.0 * host, device_backward));
         Passes {
             forward,
             backward,

@@ -116,7 +116,7 @@ impl<'a> Timed<'a> {
         let traffic = parameters.owned * OPTIMIZER_TRAFFIC
             + (parameters.dense + parameters.expert) * model.options.gradient;
         let swapped =
-            model.options.swapped_optimizer_parts.map_or(0.0, |_| parameters.owned * model.options.optimizer);
+            self.placed.swapped_optimizer_parts().map_or(0.0, |_| parameters.owned * model.options.optimizer);
         speeds.optimizer * traffic / (speeds.memory_bytes * speeds.generation)
             + 2.0 * swapped / speeds.swap_bytes
     }

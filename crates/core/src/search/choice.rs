@@ -1,0 +1,58 @@
+//! Which of some priced layouts to run next.
+
+use crate::cost::{Basis, Estimate};
+
+/// A run must promise this share of the step time, for the time that the best known layout would take.
+const WORTHWHILE_GAIN: f64 = 0.002;
+/// A run that fails wastes a launch and times nothing, so its chance to fit counts this many times over.
+const CAUTION: i32 = 8;
+/// Before anything is timed, a run is set against a layout this many times slower than the fastest seems.
+const UNTUNED: f64 = 3.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    /// Among the estimates.
+    pub index: usize,
+    pub chance_to_fit: f64,
+    /// That it is faster than the best known layout; `None` while none is timed.
+    pub chance_to_win: Option<f64>,
+}
+
+/// The chance that a layout fits. A model without intervals is sure.
+pub fn chance_to_fit(estimate: &Estimate, limit_bytes: f64) -> f64 {
+    let settled = estimate.ran_within_bytes.is_some_and(|bytes| bytes <= limit_bytes)
+        || estimate.failed_within_bytes.is_some_and(|bytes| bytes >= limit_bytes);
+    match estimate.confidence.filter(|_| !settled) {
+        Some(confidence) => {
+            confidence.memory.chance_below(estimate.memory_bytes(), limit_bytes - estimate.outside_bytes)
+        }
+        None => f64::from(u8::from(estimate.fits(limit_bytes))),
+    }
+}
+
+/// The layout with the largest expected gain over the best known step time, weighed against its risk
+/// of running out of memory and the time that it takes. `None` when no run is worth its cost.
+pub fn choose_run(estimates: &[Estimate], best_known_ns: Option<f64>, limit_bytes: f64) -> Option<Choice> {
+    let untried = || {
+        let all = estimates
+            .iter()
+            .enumerate()
+            .filter_map(|(index, estimate)| Some((index, estimate, estimate.confidence?)));
+        all.filter(|(.., confidence)| confidence.basis != Basis::Measured)
+    };
+    let safest = untried().map(|(_, estimate, _)| chance_to_fit(estimate, limit_bytes)).fold(0.0, f64::max);
+    let likely = untried().filter(|(_, estimate, _)| chance_to_fit(estimate, limit_bytes) >= 0.9 * safest);
+    let fastest = likely.map(|(_, estimate, _)| estimate.step_ns()).fold(f64::INFINITY, f64::min);
+    let valued = untried().map(|(index, estimate, confidence)| {
+        let (ns, chance_to_fit) = (estimate.step_ns(), chance_to_fit(estimate, limit_bytes));
+        // Until a run is timed, the uncertainty is mostly the device's speed, which all layouts share.
+        let gain = match best_known_ns {
+            Some(best) => confidence.time.expected_shortfall(ns, best) * (best / ns).min(1.0),
+            None => (UNTUNED * fastest / ns).ln(),
+        };
+        let chance_to_win = best_known_ns.map(|best| confidence.time.chance_below(ns, best));
+        (gain * chance_to_fit.powi(CAUTION), Choice { index, chance_to_fit, chance_to_win })
+    });
+    let (value, choice) = valued.reduce(|best, other| if other.0 > best.0 { other } else { best })?;
+    (value > if best_known_ns.is_some() { WORTHWHILE_GAIN } else { 0.0 }).then_some(choice)
+}
