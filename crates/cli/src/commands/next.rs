@@ -3,59 +3,108 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Error, Result};
-use clap::value_parser;
-use profile_agent_core::search::next::{Question, propose};
-use profile_agent_core::units::parse_size;
+use anyhow::{Context, Error, Result};
+use profile_agent_core::profile::Loaded;
+use profile_agent_core::search::Space;
+use profile_agent_core::search::next::{Question, propose, states_its_model};
 
-use super::{captures, next_candidate};
-use crate::{output, report};
+use super::next_candidate;
+use crate::output::{self, printable};
+use crate::plan::{self, Bounds, Entry, Planner, Problem, Request};
+use crate::report;
+use crate::script::{ApplyOptions, layout_flags};
 
-/// Says which micro-batch size and recompute setting to profile next, and which to train with.
+const EXAMPLE: &str =
+    "A plain PyTorch loop states no model, so only its micro-batch size and recompute vary, and
+--micro-batch-size names further sizes to predict.
+
+Examples:
+  profile-agent next out --memory-limit 60GiB
+  profile-agent next out --script train.sh --nodes 4 --tp 2-8
+  profile-agent next --runs known.csv --candidates layouts.csv";
+/// The layouts that are shown to people.
+const SHOWN: usize = 8;
+
+/// Says which layout to profile next and why, and which to train with.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  profile-agent next out --memory-limit 60GiB")]
+#[command(
+    after_help = EXAMPLE,
+    mut_arg("profiles", |profiles| profiles.required_unless_present_any(["script", "runs", "candidates"]))
+)]
 pub struct Arguments {
-    /// Output folders; all their runs are learnt from
-    #[arg(required_unless_present = "candidates", value_name = "DIR")]
-    paths: Vec<PathBuf>,
-    /// Choose among the rows of this table of layouts instead
-    #[arg(long, value_name = "LAYOUTS.csv", conflicts_with_all = ["paths", "global_batch_size", "micro_batch_size"])]
+    #[command(flatten)]
+    request: Request,
+    /// Choose among the rows of this table of layouts; --runs may then have no rows yet.
+    #[arg(
+        long,
+        value_name = "LAYOUTS.csv",
+        conflicts_with_all = ["profiles", "script", "nodes", "devices_per_node", "global_batch_size", "num_layers", "Bounds"]
+    )]
     candidates: Option<PathBuf>,
-    /// With --candidates: the runs made so far, which may be none
-    #[arg(long, value_name = "KNOWN.csv", requires = "candidates", conflicts_with = "paths")]
-    runs: Option<PathBuf>,
-    /// In MiB or with a unit [default: the run's limit, else its device's memory]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    memory_limit: Option<u64>,
-    /// Keep this global batch [default: a Megatron job's own; a plain loop keeps its number of micro-batches]
-    #[arg(long, value_name = "G", value_parser = value_parser!(u32).range(1..))]
-    global_batch_size: Option<u32>,
-    /// Also predict these sizes
-    #[arg(long, value_name = "B,...", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
-    micro_batch_size: Vec<u32>,
-    /// Print the document that the library writes as next.json
+    /// Print the document that the library writes as next.json.
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    bounds: Bounds,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    if let Some(candidates) = &arguments.candidates {
-        return next_candidate::run(
-            arguments.runs.as_deref(),
-            candidates,
-            arguments.memory_limit,
-            arguments.json,
-        );
+pub fn run(Arguments { request, candidates, json, bounds }: Arguments) -> Result<ExitCode> {
+    if let Some(candidates) = &candidates {
+        return next_candidate::run(request.runs.as_deref(), candidates, request.memory_limit, json);
     }
-    let question = Question {
-        memory_limit_bytes: arguments.memory_limit,
-        global_batch_size: arguments.global_batch_size,
-        micro_batch_sizes: arguments.micro_batch_size,
-    };
-    let proposal = propose(&captures::load(&arguments.paths)?, &question).map_err(Error::msg)?;
-    match arguments.json {
-        true => output::print_json(&proposal)?,
-        false => output::print(report::proposal::show(&proposal))?,
+    let (captures, space) = (plan::load_captures(&request.profiles)?, bounds.space());
+    let asks_for_layouts = request.script.is_some()
+        || request.runs.is_some()
+        || request.nodes.or(request.devices_per_node).or(request.num_layers).is_some()
+        || space != Space { mbs: space.mbs.clone(), ..Space::default() };
+    match asks_for_layouts || captures.runs.last().is_none_or(states_its_model) {
+        true => among_layouts(&request, &captures, &space, json)?,
+        false => for_plain_loop(&request, &captures, &space, json)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn among_layouts(request: &Request, captures: &Loaded, space: &Space, json: bool) -> Result<()> {
+    let planner = Planner::new(Problem::with_captures(request, captures)?);
+    let problem = &planner.problem;
+    problem.notes.iter().for_each(|note| output::note(printable(note)));
+    let advice = planner.next(space, &[])?;
+    let mut proposal = planner.proposal(&advice).learnt_from(&captures.runs);
+    if let Some(script) = &problem.script {
+        let options = ApplyOptions { dialect: script.dialect(), ..ApplyOptions::default() };
+        for chosen in proposal.next.iter_mut().chain(&mut proposal.best) {
+            match layout_flags(&chosen.layout, problem.workload.model.num_layers, &options) {
+                Ok(flags) => chosen.trainer_flags = flags,
+                Err(refusal) => output::note(printable(&format!("{refusal:#}"))),
+            }
+        }
+    }
+    if json {
+        return Ok(output::print_json(&proposal)?);
+    }
+    let fitting = advice.candidates.iter().filter(|estimate| estimate.fits(problem.limit_bytes));
+    let entries: Vec<_> = (0..)
+        .zip(fitting)
+        .filter(|&(place, estimate)| {
+            place < SHOWN
+                || advice.best_measured.as_ref() == Some(estimate)
+                || advice.next.as_ref().is_some_and(|next| next.estimate == *estimate)
+        })
+        .map(|(_, estimate)| Entry::new(estimate, &problem.workload, problem.limit_bytes, false))
+        .collect();
+    let table = (!entries.is_empty()).then(|| plan::summary(&entries));
+    Ok(output::print(report::proposal::show_with(table, &proposal))?)
+}
+
+fn for_plain_loop(request: &Request, captures: &Loaded, space: &Space, json: bool) -> Result<()> {
+    captures.warnings.iter().for_each(|warning| output::note(printable(warning)));
+    let sizes = space.mbs.listed().filter(|sizes| !sizes.contains(&0));
+    let question = Question {
+        memory_limit_bytes: request.memory_limit,
+        global_batch_size: request.global_batch_size,
+        micro_batch_sizes: sizes
+            .context("for a plain loop, --micro-batch-size takes sizes above 0, as in 4,8")?,
+    };
+    let proposal = propose(&captures.runs, &question).map_err(Error::msg)?;
+    Ok(if json { output::print_json(&proposal) } else { output::print(report::proposal::show(&proposal)) }?)
 }

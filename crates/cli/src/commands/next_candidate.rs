@@ -5,9 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use profile_agent_core::cost::{CostModel, Estimate};
-use profile_agent_core::search::{Choice, choose_run};
+use profile_agent_core::search::choose_run;
 use profile_agent_core::strategy::Workload;
-use profile_agent_core::units::NS_PER_MS;
 use serde::Serialize;
 
 use crate::formats::runs::{read_layouts, read_runs};
@@ -37,22 +36,6 @@ struct Next {
 /// Step times compare only between runs that do the same work on as many devices.
 fn same_job(a: &Workload, b: &Workload) -> bool {
     (&a.model, a.cluster.devices, a.global_batch_size) == (&b.model, b.cluster.devices, b.global_batch_size)
-}
-
-fn reason(choice: Choice, best_known_ns: Option<f64>) -> String {
-    // Nothing that has not run is certain.
-    let percent = |chance: f64| (100.0 * chance).clamp(1.0, 99.0);
-    let fit = percent(choice.chance_to_fit);
-    match choice.chance_to_win.zip(best_known_ns) {
-        Some((chance, best)) => format!(
-            "it promises the largest gain, with a chance of {:.0}% to beat the best known {:.1} ms and of {fit:.0}% to fit",
-            percent(chance),
-            best / NS_PER_MS
-        ),
-        None => format!(
-            "no layout is timed yet, and this one best joins speed with a chance to fit, of {fit:.0}%"
-        ),
-    }
 }
 
 pub fn run(
@@ -95,13 +78,14 @@ pub fn run(
         &estimates,
         best_known_ns,
         limit_bytes * if limit_is_known { 1.0 } else { UNKNOWN_DEVICE },
+        |_| 1.0,
     );
     let entry = |estimate: &Estimate| Entry::new(estimate, &job, limit_bytes, false);
     let document = Document {
         next: choice.map(|choice| Next {
             entry: entry(&estimates[choice.index]),
             candidate: choice.index,
-            reason: reason(choice, best_known_ns),
+            reason: choice.reason(&estimates[choice.index].layout, &model.layouts_finished(), best_known_ns),
             flags: plan::describe(&estimates[choice.index].layout),
         }),
         best: best_known.or_else(|| fastest(&estimates)).as_ref().map(entry),

@@ -10,7 +10,7 @@ use profile_agent_core::strategy::Layout;
 
 use super::simulate::View;
 use crate::output::{self, printable};
-use crate::plan::{self, Document, Entry, Planner, Problem, Request};
+use crate::plan::{self, Bounds, Document, Entry, Planner, Problem, Request};
 
 const EXAMPLE: &str = "Examples:
   profile-agent search out --nodes 4 --devices-per-node 8 --global-batch-size 256
@@ -22,7 +22,7 @@ const EXAMPLE: &str = "Examples:
 pub struct Arguments {
     #[command(flatten)]
     request: Request,
-    #[command(flatten, next_help_heading = "Bounds, each as 2, 1,2,4, 2-8 or 4-")]
+    #[command(flatten)]
     bounds: Bounds,
     #[command(flatten, next_help_heading = "Output")]
     wanted: Wanted,
@@ -41,46 +41,6 @@ pub struct Wanted {
     pub why: Vec<Question>,
     #[command(flatten)]
     pub view: View,
-}
-
-#[derive(Args)]
-struct Bounds {
-    /// Tensor-parallel sizes [default: up to a node, and more if nothing fits].
-    #[arg(long)]
-    tp: Option<Allowed>,
-    /// Sequence parallelism.
-    #[arg(long, value_name = "0|1")]
-    sp: Option<Allowed>,
-    /// Expert-parallel sizes.
-    #[arg(long)]
-    ep: Option<Allowed>,
-    /// Context-parallel sizes [default: those that leave a device 1024 tokens or more].
-    #[arg(long)]
-    cp: Option<Allowed>,
-    /// Pipeline stages.
-    #[arg(long)]
-    pp: Option<Allowed>,
-    /// Virtual stages on each pipeline stage.
-    #[arg(long)]
-    vpp: Option<Allowed>,
-    /// Data-parallel sizes.
-    #[arg(long)]
-    dp: Option<Allowed>,
-    /// Sequences in a micro-batch [default: up to 64].
-    #[arg(long, visible_alias = "mbs", value_name = "MBS")]
-    micro_batch_size: Option<Allowed>,
-    /// The distributed optimizer.
-    #[arg(long, value_name = "0|1")]
-    dist_opt: Option<Allowed>,
-    /// Recompute of whole layers.
-    #[arg(long, value_name = "0|1")]
-    recompute: Option<Allowed>,
-    /// Recompute of the attention core.
-    #[arg(long, value_name = "0|1")]
-    selective_recompute: Option<Allowed>,
-    /// Give every stage as many layers.
-    #[arg(long)]
-    even_stages: bool,
 }
 
 fn top(text: &str) -> Result<usize, &'static str> {
@@ -121,21 +81,7 @@ fn question(text: &str) -> Result<Question, String> {
 }
 
 pub fn run(Arguments { request, bounds, wanted }: Arguments) -> Result<ExitCode> {
-    let space = Space {
-        tp: bounds.tp.unwrap_or_default(),
-        sp: bounds.sp.unwrap_or_default(),
-        ep: bounds.ep.unwrap_or_default(),
-        cp: bounds.cp.unwrap_or_default(),
-        pp: bounds.pp.unwrap_or_default(),
-        vpp: bounds.vpp.unwrap_or_default(),
-        dp: bounds.dp.unwrap_or_default(),
-        mbs: bounds.micro_batch_size.unwrap_or_default(),
-        dist_opt: bounds.dist_opt.unwrap_or_default(),
-        recompute: bounds.recompute.unwrap_or_default(),
-        selective_recompute: bounds.selective_recompute.unwrap_or_default(),
-        even_stages: bounds.even_stages,
-    };
-    search(&request, &space, &wanted)
+    search(&request, &bounds.space(), &wanted)
 }
 
 pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitCode> {

@@ -1,5 +1,6 @@
 //! Planning: from a user's folders, script and flags to priced layouts, and to what is shown of them.
 
+mod bounds;
 mod document;
 mod explain;
 mod folder;
@@ -8,11 +9,12 @@ mod problem;
 mod report;
 mod tables;
 
+pub use bounds::Bounds;
 pub use document::{Document, Entry};
 pub use explain::explain;
 pub use folder::write_results;
 pub use planner::Planner;
-pub use problem::{CostModelName, Problem, Request};
+pub use problem::{CostModelName, Problem, Request, load_captures};
 pub use report::{describe, details, nothing_fits, summary};
 pub use tables::{Calibration, settle_limit};
 

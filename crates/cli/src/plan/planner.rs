@@ -1,10 +1,13 @@
 //! A problem with its cost model.
 
+use std::borrow::Cow;
+
 use anyhow::Result;
 use profile_agent_core::cost::{
     CostModel, Estimate, FullModel, MeasuredRun, Refusal, TinkerModel, unmodelled_flags,
 };
-use profile_agent_core::search::{Outcome, Space, search_full, search_tinker};
+use profile_agent_core::search::next::Proposal;
+use profile_agent_core::search::{Advice, Excluded, Outcome, Space, advise, search_full, search_tinker};
 use profile_agent_core::strategy::{Illegal, Layout, even_split};
 
 use super::{CostModelName, Problem};
@@ -126,5 +129,28 @@ impl Planner {
             Some(full) => search_full(full, workload, space, *limit_bytes, top)?,
             None => search_tinker(&self.tinker(), workload, space, *limit_bytes),
         })
+    }
+
+    /// The run to make next, and the best layout. `skip` holds the layouts that failed for another
+    /// reason than memory; layouts that share what was new in them become less attractive.
+    pub fn next(&self, space: &Space, skip: &[Layout]) -> Result<Advice> {
+        self.next_except(space, Excluded { failed: skip, covered: &[] })
+    }
+
+    /// [`Self::next`], which can also pass over layouts that nothing is wrong with.
+    pub fn next_except(&self, space: &Space, excluded: Excluded) -> Result<Advice> {
+        let Problem { workload, limit_bytes, .. } = &self.problem;
+        Ok(advise(&self.full_model(), workload, space, *limit_bytes, excluded)?)
+    }
+
+    /// The advice as `next --json` prints it.
+    pub fn proposal(&self, advice: &Advice) -> Proposal {
+        Proposal::from_advice(advice, &self.full_model(), &self.problem.workload, self.problem.limit_bytes)
+    }
+
+    /// Only the `full` model knows its uncertainty, so it chooses runs under either.
+    fn full_model(&self) -> Cow<'_, FullModel> {
+        let fit = || Cow::Owned(FullModel::fit(&self.problem.evidence, &self.problem.workload));
+        self.full.as_ref().map_or_else(fit, Cow::Borrowed)
     }
 }

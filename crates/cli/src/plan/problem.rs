@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use profile_agent_core::capture::find_captures;
-use profile_agent_core::cost::{self, DeviceClass, Evidence};
-use profile_agent_core::profile;
-use profile_agent_core::strategy::{Cluster, ModelSizes, Switches, Workload};
+use profile_agent_core::cost::{self, DeviceClass, Evidence, MeasuredRun};
+use profile_agent_core::profile::{self, Loaded};
+use profile_agent_core::strategy::{Cluster, Layout, ModelSizes, Switches, Workload};
 use profile_agent_core::units::parse_size;
 use serde::Serialize;
 
@@ -86,7 +86,22 @@ struct Found {
 
 impl Problem {
     pub fn gather(request: &Request) -> Result<Self> {
-        let mut found = read_profiles(&request.profiles)?;
+        Self::with_captures(request, &load_captures(&request.profiles)?)
+    }
+
+    /// Records that the job ran out of memory in this layout, where no capture says so.
+    pub fn add_out_of_memory(&mut self, layout: Layout) {
+        let run = MeasuredRun::new(self.workload.clone(), layout);
+        self.evidence.runs.push(MeasuredRun {
+            out_of_memory: true,
+            limit_bytes: Some(self.limit_bytes),
+            ..run
+        });
+    }
+
+    /// `captures` stand for those in the request's folders.
+    pub fn with_captures(request: &Request, captures: &Loaded) -> Result<Self> {
+        let mut found = read_profiles(&request.profiles, captures)?;
         let script = read_script(request, &mut found)?;
         if request.cost_model == CostModelName::Tinker && found.evidence.profile.sets.is_empty() {
             bail!(
@@ -138,22 +153,33 @@ impl Problem {
     }
 }
 
-fn read_profiles(paths: &[PathBuf]) -> Result<Found> {
-    let is_tinker = |path: &&PathBuf| path.join(tinker::BLOCKS_FILE).exists();
-    let (tinkers, others): (Vec<_>, Vec<_>) = paths.iter().partition(is_tinker);
+fn is_tinker(path: &Path) -> bool {
+    path.join(tinker::BLOCKS_FILE).exists()
+}
+
+/// The runs in those of the paths that are neither Tinker's nor bandwidths alone.
+pub fn load_captures(paths: &[PathBuf]) -> Result<Loaded> {
     let has_captures = |path: &PathBuf| find_captures(std::slice::from_ref(path)).is_ok();
     let mut captures = Vec::new();
-    for path in others {
+    for path in paths.iter().filter(|path| !is_tinker(path)) {
         if has_captures(path) || !path.is_dir() {
             captures.push(path.clone());
         } else if !tinker::has_links(path) || (paths.len() == 1 && is_partial_tinker(path)) {
-            bail!("{} has neither captures nor {}", path.display(), tinker::BLOCKS_FILE);
+            bail!("{} has no captures and no {}", path.display(), tinker::BLOCKS_FILE);
         }
     }
-    let mut found = if captures.is_empty() { Found::default() } else { read_captures(&captures)? };
+    match captures.is_empty() {
+        true => Ok(Loaded { runs: Vec::new(), warnings: Vec::new() }),
+        false => Ok(profile::load(&captures)?),
+    }
+}
+
+fn read_profiles(paths: &[PathBuf], captures: &Loaded) -> Result<Found> {
+    let tinkers: Vec<_> = paths.iter().filter(|path| is_tinker(path)).collect();
+    let mut found = read_captures(captures)?;
     match tinkers[..] {
         [] => {}
-        [path] if captures.is_empty() => {
+        [path] if captures.runs.is_empty() => {
             let folder = tinker::read_folder(path)?;
             found.script = folder.script;
             found.evidence =
@@ -178,17 +204,16 @@ fn is_partial_tinker(folder: &Path) -> bool {
     })
 }
 
-fn read_captures(paths: &[PathBuf]) -> Result<Found> {
-    let profile::Loaded { runs, warnings } = profile::load(paths)?;
-    let newest = runs.last().context("there are no captures")?;
+fn read_captures(Loaded { runs, warnings }: &Loaded) -> Result<Found> {
+    let Some(newest) = runs.last() else { return Ok(Found::default()) };
     runs.iter().try_for_each(|run| profile::same_model(run, newest)).map_err(|cause| anyhow!(cause))?;
     let header = &newest.witness().header;
     Ok(Found {
-        evidence: cost::evidence(&runs),
+        evidence: cost::evidence(runs),
         job: Some(cost::workload_of(newest)),
         limit_bytes: header.memory_limit_bytes.or(header.device.total_bytes),
         script: None,
-        notes: warnings,
+        notes: warnings.clone(),
     })
 }
 

@@ -45,22 +45,7 @@ fn recompute(layout: &Layout) -> String {
 
 /// A layout as the flags of `simulate` and `script apply`.
 pub fn describe(layout: &Layout) -> String {
-    let mut words = vec![format!("--tp {} --pp {}", layout.tp, layout.pp)];
-    let sizes = [("ep", layout.ep), ("cp", layout.cp), ("vpp", layout.vpp), ("micro-batch-size", layout.mbs)];
-    words.extend(sizes.iter().filter(|(_, size)| *size > 1).map(|(name, size)| format!("--{name} {size}")));
-    let switches = [
-        ("sp", layout.sp),
-        ("dist-opt", layout.dist_opt),
-        ("recompute", layout.recompute),
-        ("selective-recompute", layout.selective_recompute),
-    ];
-    words.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| format!("--{name} 1")));
-    words.extend(layout.recompute_layers.map(|layers| format!("--recompute-layers {layers}")));
-    if layout.num_layer_list.windows(2).any(|pair| pair[0] != pair[1]) {
-        let list: Vec<_> = layout.num_layer_list.iter().map(u32::to_string).collect();
-        words.push(format!("--num-layer-list {}", list.join(",")));
-    }
-    words.join(" ")
+    layout.flags()
 }
 
 /// One row for each entry. A dimension that none of them uses is left out.

@@ -25,10 +25,12 @@ pub fn show(proposal: &Proposal) -> String {
             .to_owned(),
         ]);
     }
-    let mut lines = Vec::new();
-    if !proposal.candidates.is_empty() {
-        lines.push(rows.trim_fmt() + "\n");
-    }
+    show_with((!proposal.candidates.is_empty()).then(|| rows.trim_fmt()), proposal)
+}
+
+/// The verdict, under a table of what was weighed.
+pub fn show_with(table: Option<String>, proposal: &Proposal) -> String {
+    let mut lines = Vec::from_iter(table.map(|table| table + "\n"));
     if proposal.partial {
         lines.push("Note: some pipeline stages have no capture, and may need more.".into());
     }
@@ -36,5 +38,9 @@ pub fn show(proposal: &Proposal) -> String {
         lines.push(format!("Best so far: {}.", best.describe()));
     }
     lines.push(format!("Proposal: {}.", proposal.summary));
+    let chosen = proposal.next.as_ref().or(proposal.best.as_ref());
+    if let Some(chosen) = chosen.filter(|chosen| !chosen.trainer_flags.is_empty()) {
+        lines.push(format!("For the trainer: {}", chosen.trainer_flags.join(" ")));
+    }
     lines.join("\n")
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod full;
+mod next;
 mod outputs;
 mod parity;
 mod tables;

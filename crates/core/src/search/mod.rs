@@ -1,5 +1,6 @@
 //! Choosing layouts: enumeration, the split of layers over stages, and what to profile next.
 
+mod advice;
 mod choice;
 mod full;
 pub mod next;
@@ -8,6 +9,7 @@ mod space;
 mod split;
 mod tinker;
 
+pub use advice::{Advice, Excluded, NextRun, advise};
 pub use choice::{Choice, chance_to_fit, choose_run};
 pub use full::search_full;
 pub use outcome::{Found, Outcome};

@@ -18,6 +18,11 @@ impl Allowed {
         self.0.is_empty()
     }
 
+    /// The values, where each was named on its own.
+    pub fn listed(&self) -> Option<Vec<u32>> {
+        self.0.iter().map(|range| (range.start() == range.end()).then_some(*range.start())).collect()
+    }
+
     pub fn contains(&self, value: impl Into<u32>) -> bool {
         let value = value.into();
         self.is_any() || self.0.iter().any(|range| range.contains(&value))

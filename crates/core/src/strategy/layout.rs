@@ -51,6 +51,49 @@ impl Default for Layout {
     }
 }
 
+impl Layout {
+    /// As the flags of `simulate` and `script apply`.
+    pub fn flags(&self) -> String {
+        let mut words = vec![format!("--tp {} --pp {}", self.tp, self.pp)];
+        let sizes = [("ep", self.ep), ("cp", self.cp), ("vpp", self.vpp), ("micro-batch-size", self.mbs)];
+        words.extend(
+            sizes.iter().filter(|(_, size)| *size > 1).map(|(name, size)| format!("--{name} {size}")),
+        );
+        let switches = [
+            ("sp", self.sp),
+            ("dist-opt", self.dist_opt),
+            ("recompute", self.recompute),
+            ("selective-recompute", self.selective_recompute),
+        ];
+        words.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| format!("--{name} 1")));
+        words.extend(self.recompute_layers.map(|layers| format!("--recompute-layers {layers}")));
+        if self.num_layer_list.windows(2).any(|pair| pair[0] != pair[1]) {
+            let list: Vec<_> = self.num_layer_list.iter().map(u32::to_string).collect();
+            words.push(format!("--num-layer-list {}", list.join(",")));
+        }
+        words.join(" ")
+    }
+
+    /// The techniques that this layout uses and none of `others` does.
+    pub fn techniques_beyond(&self, others: &[Self]) -> Vec<&'static str> {
+        type Uses = fn(&Layout) -> bool;
+        const TECHNIQUES: [(&str, Uses); 10] = [
+            ("tensor parallelism", |layout| layout.tp > 1),
+            ("sequence parallelism", |layout| layout.sp),
+            ("context parallelism", |layout| layout.cp > 1),
+            ("expert parallelism", |layout| layout.ep > 1),
+            ("a pipeline", |layout| layout.pp > 1),
+            ("virtual stages", |layout| layout.vpp > 1),
+            ("uneven stages", |layout| layout.num_layer_list.windows(2).any(|pair| pair[0] != pair[1])),
+            ("the distributed optimizer", |layout| layout.dist_opt),
+            ("recompute", |layout| layout.recompute),
+            ("selective recompute", |layout| layout.selective_recompute),
+        ];
+        let new = TECHNIQUES.iter().filter(|(_, uses)| uses(self) && !others.iter().any(uses));
+        new.map(|(name, _)| *name).collect()
+    }
+}
+
 /// Switches are written as 0 or 1, and read from those or from booleans.
 pub mod zero_or_one {
     use serde::{Deserialize, Deserializer, Serializer, de::Error};

@@ -1,5 +1,6 @@
 //! The cost models and searches, against slower ways to the same answers.
 
+mod advice;
 mod calibration;
 mod schedule;
 mod search;

@@ -8,8 +8,7 @@ mod observation;
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
-
+pub use super::Basis;
 use crate::profile::Run;
 use curve::Curve;
 use observation::{Moment, Observation};
@@ -19,15 +18,6 @@ use observation::{Moment, Observation};
 pub struct Setting {
     pub mbs: u32,
     pub recompute: bool,
-}
-
-/// How far a prediction is from the evidence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Basis {
-    Measured,
-    Interpolated,
-    Extrapolated,
 }
 
 /// One block's cost for one micro-batch, without recompute.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::architecture::Options;
 use crate::cost::{Basis, BlockProfile, BlockShape, MeasuredRun};
-use crate::strategy::{Layout, ModelSizes, Workload, even_split};
+use crate::strategy::{Layout, ModelSizes, Workload};
 
 #[derive(Clone, Debug)]
 pub(super) struct History {
@@ -23,17 +23,6 @@ pub(super) struct Record {
     pub stage_memory_bytes: Vec<(u32, f64)>,
     pub ran_within_bytes: Option<f64>,
     pub failed_within_bytes: Option<f64>,
-}
-
-/// One spelling for layouts that are the same.
-fn usual_form(workload: &Workload, layout: &Layout) -> Layout {
-    let mut layout = layout.clone();
-    if layout.num_layer_list.is_empty() {
-        layout.num_layer_list = even_split(workload.model.num_layers.unwrap_or(0), layout.pp);
-    }
-    let chunk = layout.num_layer_list.iter().max().map_or(0, |most| most.div_ceil(layout.vpp));
-    layout.recompute_layers = layout.recompute_layers.filter(|&count| layout.recompute && count < chunk);
-    layout
 }
 
 /// The same model, batch and options. The vocabulary may be padded differently.
@@ -58,7 +47,7 @@ impl History {
             too_large: shapes(true),
         };
         for run in all {
-            history.runs.entry(usual_form(&run.workload, &run.layout)).or_default().push(run.clone());
+            history.runs.entry(run.workload.usual_form(&run.layout)).or_default().push(run.clone());
             if run.step_ns.is_some() || !run.stage_memory_bytes.is_empty() {
                 history.finished.push((run.workload.model.hidden_size, run.layout.clone()));
             }
@@ -68,6 +57,10 @@ impl History {
 
     pub fn shapes(&self) -> impl Iterator<Item = BlockShape> {
         self.profiled.iter().copied().chain(self.finished.iter().map(|(_, layout)| BlockShape::of(layout)))
+    }
+
+    pub fn layouts_finished(&self) -> Vec<Layout> {
+        self.finished.iter().map(|(_, layout)| layout.clone()).collect()
     }
 
     /// The runs of this job, whatever their layouts.
@@ -96,7 +89,7 @@ impl History {
         if self.runs.is_empty() {
             return record;
         }
-        let runs = self.runs.get(&usual_form(workload, layout)).into_iter().flatten();
+        let runs = self.runs.get(&workload.usual_form(layout)).into_iter().flatten();
         let mut times = Vec::new();
         for run in runs.filter(|run| same_job(&run.workload, workload)) {
             if run.out_of_memory {

@@ -76,6 +76,11 @@ impl FullModel {
         self.history.layouts_run(workload)
     }
 
+    /// The layouts of the runs that finished, whatever their jobs.
+    pub fn layouts_finished(&self) -> Vec<Layout> {
+        self.history.layouts_finished()
+    }
+
     /// What a device needs beside its allocator.
     pub fn outside_bytes(&self) -> f64 {
         self.outside_bytes

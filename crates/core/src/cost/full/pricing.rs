@@ -6,8 +6,9 @@ use super::FullModel;
 use super::likeness::{Point, memory_weight};
 use super::parameters::{Footprints, Speeds};
 use super::placed::{Chunks, Placed};
-use super::shaped::Shaped;
+use super::shaped::{Part, Passes, Shaped};
 use super::time::Timed;
+use crate::cost::blocks::BlockCost;
 use crate::cost::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageCosts, StageEstimate};
 use crate::strategy::{Layout, Workload};
 
@@ -52,6 +53,22 @@ impl<'a> Pricing<'a> {
                 correction(false, true),
             ],
         }
+    }
+
+    /// The embedding, each layer, and the output layer with its norm and loss.
+    pub fn blocks(&self) -> Vec<BlockCost> {
+        let passes = self.shaped.passes(&self.model.machine.network(&self.model.time.best, self.workload));
+        let both = self.shaped.parts.zip(&passes, |part, passes| (*part, *passes));
+        let cost = |path: String, (part, passes): &(Part, Passes)| BlockCost {
+            path,
+            forward_ns: passes.forward,
+            backward_ns: passes.backward,
+            activation_bytes: Some(part.scale.kept * part.work.kept()),
+        };
+        let layers = (0..self.shaped.model.layers)
+            .map(|layer| cost(format!("decoder.layers.{layer}"), both.layers.get(layer)));
+        let (head, tail) = (cost("embedding".into(), &both.head), cost("output_layer".into(), &both.tail));
+        [head].into_iter().chain(layers).chain([tail]).collect()
     }
 
     /// The step time of a layout whose stages are level and whose other costs are nil.

@@ -26,6 +26,12 @@ pub struct Proposal {
 pub struct Candidate {
     #[serde(flatten)]
     pub layout: Layout,
+    /// As `simulate` and `script apply` take them, where the whole layout may change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flags: Option<String>,
+    /// The same for the trainer, in the dialect of the script that was given.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trainer_flags: Vec<String>,
     pub global_batch_size: Option<u64>,
     pub time_ms: Option<f64>,
     pub memory_mib: Option<f64>,
@@ -34,6 +40,14 @@ pub struct Candidate {
     pub fits: bool,
     pub basis: Option<Basis>,
     pub stage_memory_mib: Vec<Option<f64>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stage_time_ms: Vec<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_interval_ms: Option<[f64; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_interval_mib: Option<[f64; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chance_to_fit: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -81,8 +95,8 @@ impl Candidate {
             fits,
             basis: Some(cost.basis),
             stage_memory_mib: cost.stages.iter().map(|stage| Some(stage.peak_bytes? / MIB)).collect(),
-            reason: None,
             blocks: cost.stages.into_iter().flat_map(|stage| stage.blocks).map(Block::from).collect(),
+            ..Self::default()
         }
     }
 
@@ -101,7 +115,10 @@ impl Candidate {
         let figures: Vec<_> =
             time.into_iter().chain(self.memory_mib.map(|mib| format_bytes(mib * MIB))).collect();
         let figures = if figures.is_empty() { String::new() } else { format!(" ({})", figures.join(", ")) };
-        format!("mbs {} {recompute} recompute{figures}", self.layout.mbs)
+        match &self.flags {
+            Some(flags) => format!("{flags}{figures}"),
+            None => format!("mbs {} {recompute} recompute{figures}", self.layout.mbs),
+        }
     }
 }
 
@@ -112,6 +129,9 @@ impl Proposal {
                 format!("profile {} next: {}", next.describe(), next.reason.as_deref().unwrap_or_default())
             }
             (None, Some(best)) => format!("train with {}; no further run is worth its cost", best.describe()),
+            (None, None) if self.candidates.is_empty() => {
+                "no layout is legal for these devices, this global batch size and these bounds".to_owned()
+            }
             (None, None) => {
                 let memory = |candidate: &Candidate| candidate.memory_mib.unwrap_or(f64::INFINITY);
                 let closest = self.candidates.iter().min_by(|a, b| memory(a).total_cmp(&memory(b)));

@@ -1,10 +1,15 @@
-//! Which micro-batch size and recompute setting to profile next, and which to train with.
+//! What to profile next, and what to train with, from captures alone.
+//!
+//! A job that states its model may take any layout. For a plain loop, only the micro-batch size and
+//! recompute vary.
 
 mod document;
+mod whole;
 
 use std::collections::BTreeSet;
 
 pub use document::{Block, Candidate, Proposal};
+pub use whole::states_its_model;
 
 use crate::cost::blocks::{Basis, BlockModel, Setting};
 use crate::profile::{Run, same_model};
@@ -19,7 +24,7 @@ const MARGIN: f64 = 0.05;
 /// A smaller gain in throughput is not worth a run.
 const WORTHWHILE_GAIN: f64 = 0.03;
 
-/// What the user says, over what the captures say.
+/// What the user says of a plain loop, over what the captures say.
 #[derive(Clone, Debug, Default)]
 pub struct Question {
     pub memory_limit_bytes: Option<u64>,
@@ -28,7 +33,7 @@ pub struct Question {
     pub micro_batch_sizes: Vec<u32>,
 }
 
-/// Learns from the runs, oldest first, that share the newest one's parallel layout.
+/// Learns from the runs, oldest first; for a plain loop, from those in the newest one's parallel layout.
 pub fn propose(runs: &[Run], question: &Question) -> Result<Proposal, String> {
     let newest = runs.last().ok_or("there are no runs to learn from")?;
     runs.iter().try_for_each(|run| same_model(run, newest))?;
@@ -37,8 +42,16 @@ pub fn propose(runs: &[Run], question: &Question) -> Result<Proposal, String> {
     let witness = newest.witness();
     let limit =
         [question.memory_limit_bytes, witness.header.memory_limit_bytes, witness.header.device.total_bytes];
+    let limit_bytes = limit.into_iter().flatten().next().unwrap_or(DEFAULT_LIMIT_BYTES);
+    let is_as_run = question.global_batch_size.is_none() && question.micro_batch_sizes.is_empty();
+    if is_as_run
+        && states_its_model(newest)
+        && let Some(proposal) = whole::propose(runs, limit_bytes as f64)
+    {
+        return Ok(proposal);
+    }
     let plan = Plan {
-        limit_bytes: limit.into_iter().flatten().next().unwrap_or(DEFAULT_LIMIT_BYTES),
+        limit_bytes,
         global_batch: question.global_batch_size.or(witness.job.global_batch_size),
         micro_batches: alike.iter().rev().find_map(|run| run.witness().micro_batches).unwrap_or(1),
         tokens_per_sample: newest.model().seq_length,
