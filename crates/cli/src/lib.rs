@@ -3,6 +3,7 @@
 pub mod commands;
 pub mod formats;
 pub mod launch;
+pub mod operators;
 pub mod output;
 pub mod plan;
 pub mod report;

@@ -12,6 +12,7 @@ mod doctor;
 mod export;
 mod next;
 mod next_candidate;
+mod ops;
 mod run;
 mod show;
 mod trigger;
@@ -44,6 +45,7 @@ enum Command {
     Next(next::Arguments),
     Bandwidth(bandwidth::Arguments),
     Doctor(doctor::Arguments),
+    Ops(ops::Arguments),
     /// Reads a launch script, or rewrites it for another layout.
     Script(script::Arguments),
     /// Predicts the time and memory of one layout.
@@ -65,6 +67,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Next(arguments) => next::run(arguments),
         Command::Bandwidth(arguments) => bandwidth::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Ops(arguments) => ops::run(arguments),
         Command::Script(arguments) => script::run(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Search(arguments) => search::run(arguments),

@@ -1,0 +1,195 @@
+//! The SQLite file: MindSpeed's table, and two of ours beside it.
+
+use std::fmt::{self, Display};
+use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use profile_agent_core::io::DATA_MODE;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+use serde::Serialize;
+
+use super::load::read;
+use super::store::{Place, Totals, store};
+use super::{DataType, Operator, Predictor, Processor, Profile, find_profiles};
+
+/// Kept as SQLite's `user_version`. A database that only MindSpeed wrote has 0.
+pub const SCHEMA_VERSION: u32 = 1;
+/// How long one writer waits for the others.
+const PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const UNKNOWN: &str = "unknown";
+
+/// Where an operator ran. A part left out is stored as unknown, and in a look-up allows any.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Environment {
+    pub device: Option<String>,
+    pub cann: Option<String>,
+    pub driver: Option<String>,
+    pub jit: Option<bool>,
+}
+
+impl Environment {
+    pub(super) fn allows_device(&self, other: &Self) -> bool {
+        allows(&self.device, &other.device)
+    }
+
+    pub fn allows(&self, other: &Self) -> bool {
+        self.allows_device(other)
+            && allows(&self.cann, &other.cann)
+            && allows(&self.driver, &other.driver)
+            && self.jit.is_none_or(|jit| other.jit == Some(jit))
+    }
+}
+
+fn allows(wanted: &Option<String>, found: &Option<String>) -> bool {
+    wanted
+        .as_ref()
+        .is_none_or(|wanted| found.as_ref().is_some_and(|found| found.eq_ignore_ascii_case(wanted)))
+}
+
+impl Display for Environment {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.device.as_deref().unwrap_or(UNKNOWN))?;
+        for (name, version) in [("CANN", &self.cann), ("driver", &self.driver)] {
+            if let Some(version) = version.as_deref().filter(|&version| version != UNKNOWN) {
+                write!(out, ", {name} {version}")?;
+            }
+        }
+        out.write_str(if self.jit == Some(true) { ", JIT" } else { "" })
+    }
+}
+
+/// An operator's mean time in one environment.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub operator: Operator,
+    pub environment: Environment,
+    /// MindSpeed's `dtype`.
+    pub precision: DataType,
+    pub duration_us: f64,
+    pub samples: u64,
+}
+
+/// What one file added.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Imported {
+    pub path: PathBuf,
+    /// The database had these measurements, and is unchanged.
+    pub already_imported: bool,
+    pub calls: u64,
+    /// Distinct operators among the calls.
+    pub operators: u64,
+    pub new_operators: u64,
+    pub collectives_left_out: u64,
+}
+
+pub struct Database {
+    path: PathBuf,
+    connection: Connection,
+}
+
+impl Database {
+    /// Opens a database, ours or MindSpeed's, and creates it where there is none.
+    pub fn create(path: &Path) -> Result<Self> {
+        let cannot = || format!("cannot create {}", path.display());
+        if let Some(folder) = path.parent() {
+            fs::create_dir_all(folder).with_context(cannot)?;
+        }
+        // Closing any descriptor of a file drops the process's locks on it, so an existing one is left alone.
+        if path.symlink_metadata().is_err() {
+            fs::OpenOptions::new()
+                .append(true)
+                .create(true)
+                .mode(DATA_MODE)
+                .open(path)
+                .with_context(cannot)?;
+        }
+        Self::open(path)
+    }
+
+    /// Opens a database that exists. Nothing in it changes until something is imported.
+    pub fn open(path: &Path) -> Result<Self> {
+        let name = path.display();
+        ensure!(!path.is_symlink(), "{name} is a symbolic link: name the database itself");
+        ensure!(path.exists(), "{name}: there is no such database; `profile-agent ops import` creates one");
+        ensure!(path.is_file(), "{name} is not a file: name one, such as operator_history.db");
+        // Writable where allowed, so that SQLite can undo what a killed import left. The absolute path
+        // keeps names such as `:memory:` from meaning something else.
+        let connection =
+            Connection::open_with_flags(std::path::absolute(path)?, OpenFlags::SQLITE_OPEN_READ_WRITE)
+                .and_then(|connection| connection.busy_timeout(PATIENCE).map(|()| connection))
+                .map_err(|error| explain(path, error))?;
+        let (version, tables, has_history): (u32, u32, bool) = connection
+            .query_row(
+                "SELECT (SELECT user_version FROM pragma_user_version), count(*), total(name = 'operator_history') > 0
+                 FROM sqlite_master WHERE type = 'table'",
+                [],
+                |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)),
+            )
+            .map_err(|error| explain(path, error))?;
+        ensure!(
+            tables == 0 || has_history,
+            "{name} is another program's database: it has no table operator_history"
+        );
+        ensure!(
+            version <= SCHEMA_VERSION,
+            "{name} has schema {version}, and this program knows {SCHEMA_VERSION}: upgrade profile-agent"
+        );
+        Ok(Self { path: path.to_owned(), connection })
+    }
+
+    /// Imports a file, or every `kernel_details.csv` and PyTorch trace under a folder, which may have
+    /// none. A bad file is an error; those before it stay imported.
+    pub fn import_path(&mut self, path: &Path, environment: &Environment) -> Result<Vec<Imported>> {
+        let import = |path: PathBuf| {
+            Ok(Imported { path: path.clone(), ..self.import(&Profile::read(&path)?, environment)? })
+        };
+        find_profiles(path)?.into_iter().map(import).collect()
+    }
+
+    /// Adds all of a profile's calls, or none. The same measurements a second time change nothing.
+    pub fn import(&mut self, profile: &Profile, environment: &Environment) -> Result<Imported> {
+        let mut imported = Imported::default();
+        let mut totals = Totals::new();
+        for (operator, duration_us) in &profile.calls {
+            if operator.is_communication() {
+                imported.collectives_left_out += 1;
+            } else {
+                let (samples, total_ns) = totals.entry(operator).or_default();
+                (*samples, *total_ns) = (*samples + 1, *total_ns + (duration_us * 1e3).round() as u128);
+                imported.calls += 1;
+            }
+        }
+        imported.operators = totals.len() as u64;
+        let place = Place {
+            device: environment.device.as_deref().unwrap_or(&profile.device),
+            cann: environment.cann.as_deref().unwrap_or(UNKNOWN),
+            driver: environment.driver.as_deref().unwrap_or(UNKNOWN),
+            jit: environment.jit.unwrap_or(false),
+        };
+        let added =
+            store(&mut self.connection, &totals, &place).map_err(|error| explain(&self.path, error))?;
+        Ok(Imported { already_imported: added.is_none(), new_operators: added.unwrap_or(0), ..imported })
+    }
+
+    /// Every record, oldest first. A row without a readable shape and time is left out.
+    pub fn records(&self) -> Result<Vec<Record>> {
+        read(&self.connection).map_err(|error| explain(&self.path, error))
+    }
+
+    /// See [`Predictor::new`].
+    pub fn predictor(&self, wanted: &Environment, processor: Option<Processor>) -> Result<Predictor> {
+        Ok(Predictor::new(self.records()?, wanted, processor))
+    }
+}
+
+fn explain(path: &Path, error: rusqlite::Error) -> anyhow::Error {
+    let advice = match error.sqlite_error_code() {
+        Some(ErrorCode::NotADatabase) => ": give --db an SQLite file, or a new name",
+        Some(ErrorCode::DatabaseBusy) => ": another program has held it for two minutes; try again",
+        _ => "",
+    };
+    anyhow!("{}: {error}{advice}", path.display())
+}

@@ -1,0 +1,184 @@
+//! The Chrome traces of `torch.profiler`.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::path::Path;
+
+use profile_agent_core::io::InputError;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::files::{MAX_DURATION_US, Profile};
+use super::operator::MAX_ELEMENTS;
+use super::work::Work;
+use super::{DataType, Operator, Tensor};
+
+/// They allocate or describe a tensor, and touch no element of it.
+const BOOKKEEPING: &str = "alias as_strided as_strided_ detach detach_ empty empty_like empty_strided expand \
+    expand_as is_nonzero item lift_fresh narrow new_empty new_empty_strided permute reshape resize_ resolve_conj \
+    resolve_neg result_type select set_ slice split split_with_sizes squeeze squeeze_ t to transpose unbind \
+    unflatten unsqueeze unsqueeze_ view view_as chunk contiguous flatten _local_scalar_dense _reshape_alias \
+    _unsafe_view";
+/// They choose another operator to do their work, however long the choosing takes.
+const DISPATCHERS: &str = "dropout layer_norm linear matmul relu scaled_dot_product_attention softmax";
+
+#[derive(Deserialize)]
+struct Trace<'a> {
+    #[serde(rename = "traceEvents", borrow)]
+    events: Vec<Event<'a>>,
+    #[serde(rename = "deviceProperties", default)]
+    devices: Vec<Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Event<'a> {
+    #[serde(borrow)]
+    cat: Cow<'a, str>,
+    #[serde(borrow)]
+    name: Cow<'a, str>,
+    pid: Value,
+    tid: Value,
+    ts: Value,
+    dur: Value,
+    args: Option<Arguments>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Arguments {
+    #[serde(rename = "External id", alias = "external id")]
+    id: Option<u64>,
+    #[serde(rename = "Input Dims")]
+    shapes: Value,
+    #[serde(rename = "Input type")]
+    types: Value,
+}
+
+struct Call {
+    operator: Operator,
+    start_us: f64,
+    duration_us: f64,
+}
+
+pub fn parse(path: &Path, text: &str) -> Result<Profile, InputError> {
+    let refuse = |cause: &str| InputError::new(path, cause);
+    if text.trim_start().starts_with('[') {
+        return Err(refuse(
+            "not a trace of torch.profiler; for the Ascend profiler, import the kernel_details.csv beside it",
+        ));
+    }
+    let trace: Trace = serde_json::from_str(text).map_err(|error| {
+        let message = error.to_string();
+        let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
+        refuse(&format!("not a whole trace of torch.profiler: {cause}")).at_line(error.line() as u64)
+    })?;
+    let mut kernel_us = HashMap::<u64, f64>::new();
+    for event in trace.events.iter().filter(|event| event.cat.eq_ignore_ascii_case("kernel")) {
+        if let Some(id) = event.id() {
+            *kernel_us.entry(id).or_default() += event.duration_us().map_err(|cause| refuse(&cause))?;
+        }
+    }
+    let on_gpu = !kernel_us.is_empty();
+
+    let mut calls = Vec::new();
+    let mut threads = HashMap::<_, Vec<Call>>::new();
+    for event in trace.events.iter().filter(|event| event.cat == "cpu_op") {
+        let Some(operator) = event.operator(if on_gpu { "GPU" } else { "CPU" }) else { continue };
+        if on_gpu {
+            calls.extend(event.id().and_then(|id| kernel_us.remove(&id)).map(|us| (operator, us)));
+        } else if does_work(&operator.kind) {
+            let duration_us = event.duration_us().map_err(|cause| refuse(&cause))?;
+            let call = Call { operator, start_us: number(&event.ts).unwrap_or(0.0), duration_us };
+            threads.entry((&event.pid, &event.tid)).or_default().push(call);
+        }
+    }
+    let mut on_host: Vec<_> = threads.into_values().flat_map(innermost_workers).collect();
+    on_host.sort_by(|a, b| a.start_us.total_cmp(&b.start_us));
+    calls.extend(on_host.into_iter().map(|call| (call.operator, call.duration_us)));
+    if calls.is_empty() {
+        return Err(refuse("the trace has no operator with shapes: profile with record_shapes=True"));
+    }
+    let gpu = || trace.devices.first().and_then(|device| device["name"].as_str()).unwrap_or("GPU");
+    Ok(Profile { device: if on_gpu { gpu() } else { "cpu" }.into(), calls })
+}
+
+fn does_work(kind: &str) -> bool {
+    match kind.strip_prefix("aten::") {
+        Some(name) => !BOOKKEEPING.split(' ').chain(DISPATCHERS.split(' ')).any(|other| other == name),
+        // The rest are custom operators, or autograd's nodes, which have no namespace or its own.
+        None => kind.contains("::") && !kind.contains("autograd::"),
+    }
+}
+
+/// Host operators nest. One that spends most of its time in others gives way to them; any other is
+/// taken whole, without those inside it. So no time is counted twice.
+fn innermost_workers(mut calls: Vec<Call>) -> Vec<Call> {
+    calls.sort_by(|a, b| a.start_us.total_cmp(&b.start_us).then(b.duration_us.total_cmp(&a.duration_us)));
+    let end = |call: &Call| call.start_us + call.duration_us;
+    let is_matrix: Vec<_> =
+        calls.iter().map(|c| Work::of(&c.operator).is_some_and(|w| w.is_matrix())).collect();
+    let (mut inner_us, mut holds_matrix) = (vec![0.0; calls.len()], vec![false; calls.len()]);
+    let mut open: Vec<usize> = Vec::new();
+    for (index, call) in calls.iter().enumerate() {
+        while open.pop_if(|outer| end(&calls[*outer]) <= call.start_us).is_some() {}
+        if let Some(&parent) = open.last() {
+            inner_us[parent] += call.duration_us;
+            holds_matrix[parent] |= is_matrix[index];
+        }
+        open.push(index);
+    }
+    let mut covered_until = f64::MIN;
+    let keep = |(index, call): (usize, Call)| {
+        let gives_way = match is_matrix[index] {
+            true => holds_matrix[index] && !call.operator.kind.contains("flash"),
+            false => inner_us[index] > call.duration_us / 2.0,
+        };
+        (call.start_us >= covered_until && !gives_way).then(|| {
+            covered_until = end(&call);
+            call
+        })
+    };
+    calls.into_iter().enumerate().filter_map(keep).collect()
+}
+
+fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|value| value.is_finite())
+}
+
+impl Event<'_> {
+    fn id(&self) -> Option<u64> {
+        self.args.as_ref()?.id
+    }
+
+    fn duration_us(&self) -> Result<f64, String> {
+        number(&self.dur).filter(|us| (0.0..=MAX_DURATION_US).contains(us)).ok_or_else(|| {
+            format!("the event {:?} at ts {} has the duration {}", self.name, self.ts, self.dur)
+        })
+    }
+
+    /// `None` for an event without tensors.
+    fn operator(&self, core: &str) -> Option<Operator> {
+        let arguments = self.args.as_ref()?;
+        let shape = |sizes: &Value| sizes.as_array()?.iter().map(Value::as_u64).collect::<Option<Vec<_>>>();
+        let mut inputs = Vec::new();
+        for (index, sizes) in arguments.shapes.as_array()?.iter().enumerate() {
+            let data_type = arguments.types[index].as_str().and_then(DataType::parse);
+            match shape(sizes) {
+                Some(shape) => inputs.push(Tensor { shape, data_type }),
+                // A list of tensors, whose data types the trace leaves out.
+                None => inputs.extend(
+                    sizes.as_array()?.iter().filter_map(shape).map(|shape| Tensor { shape, data_type }),
+                ),
+            }
+        }
+        while inputs.pop_if(|last| *last == Tensor::default()).is_some() {}
+        let is_usable = !inputs.is_empty() && inputs.iter().all(|input| input.elements() <= MAX_ELEMENTS);
+        is_usable.then(|| Operator {
+            kind: self.name.to_string(),
+            core: core.into(),
+            inputs,
+            outputs: Vec::new(),
+        })
+    }
+}
