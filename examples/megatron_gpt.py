@@ -39,6 +39,7 @@ def parse_options() -> argparse.Namespace:
         "hidden-size": 128,
         "ffn-hidden-size": None,
         "num-attention-heads": 4,
+        "kv-channels": None,
         "seq-length": 64,
         "vocab-size": 512,
         "micro-batch-size": 1,
@@ -57,6 +58,8 @@ def parse_options() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=int, default=default)
     for name in ("sequence-parallel", "use-distributed-optimizer", "overlap-grad-reduce"):
         parser.add_argument(f"--{name}", action="store_true")
+    for name in ("attention-dropout", "hidden-dropout"):
+        parser.add_argument(f"--{name}", type=float, default=0.0)
     parser.add_argument("--recompute-granularity", choices=["full", "selective"])
     parser.add_argument("--recompute-method", choices=["uniform", "block"])
     return parser.parse_args()
@@ -77,8 +80,6 @@ def configure(options: argparse.Namespace) -> Any:
         add_bias_linear=not options.num_experts,
         use_cpu_initialization=True,
         pipeline_dtype=torch.float32,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
         deallocate_pipeline_outputs=True,
         # Batched transfers on gloo mix up the two directions between two interleaved stages.
         batch_p2p_comm=False,

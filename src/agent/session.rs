@@ -1,7 +1,7 @@
 //! A job's steps and modules, and the windows that open and close over them.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use profile_agent_core::capture::{
@@ -93,9 +93,16 @@ impl Session {
 
     /// Whether `--stop` ends the job now. Ranks that do not measure stop at the same step.
     pub fn should_stop(&self) -> bool {
-        let Settings { stop, start_step, module_steps, timed_steps, .. } = self.settings;
-        stop && self.window.is_none()
-            && self.step >= start_step.saturating_add(module_steps).saturating_add(timed_steps)
+        let Settings { stop, start_step, module_steps, timed_steps, operators, .. } = self.settings;
+        let end =
+            [module_steps, timed_steps, operators.into()].into_iter().fold(start_step, u64::saturating_add);
+        stop && self.window.is_none() && self.step >= end
+    }
+
+    /// Where this rank records operators. The first and the last rank between them run every kind.
+    pub fn operators_folder(&self) -> Option<&Path> {
+        let Header { rank, world_size, .. } = self.identity;
+        (self.settings.operators && (rank == 0 || rank + 1 == world_size)).then_some(&self.folder)
     }
 
     /// Opens the window that is [`Phase::Due`].

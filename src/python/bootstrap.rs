@@ -43,6 +43,7 @@ embedded! {
     "megatron",
     "memory",
     "models",
+    "operators",
     "patches",
     "phase",
     "steps",

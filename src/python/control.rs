@@ -27,6 +27,7 @@ pub fn functions() -> Vec<&'static MethodDef> {
         callable!(c"should_stop", |call| call
             .py
             .int(in_session(|s| Ok(s.should_stop())).unwrap_or(false).into())),
+        callable!(c"operators_folder", operators_folder),
         callable!(c"open_window", open_window),
         callable!(c"describe_module", describe_module),
         callable!(c"describe_job", describe_job),
@@ -99,6 +100,11 @@ fn start(call: &Invocation<'_>) -> PyResult<Object> {
         agent::switch_off(&cause);
         "[]".into()
     }))
+}
+
+fn operators_folder(call: &Invocation<'_>) -> PyResult<Object> {
+    let folder = in_session(|session| Ok(session.operators_folder().map(|path| path.display().to_string())));
+    call.py.text(&folder.flatten().unwrap_or_default())
 }
 
 fn open_window(call: &Invocation<'_>) -> PyResult<Object> {

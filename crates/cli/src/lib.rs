@@ -8,3 +8,4 @@ pub mod output;
 pub mod plan;
 pub mod report;
 pub mod script;
+mod tune;

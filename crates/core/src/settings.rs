@@ -13,7 +13,7 @@ pub fn variable(key: &str) -> String {
     format!("PROFILE_AGENT_{}", key.to_uppercase())
 }
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "output",
     "modules",
     "module_steps",
@@ -21,6 +21,7 @@ const KEYS: [&str; 14] = [
     "start_step",
     "ranks",
     "stop",
+    "operators",
     "run_id",
     "memory_limit",
     "backend",
@@ -52,6 +53,8 @@ pub struct Settings {
     /// None means all.
     pub ranks: Vec<RangeInclusive<u32>>,
     pub stop: bool,
+    /// The step after a window runs under the framework's profiler.
+    pub operators: bool,
     pub run_id: Option<String>,
     pub memory_limit_bytes: Option<u64>,
     pub backend: Backend,
@@ -72,6 +75,7 @@ impl Default for Settings {
             start_step: 0,
             ranks: Vec::new(),
             stop: false,
+            operators: false,
             run_id: None,
             memory_limit_bytes: None,
             backend: Backend::Auto,
@@ -127,17 +131,8 @@ impl Settings {
             "start_step" => self.start_step = count(text)?,
             "ranks" if text.eq_ignore_ascii_case("all") => {}
             "ranks" => self.ranks = items(text).map(rank_range).collect::<Result<_, _>>()?,
-            "stop" => {
-                let words = [
-                    ("0", false),
-                    ("1", true),
-                    ("false", false),
-                    ("true", true),
-                    ("no", false),
-                    ("yes", true),
-                ];
-                self.stop = choice(text, &words)?;
-            }
+            "stop" => self.stop = switch(text)?,
+            "operators" => self.operators = switch(text)?,
             "run_id" => self.run_id = Some(text.into()),
             "memory_limit" => self.memory_limit_bytes = Some(parse_size(text)?),
             "backend" => {
@@ -178,6 +173,10 @@ fn rank_range(text: &str) -> Result<RangeInclusive<u32>, String> {
     range
         .filter(|range| !range.is_empty())
         .ok_or_else(|| format!("{text:?} is not a rank or a range, as in 0,8-15"))
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    choice(text, &[("0", false), ("1", true), ("false", false), ("true", true), ("no", false), ("yes", true)])
 }
 
 fn choice<T: Copy>(text: &str, names: &[(&str, T)]) -> Result<T, String> {

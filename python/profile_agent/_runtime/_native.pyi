@@ -14,6 +14,9 @@ def start(settings_json: str) -> str:
 
 def phase() -> int: ...
 def should_stop() -> int: ...
+def operators_folder() -> str:
+    """Empty unless this rank records operators."""
+
 def open_window(device_type: str, device_index: int) -> str:
     """Returns the back end's name. An empty type opens the window with no device."""
 

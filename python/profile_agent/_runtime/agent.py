@@ -15,6 +15,7 @@ from . import _native, calls, memory, models, phase
 from .collectives import Collectives
 from .facts import Facts, rank_settings
 from .hooks import Compilers, Hooks
+from .operators import Operators
 from .steps import Steps
 
 
@@ -31,6 +32,7 @@ class Agent:
         self._facts = Facts()
         self._models = models.Models(self._facts, self._left_root)
         self._collectives = Collectives()
+        self._operators: Operators | None = None
         # One global pre-hook finds roots. It is off while one runs, so that no inner module pays for it.
         self._watcher = Hooks()
         self._watcher.add(
@@ -55,6 +57,7 @@ class Agent:
         self._watcher.switch(True)
 
     def close(self) -> None:
+        self._stop_operators()
         self._withdraw()
         self.steps.close()
         atexit.unregister(self._at_exit)
@@ -91,6 +94,7 @@ class Agent:
             self._facts.learn_step(self._micro_batches)
             self._collectives.write()
         _native.step_end(skipped)
+        self._stop_operators()
         self.has_run_forward = False
         if _native.should_stop():
             self._withdraw()
@@ -147,6 +151,18 @@ class Agent:
             self._watcher.switch(False)
             if previous != phase.IDLE:
                 _native.stop_counting()
+                self._start_operators()
+
+    def _start_operators(self) -> None:
+        folder = _native.operators_folder()
+        if folder:
+            self._operators = Operators(folder)
+            self._operators.start(self._placement())
+
+    def _stop_operators(self) -> None:
+        operators, self._operators = self._operators, None
+        if operators is not None:
+            operators.stop()
 
     def _placement(self) -> torch.device:
         modules = [root.module() for root in self._models.found]
@@ -230,6 +246,7 @@ class Agent:
 
     def _at_exit(self) -> None:
         if not self._closed:
+            _native.guarded(self._stop_operators)()
             _native.guarded(self._report_fatal_error)()
         if self._started:
             _native.shutdown()

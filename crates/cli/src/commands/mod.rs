@@ -16,6 +16,7 @@ mod ops;
 mod run;
 mod show;
 mod trigger;
+mod tune;
 
 use std::io;
 use std::process::ExitCode;
@@ -23,6 +24,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::output;
+use crate::tune::Interrupted;
 
 /// Profiles PyTorch and Megatron training, and plans its parallel layout.
 #[derive(Parser)]
@@ -43,6 +45,12 @@ enum Command {
     Show(show::Arguments),
     Export(export::Arguments),
     Next(next::Arguments),
+    Tune(tune::Arguments),
+    /// One node's part of a trial; `tune` starts it.
+    #[command(hide = true)]
+    Trial {
+        folder: std::path::PathBuf,
+    },
     Bandwidth(bandwidth::Arguments),
     Doctor(doctor::Arguments),
     Ops(ops::Arguments),
@@ -65,6 +73,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Show(arguments) => show::run(arguments),
         Command::Export(arguments) => export::run(arguments),
         Command::Next(arguments) => next::run(arguments),
+        Command::Tune(arguments) => tune::run(arguments),
+        Command::Trial { folder } => crate::tune::node::run(&folder),
         Command::Bandwidth(arguments) => bandwidth::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Ops(arguments) => ops::run(arguments),
@@ -83,7 +93,7 @@ pub fn main() -> ExitCode {
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("{error:#}"));
-            ExitCode::FAILURE
+            error.downcast_ref().map_or(ExitCode::FAILURE, |Interrupted(signal)| ExitCode::from(128 + signal))
         }
     }
 }

@@ -7,10 +7,11 @@ use anyhow::{Context, Error, Result};
 use profile_agent_core::profile::Loaded;
 use profile_agent_core::search::Space;
 use profile_agent_core::search::next::{Question, propose, states_its_model};
+use serde_json::json;
 
 use super::next_candidate;
 use crate::output::{self, printable};
-use crate::plan::{self, Bounds, Entry, Planner, Problem, Request};
+use crate::plan::{self, Bounds, CutDown, Entry, Planner, Problem, Request};
 use crate::report;
 use crate::script::{ApplyOptions, layout_flags};
 
@@ -41,6 +42,9 @@ pub struct Arguments {
         conflicts_with_all = ["profiles", "script", "nodes", "devices_per_node", "global_batch_size", "num_layers", "Bounds"]
     )]
     candidates: Option<PathBuf>,
+    /// The devices at hand, where they are fewer than the job's. The run is then cut down.
+    #[arg(long, value_name = "N", conflicts_with = "candidates", value_parser = clap::value_parser!(u32).range(1..))]
+    profile_devices: Option<u32>,
     /// Print the document that the library writes as next.json.
     #[arg(long)]
     json: bool,
@@ -48,27 +52,39 @@ pub struct Arguments {
     bounds: Bounds,
 }
 
-pub fn run(Arguments { request, candidates, json, bounds }: Arguments) -> Result<ExitCode> {
+pub fn run(Arguments { request, candidates, profile_devices, json, bounds }: Arguments) -> Result<ExitCode> {
     if let Some(candidates) = &candidates {
         return next_candidate::run(request.runs.as_deref(), candidates, request.memory_limit, json);
     }
     let (captures, space) = (plan::load_captures(&request.profiles)?, bounds.space());
     let asks_for_layouts = request.script.is_some()
         || request.runs.is_some()
-        || request.nodes.or(request.devices_per_node).or(request.num_layers).is_some()
+        || request.nodes.or(request.devices_per_node).or(request.num_layers).or(profile_devices).is_some()
         || space != Space { mbs: space.mbs.clone(), ..Space::default() };
     match asks_for_layouts || captures.runs.last().is_none_or(states_its_model) {
-        true => among_layouts(&request, &captures, &space, json)?,
+        true => among_layouts(&request, &captures, &space, profile_devices, json)?,
         false => for_plain_loop(&request, &captures, &space, json)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn among_layouts(request: &Request, captures: &Loaded, space: &Space, json: bool) -> Result<()> {
+fn among_layouts(
+    request: &Request,
+    captures: &Loaded,
+    space: &Space,
+    at_hand: Option<u32>,
+    json: bool,
+) -> Result<()> {
     let planner = Planner::new(Problem::with_captures(request, captures)?);
     let problem = &planner.problem;
     problem.notes.iter().for_each(|note| output::note(printable(note)));
-    let advice = planner.next(space, &[])?;
+    let (advice, small) = match at_hand.filter(|devices| *devices < problem.workload.cluster.devices) {
+        Some(devices) => {
+            planner.next_within(space, problem.room(devices), &[], |run| !planner.has_run(run))?
+        }
+        None => (planner.next(space, &[])?, None),
+    };
+    let small = small.map(|run| CutDown::new(problem, run)).transpose()?;
     let mut proposal = planner.proposal(&advice).learnt_from(&captures.runs);
     if let Some(script) = &problem.script {
         let options = ApplyOptions { dialect: script.dialect(), ..ApplyOptions::default() };
@@ -80,7 +96,9 @@ fn among_layouts(request: &Request, captures: &Loaded, space: &Space, json: bool
         }
     }
     if json {
-        return Ok(output::print_json(&proposal)?);
+        let mut document = json!(proposal);
+        small.inspect(|small| document["next"]["cut_down"] = json!(small));
+        return Ok(output::print_json(&document)?);
     }
     let fitting = advice.candidates.iter().filter(|estimate| estimate.fits(problem.limit_bytes));
     let entries: Vec<_> = (0..)
@@ -93,7 +111,8 @@ fn among_layouts(request: &Request, captures: &Loaded, space: &Space, json: bool
         .map(|(_, estimate)| Entry::new(estimate, &problem.workload, problem.limit_bytes, false))
         .collect();
     let table = (!entries.is_empty()).then(|| plan::summary(&entries));
-    Ok(output::print(report::proposal::show_with(table, &proposal))?)
+    output::print(report::proposal::show_with(table, &proposal))?;
+    Ok(small.map_or(Ok(()), output::print)?)
 }
 
 fn for_plain_loop(request: &Request, captures: &Loaded, space: &Space, json: bool) -> Result<()> {

@@ -39,6 +39,9 @@ pub struct Arguments {
     /// End the job, with status 0, after the last timed step
     #[arg(long)]
     stop: bool,
+    /// Record the operators of one more step with the framework's profiler, for `ops import`
+    #[arg(long)]
+    operators: bool,
     /// Ties the ranks of one run together [default: from the launcher]
     #[arg(long, value_name = "ID")]
     run_id: Option<String>,
@@ -75,6 +78,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         ("start_step", arguments.start_step),
         ("ranks", arguments.ranks),
         ("stop", arguments.stop.then(|| "1".into())),
+        ("operators", arguments.operators.then(|| "1".into())),
         ("run_id", arguments.run_id),
         ("memory_limit", arguments.memory_limit),
         ("backend", arguments.backend),

@@ -107,7 +107,7 @@ struct Apply {
     output: PathBuf,
 }
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn assignment(text: &str) -> Result<(String, String), &'static str> {
     let is_name =
         |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     let pair = text.split_once('=').filter(|(name, _)| is_name(name));

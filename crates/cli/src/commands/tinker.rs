@@ -5,20 +5,26 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, ValueEnum, value_parser};
 use profile_agent_core::io::read_json;
-use profile_agent_core::search::Space;
+use profile_agent_core::search::{Allowed, Space};
 use profile_agent_core::strategy::Layout;
 use profile_agent_core::units::parse_size;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::search::{Wanted, search};
 use super::simulate::{View, simulate};
-use crate::plan::{CostModelName, Request};
+use crate::formats::tinker::{ModelLabel, file_name_part};
+use crate::output;
+use crate::plan::{CostModelName, Problem, Request};
+use crate::script::Inputs;
+use crate::tune::tinker::Sweep;
+use crate::tune::{self, Setup};
 
 const EXAMPLE: &str = "Examples:
+  profile-agent tinker -name llama2 -size 7b -sh pretrain.sh -gbs 64 -nodes 4
   profile-agent tinker -m search -profiled profiled_data/llama2-7b -gbs 64 -nodes 1 -n 8
   profile-agent tinker -m simulate -config parameter_config.json --simu_tp 2 --simu_pp 2 --num_layer_list 16,16";
 
@@ -136,31 +142,41 @@ struct LayoutFlags {
     num_layer_list: Option<LayerList>,
 }
 
-/// Tinker takes these in every mode, and `search` and `simulate` ignore them.
 #[derive(Args)]
 #[command(rename_all = "snake_case")]
 struct ProfilingFlags {
-    #[arg(long, hide = true)]
-    model_name: Option<String>,
-    #[arg(long, hide = true)]
-    model_size: Option<String>,
-    #[arg(long, hide = true)]
+    /// Names the model in folders and files (-name).
+    #[arg(long, value_name = "NAME", default_value = "example")]
+    model_name: String,
+    /// The same (-size).
+    #[arg(long, value_name = "SIZE", default_value = "7b")]
+    model_size: String,
+    /// The launch script to profile (-sh).
+    #[arg(long, value_name = "FILE")]
     pretrain_script_path: Option<PathBuf>,
-    #[arg(short, long, hide = true)]
+    /// Accepted and unused: the script runs the trainer that it names.
+    #[arg(short, long)]
     version: Option<String>,
-    #[arg(short = 'p', long, hide = true)]
-    save_path: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    prof_tp: Option<String>,
-    #[arg(long, hide = true)]
-    prof_sp: Option<String>,
-    #[arg(long, hide = true)]
-    max_mbs: Option<u32>,
-    #[arg(long, hide = true)]
-    max_npu: Option<u32>,
-    #[arg(short = 'i', long, hide = true)]
+    /// Where the profile folder goes.
+    #[arg(short = 'p', long, value_name = "DIR", default_value = "./profiled_data")]
+    save_path: PathBuf,
+    /// Tensor-parallel sizes, as in 1,2,4 (-tp) [default: all].
+    #[arg(long, value_name = "LIST")]
+    prof_tp: Option<Allowed>,
+    /// Sequence parallelism (-sp) [default: 0,1].
+    #[arg(long, value_name = "LIST")]
+    prof_sp: Option<Allowed>,
+    /// The largest micro-batch; none is larger than the global batch.
+    #[arg(long, value_name = "N", default_value_t = 65536, value_parser = value_parser!(u32).range(1..))]
+    max_mbs: u32,
+    /// The devices of this node that may be used.
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..))]
+    max_npu: u32,
+    /// Ends the folder's name. A second start with the same one goes on from the first [default: the time].
+    #[arg(short = 'i', long, value_name = "ID")]
     task_id: Option<String>,
-    #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "True")]
+    /// Accepted and unused: the script says what is trained.
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "True")]
     is_full_tune: Option<String>,
 }
 
@@ -183,8 +199,7 @@ fn with_two_dashes(word: OsString) -> OsString {
 }
 
 /// A section of the configuration file as flags, which the command line's then override.
-fn configured(path: &Path, mode: Mode) -> Result<Vec<OsString>> {
-    let name = if mode == Mode::Simulate { "simulate" } else { "search" };
+fn configured(path: &Path, name: &str) -> Result<Vec<OsString>> {
     let mut sections: BTreeMap<String, Value> = read_json(path)?;
     let section: Map<String, Value> =
         serde_json::from_value(sections.remove(name).unwrap_or(Map::new().into()))
@@ -214,23 +229,70 @@ fn profile_folder(given: PathBuf) -> PathBuf {
     if !given.exists() && saved.exists() { saved } else { given }
 }
 
+fn missing(advice: &str) -> ! {
+    Flags::command().error(ErrorKind::MissingRequiredArgument, advice).exit()
+}
+
+/// Returns the profile folder.
+fn profile(flags: &Flags) -> Result<PathBuf> {
+    let wanted = &flags.profiling;
+    let Some(path) = &wanted.pretrain_script_path else {
+        missing("give -sh SCRIPT to profile, or another -m")
+    };
+    let problem = Problem::gather(&Request {
+        script: Some(path.clone()),
+        nodes: Some(1),
+        devices_per_node: Some(wanted.max_npu),
+        global_batch_size: flags.global_batch_size,
+        inputs: Inputs::default().in_this_environment(),
+        ..Request::default()
+    })?;
+    let sweep = Sweep {
+        tp: wanted.prof_tp.clone().unwrap_or_default(),
+        sp: wanted.prof_sp.clone().unwrap_or_default(),
+        max_mbs: wanted.max_mbs.min(problem.workload.global_batch_size),
+        max_devices: wanted.max_npu,
+        limit_bytes: flags.memory_limit as f64,
+        label: ModelLabel { name: Some(wanted.model_name.clone()), size: Some(wanted.model_size.clone()) },
+    };
+    let task = wanted
+        .task_id
+        .clone()
+        .unwrap_or_else(|| jiff::ZonedDateTime::now().strftime("%y%m%d-%H%M%S").to_string());
+    let [name, size, task] = [&wanted.model_name, &wanted.model_size, &task].map(|part| file_name_part(part));
+    let folder = wanted.save_path.join(format!("profiled-data-{name}-{size}-{task}"));
+    let script = problem.script.as_ref().context("give -sh SCRIPT")?;
+    tune::tinker::profile(script, &problem.workload, &sweep, &Setup::default(), &folder)?;
+    output::note(format_args!("wrote {}", folder.display()));
+    Ok(folder)
+}
+
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let words: Vec<_> = arguments.words.into_iter().map(with_two_dashes).collect();
     let mut flags = Flags::parse_from(&words);
-    if matches!(flags.mode, Mode::All | Mode::Profile) {
-        bail!(
-            "only -m search and -m simulate are available: capture the job with `profile-agent run`, \
-             and give its folder to -profiled"
-        );
-    }
     if let Some(path) = &flags.config_path {
-        let defaults = configured(path, flags.mode)?;
-        flags = Flags::try_parse_from(defaults.iter().chain(&words))
+        let sections: &[&str] = match flags.mode {
+            Mode::All | Mode::Profile => &["search", "profile"],
+            Mode::Search => &["search"],
+            Mode::Simulate => &["simulate"],
+        };
+        let defaults = sections.iter().map(|name| configured(path, name)).collect::<Result<Vec<_>>>()?;
+        flags = Flags::try_parse_from(defaults.concat().iter().chain(&words))
             .with_context(|| path.display().to_string())?;
     }
-    let Some(folder) = flags.profiled_data_path else {
-        Flags::command().error(ErrorKind::MissingRequiredArgument, "give -profiled DIR").exit()
-    };
+    if matches!(flags.mode, Mode::All | Mode::Profile) {
+        let folder = profile(&flags)?;
+        if flags.mode == Mode::Profile {
+            if flags.json {
+                output::print_json(&json!({"folder": folder}))
+            } else {
+                output::print(folder.display())
+            }?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        (flags.profiled_data_path, flags.mode) = (Some(folder), Mode::Search);
+    }
+    let Some(folder) = flags.profiled_data_path else { missing("give -profiled DIR") };
     let request = Request {
         profiles: vec![profile_folder(folder)],
         script: flags.pretrain_script_path_search,

@@ -7,7 +7,7 @@ use anyhow::Result;
 use profile_agent_core::capture::{Collective, ModuleKind, Pass, StepKind, TensorShape};
 use profile_agent_core::cost::workload_of;
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run};
-use profile_agent_core::strategy::ContextAlgorithm;
+use profile_agent_core::strategy::{ContextAlgorithm, Layout, Workload};
 use profile_agent_core::units::{GIB, NS_PER_MS};
 use serde_json::{Map, Value, json};
 
@@ -45,8 +45,7 @@ fn or_none(value: Option<impl Display>) -> String {
 }
 
 impl Names {
-    fn of(run: &Run) -> Self {
-        let (layout, workload) = (run.layout(), workload_of(run));
+    fn of(workload: &Workload, layout: &Layout) -> Self {
         let num_experts = workload.model.num_experts.filter(|experts| *experts > 0);
         let ulysses_size = ContextAlgorithm::of(&workload.switches).ulysses_size(layout.cp);
         Self {
@@ -79,8 +78,13 @@ impl Names {
     }
 }
 
+/// The folder that MindSpeed would run a job in.
+pub fn folder_name(workload: &Workload, layout: &Layout) -> String {
+    Names::of(workload, layout).folder()
+}
+
 pub fn export(run: &Run) -> Result<Export> {
-    let names = Names::of(run);
+    let names = Names::of(&workload_of(run), &run.layout());
     let (mut files, mut warnings) = (Vec::new(), Vec::new());
     for (value, what) in [(names.mbs, "micro-batch size"), (names.seq_length, "sequence length")] {
         warnings.extend(

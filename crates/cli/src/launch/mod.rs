@@ -2,4 +2,5 @@
 
 pub mod bandwidth;
 pub mod doctor;
+pub mod family;
 pub mod preload;

@@ -7,6 +7,7 @@ mod folder;
 mod planner;
 mod problem;
 mod report;
+mod small;
 mod tables;
 
 pub use bounds::Bounds;
@@ -16,6 +17,7 @@ pub use folder::write_results;
 pub use planner::Planner;
 pub use problem::{CostModelName, Problem, Request, load_captures};
 pub use report::{describe, details, nothing_fits, summary};
+pub use small::CutDown;
 pub use tables::{Calibration, settle_limit};
 
 use profile_agent_core::units::MIB;

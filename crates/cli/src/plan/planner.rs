@@ -8,7 +8,7 @@ use profile_agent_core::cost::{
 };
 use profile_agent_core::search::next::Proposal;
 use profile_agent_core::search::{Advice, Excluded, Outcome, Space, advise, search_full, search_tinker};
-use profile_agent_core::strategy::{Illegal, Layout, even_split};
+use profile_agent_core::strategy::{Illegal, Layout, Workload, even_split};
 
 use super::{CostModelName, Problem};
 
@@ -120,6 +120,11 @@ impl Planner {
             Some(full) => full.estimate(&self.problem.workload, layout),
             None => self.tinker().estimate(&self.problem.workload, layout),
         }
+    }
+
+    /// The estimate for another job on the same devices, such as a cut-down one.
+    pub fn estimate_for(&self, job: &Workload, layout: &Layout) -> Option<Estimate> {
+        self.full_model().estimate(job, layout).ok()
     }
 
     /// At least the `top` best layouts, where so many fit.

@@ -6,13 +6,14 @@ use anyhow::{Context, Result, anyhow, bail};
 use profile_agent_core::capture::find_captures;
 use profile_agent_core::cost::{self, DeviceClass, Evidence, MeasuredRun};
 use profile_agent_core::profile::{self, Loaded};
+use profile_agent_core::search::cut_down::{are_cut_down, evidence_about};
 use profile_agent_core::strategy::{Cluster, Layout, ModelSizes, Switches, Workload};
 use profile_agent_core::units::parse_size;
 use serde::Serialize;
 
 use super::{DEFAULT_LIMIT_BYTES, settle_limit};
 use crate::formats::{runs, tinker};
-use crate::script::{Dialect, Script};
+use crate::script::{Dialect, Inputs, Script};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -56,6 +57,9 @@ pub struct Request {
     /// The layers that a layer list adds up to, for when nothing else tells.
     #[arg(skip)]
     pub listed_layers: Option<u32>,
+    /// What the script is started with.
+    #[arg(skip)]
+    pub inputs: Inputs,
 }
 
 #[derive(Clone, Debug)]
@@ -101,8 +105,10 @@ impl Problem {
 
     /// `captures` stand for those in the request's folders.
     pub fn with_captures(request: &Request, captures: &Loaded) -> Result<Self> {
-        let mut found = read_profiles(&request.profiles, captures)?;
-        let script = read_script(request, &mut found)?;
+        let script = request.script.as_deref().map(|path| Script::read_with(path, request.inputs.clone()));
+        let script = script.transpose()?;
+        let mut found = read_profiles(&request.profiles, captures, script.as_ref())?;
+        let script = script.or_else(|| profiled_script(&mut found));
         if request.cost_model == CostModelName::Tinker && found.evidence.profile.sets.is_empty() {
             bail!(
                 "the tinker cost model needs a profile with an embedding, layers and an output layer, \
@@ -174,9 +180,9 @@ pub fn load_captures(paths: &[PathBuf]) -> Result<Loaded> {
     }
 }
 
-fn read_profiles(paths: &[PathBuf], captures: &Loaded) -> Result<Found> {
+fn read_profiles(paths: &[PathBuf], captures: &Loaded, script: Option<&Script>) -> Result<Found> {
     let tinkers: Vec<_> = paths.iter().filter(|path| is_tinker(path)).collect();
-    let mut found = read_captures(captures)?;
+    let mut found = read_captures(captures, script)?;
     match tinkers[..] {
         [] => {}
         [path] if captures.runs.is_empty() => {
@@ -204,29 +210,37 @@ fn is_partial_tinker(folder: &Path) -> bool {
     })
 }
 
-fn read_captures(Loaded { runs, warnings }: &Loaded) -> Result<Found> {
+fn read_captures(Loaded { runs, warnings }: &Loaded, script: Option<&Script>) -> Result<Found> {
     let Some(newest) = runs.last() else { return Ok(Found::default()) };
-    runs.iter().try_for_each(|run| profile::same_model(run, newest)).map_err(|cause| anyhow!(cause))?;
     let header = &newest.witness().header;
-    Ok(Found {
-        evidence: cost::evidence(runs),
-        job: Some(cost::workload_of(newest)),
+    let found = Found {
         limit_bytes: header.memory_limit_bytes.or(header.device.total_bytes),
-        script: None,
         notes: warnings.clone(),
-    })
+        ..Found::default()
+    };
+    // Only a script can say which model the runs were cut down from.
+    if let Some(planned) = script.map(Script::model).filter(|planned| are_cut_down(runs, planned)) {
+        let evidence = evidence_about(&planned, runs);
+        let unscaled = evidence.profiled.as_ref().map(|job| job.model.clone());
+        let mut job = cost::workload_of(newest);
+        job.model = ModelSizes {
+            num_layers: None,
+            // Padding and the tokenizer decide it, and the script may name neither.
+            vocab_size: job.model.vocab_size.max(planned.vocab_size),
+            ..unscaled.unwrap_or_default()
+        };
+        return Ok(Found { evidence, job: Some(job), ..found });
+    }
+    runs.iter().try_for_each(|run| profile::same_model(run, newest)).map_err(|cause| anyhow!(cause))?;
+    Ok(Found { evidence: cost::evidence(runs), job: Some(cost::workload_of(newest)), ..found })
 }
 
-/// The user's script, or else the one that Tinker profiled, which may well have moved since.
-fn read_script(request: &Request, found: &mut Found) -> Result<Option<Script>> {
-    if let Some(path) = &request.script {
-        return Script::read(path).map(Some);
-    }
-    let profiled = found.script.as_deref().map(Script::read).transpose();
-    Ok(profiled.unwrap_or_else(|error| {
+/// The script that Tinker profiled, which may well have moved since.
+fn profiled_script(found: &mut Found) -> Option<Script> {
+    found.script.as_deref().map(Script::read).transpose().unwrap_or_else(|error| {
         found.notes.push(format!("going on without the script that the profile names: {error:#}"));
         None
-    }))
+    })
 }
 
 fn workload(request: &Request, script: Option<&Script>, found: &mut Found) -> Result<Workload> {

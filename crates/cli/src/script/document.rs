@@ -88,6 +88,14 @@ impl Document {
         self.has_mark || self.line_ends.iter().any(|end| *end != "\n")
     }
 
+    /// `text` saved as bash needs it, and else as this document is.
+    pub fn for_bash(&self, text: &str) -> Self {
+        let encoding =
+            if let Encoding::Utf16 { .. } = self.encoding { Encoding::Utf8 } else { self.encoding };
+        let line_ends = text.matches('\n').map(|_| "\n").collect();
+        Self { chars: text.chars().collect(), line_ends, encoding, has_mark: false }
+    }
+
     /// A copy with `range` replaced. New lines end as the edited one does.
     pub fn replaced(&self, range: Range<usize>, text: &str) -> Self {
         let (first, last) = (self.line(range.start) - 1, self.line(range.end) - 1);

@@ -29,7 +29,7 @@ impl Site {
         let name = extent(&flag.word)
             .filter(|span| span.file == MAIN_FILE && span.range().len() == flag.word.len())?;
         let mut values: Vec<Range<usize>> = Vec::new();
-        for word in &flag.values {
+        for word in if flag.conditional { &flag.values_if_passed } else { &flag.values } {
             let start = values.last().map_or(name.end, |last| last.end);
             let mut value: Option<Range<usize>> = None;
             for trail in word.iter().map(Cell::trail) {

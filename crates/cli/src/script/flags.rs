@@ -15,6 +15,8 @@ pub struct Flag {
     pub values: Vec<Text>,
     /// Whether it is passed at all hangs on an unknown condition, which is then its value.
     pub conditional: bool,
+    /// The values of a conditional flag, where it is passed.
+    pub values_if_passed: Vec<Text>,
 }
 
 impl Flag {
@@ -69,6 +71,7 @@ impl Flags {
                     word: name.to_vec(),
                     values,
                     conditional: false,
+                    values_if_passed: Vec::new(),
                 });
             }
         }
@@ -97,6 +100,7 @@ impl Flags {
                 word: Text::new(),
                 values: vec![rest],
                 conditional: false,
+                values_if_passed: Vec::new(),
             }),
         }
     }
@@ -122,6 +126,7 @@ impl Flags {
         found.retain(|flag| !flag.name.is_empty());
         self.uses.extend(found.into_iter().map(|flag| Flag {
             values: vec![value.clone()],
+            values_if_passed: if flag.conditional { flag.values_if_passed } else { flag.values },
             conditional: true,
             ..flag
         }));

@@ -18,12 +18,18 @@ mod document;
 mod edits;
 mod flags;
 mod launch;
+mod launcher;
+mod logs;
 mod plan;
+mod relocate;
 mod report;
+mod resize;
 mod rewrite;
 mod settings;
 mod shell;
 mod stages;
+mod substitute;
+mod trial;
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -36,12 +42,16 @@ use profile_agent_core::strategy::{Layout, ModelSizes, Switches};
 use document::Document;
 use flags::{Flags, Values};
 use launch::Launch;
+pub use launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE};
+pub use logs::FOLDER_VARIABLE;
 use plan::{Plan, Present};
 pub use report::{Report, UnknownValue};
+pub use resize::size_flags;
 pub use settings::Dialect;
 use settings::GBS;
 use shell::{MAIN_FILE, Trace};
 use stages::Stages;
+pub use trial::Trial;
 
 /// What a script is given when it is started.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +60,21 @@ pub struct Inputs {
     pub variables: BTreeMap<String, String>,
     /// `$1`, `$2` and so on.
     pub arguments: Vec<String>,
+}
+
+impl Inputs {
+    /// With this process's variables, as a script that it starts would have them.
+    pub fn in_this_environment(mut self) -> Self {
+        const SET_BY_THE_SHELL: [&str; 4] = ["PWD", "OLDPWD", "SHLVL", "_"];
+        for (name, value) in std::env::vars_os() {
+            if let (Ok(name), Ok(value)) = (name.into_string(), value.into_string())
+                && !SET_BY_THE_SHELL.contains(&name.as_str())
+            {
+                self.variables.entry(name).or_insert(value);
+            }
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -101,6 +126,11 @@ impl Script {
 
     pub fn path(&self) -> &Path {
         &self.trace.files[MAIN_FILE].0
+    }
+
+    /// The training program's file name.
+    pub fn program(&self) -> String {
+        launch::base_name(&self.launch.program)
     }
 
     /// The file's permission bits.
@@ -199,6 +229,16 @@ impl Script {
     /// The script with another layout; `layout.dp` is ignored. Fails with the rule when the layout is
     /// illegal, and with the line when the result could not be sure.
     pub fn apply(&self, layout: &Layout, options: &ApplyOptions) -> Result<Rewrite> {
+        let mut notes = Vec::new();
+        let bytes = self.with_layout(layout, options, &mut notes)?.trace.document().bytes();
+        notes.extend(self.warnings());
+        if let Some((file, _)) = self.trace.files.get(1) {
+            notes.push(format!("the new script still reads {}, and must be able to find it", file.display()));
+        }
+        Ok(Rewrite { bytes, notes })
+    }
+
+    fn with_layout(&self, layout: &Layout, options: &ApplyOptions, notes: &mut Vec<String>) -> Result<Self> {
         let (values, stages) = (self.flags.values(), self.stages()?);
         self.require_known(
             settings::DIVIDED_SIZES.iter().chain(options.global_batch_size.is_none().then_some(&GBS)),
@@ -218,19 +258,15 @@ impl Script {
             devices: options.devices.or(self.devices()),
             dialect: self.dialect(),
         };
-        let Plan { values: wanted, mut notes } = Plan::new(&present, layout, options)
+        let plan = Plan::new(&present, layout, options)
             .map_err(|rule| anyhow!("{}: {rule}", self.path().display()))?;
+        notes.extend(plan.notes);
         if let Some((own, given)) = self.devices().zip(options.devices).filter(|(own, given)| own != given) {
             notes.push(format!(
                 "the script starts {own} devices and the layout is for {given}: change its launcher"
             ));
         }
-        let bytes = rewrite::rewrite(self, &wanted, &mut notes)?.trace.document().bytes();
-        notes.extend(self.warnings());
-        if let Some((file, _)) = self.trace.files.get(1) {
-            notes.push(format!("the new script still reads {}, and must be able to find it", file.display()));
-        }
-        Ok(Rewrite { bytes, notes })
+        rewrite::rewrite(self, &plan.values, notes)
     }
 
     /// Writes a rewrite with this script's mode, but never over the script or a file that it reads.

@@ -35,14 +35,17 @@ pub fn rewrite(script: &Script, wanted: &Values, notes: &mut Vec<String>) -> Res
 impl Script {
     /// The script after an edit, if it can still be read and starts the same command.
     pub(super) fn edited(&self, edit: &Edit) -> Option<Self> {
-        let document = self.trace.document().replaced(edit.range.clone(), &edit.text);
-        let after = Self::evaluate(self.path(), document, self.inputs.clone(), self.mode).ok()?;
+        self.reread(edit).filter(|after| self.starts_as(after))
+    }
+
+    /// Whether two scripts start the same program in the same way.
+    pub(super) fn starts_as(&self, other: &Self) -> bool {
         let frame = |script: &Self| {
             let words = script.launch.launcher.iter().chain([&script.launch.program]);
             let commands = script.trace.invocations.len();
             (words.map(|word| shown(word)).collect::<Vec<_>>(), commands, script.flags.strays.len())
         };
-        (frame(self) == frame(&after)).then_some(after)
+        frame(self) == frame(other)
     }
 
     fn fingerprint(&self, words: &[Text]) -> u64 {
@@ -128,6 +131,11 @@ fn only_gains(before: &Script, after: &Script, name: &str, wanted: &Values) -> b
     new.get(name) == wanted.get(name)
         && old.keys().chain(new.keys()).all(kept)
         && hidden(before) == hidden(after)
+}
+
+/// Removes every use of a flag.
+pub fn remove_all(script: &Script, name: &str) -> Result<Script> {
+    (0..script.flags.count(name)).try_fold(script.clone(), |script, _| remove(&script, name))
 }
 
 fn remove(script: &Script, name: &str) -> Result<Script> {

@@ -2,6 +2,7 @@
 
 mod advice;
 mod choice;
+pub mod cut_down;
 mod full;
 pub mod next;
 mod outcome;

@@ -8,7 +8,7 @@ use brush_parser::ast::{self, CompoundCommand};
 use super::source::Source;
 use super::state::Flow;
 use super::text::{Text, computed, first_unknown};
-use super::{SUCCESS, Shell, Status, placeholder};
+use super::{Feeder, SUCCESS, Shell, Status, placeholder};
 
 /// A loop that goes on longer is taken to be endless, such as one that restarts a failed job.
 const MAX_ITERATIONS: usize = 2000;
@@ -69,7 +69,15 @@ impl Shell<'_> {
     fn command(&mut self, source: &Rc<Source>, command: &ast::Command) -> Result<Status> {
         self.nested(|shell| match command {
             ast::Command::Simple(simple) => shell.simple(source, simple),
-            ast::Command::Compound(compound, _) => shell.compound(source, compound),
+            ast::Command::Compound(compound, redirects) => {
+                let calls = shell.trace.invocations.len();
+                let status = shell.compound(source, compound)?;
+                let feeder = Feeder::Command(calls..shell.trace.invocations.len());
+                for redirect in redirects.iter().flat_map(|list| &list.0) {
+                    shell.note_redirect(source, redirect, feeder.clone())?;
+                }
+                Ok(status)
+            }
             ast::Command::ExtendedTest(test, _) => {
                 shell.place = source.place(&test.loc).unwrap_or(shell.place);
                 shell.extended_test(source, &test.expr)

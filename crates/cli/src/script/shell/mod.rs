@@ -10,6 +10,7 @@ mod parameters;
 mod pattern;
 mod programs;
 mod simple;
+mod sinks;
 mod source;
 mod state;
 mod text;
@@ -22,6 +23,7 @@ use anyhow::{Result, anyhow};
 
 use super::Inputs;
 use super::document::Document;
+pub use sinks::{Feeder, Sink};
 use source::Source;
 use state::{Flow, State};
 pub use text::{Cell, MAIN_FILE, Span, Text, extent, first_unknown, is_placeholder, joined, string};
@@ -62,6 +64,7 @@ pub struct Trace {
     pub unknowns: Vec<Unknown>,
     /// Here-documents and `echo` output that may end up in a file.
     pub outputs: Vec<Text>,
+    pub sinks: Vec<Sink>,
     /// For each file read with `source`, the script's own command that led to it.
     pub sourced_at: BTreeMap<usize, Span>,
     pub warnings: Vec<(Span, String)>,

@@ -47,6 +47,7 @@ impl Shell<'_> {
                 let warning = format!("{name} is run as a command: the `\\` chain above it is broken");
                 self.trace.warnings.push((self.place, warning));
             }
+            _ if name == "tee" => self.note_tee(&words[1..]),
             _ if name.ends_with(".sh") => self.child_script(words)?,
             _ => {}
         }

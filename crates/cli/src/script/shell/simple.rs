@@ -9,7 +9,7 @@ use brush_parser::ast::{self, CommandPrefixOrSuffixItem as Item, IoRedirect};
 use super::source::Source;
 use super::state::{Flow, Variable};
 use super::text::{Cell, Span, Text, first_unknown, string};
-use super::{SUCCESS, Shell, Status, placeholder};
+use super::{Feeder, SUCCESS, Shell, Status, placeholder};
 
 const DECLARATIONS: [&str; 5] = ["export", "local", "declare", "typeset", "readonly"];
 
@@ -41,6 +41,7 @@ impl Shell<'_> {
 
         let mut words = self.expand_fields(&first)?;
         let (mut input, mut redirected, mut end) = (None, false, place.end);
+        let mut redirects = Vec::new();
         for item in suffix.chain(prefix.filter(|item| matches!(item, Item::IoRedirect(_)))) {
             match item {
                 Item::Word(word) | Item::AssignmentWord(_, word) => {
@@ -54,7 +55,10 @@ impl Shell<'_> {
                 Item::IoRedirect(IoRedirect::HereDocument(_, here)) => {
                     input = Some(self.here_document(source, here)?)
                 }
-                Item::IoRedirect(redirect) => redirected |= redirects_output(redirect),
+                Item::IoRedirect(redirect) => {
+                    redirected |= redirects_output(redirect);
+                    redirects.push(redirect);
+                }
             }
         }
         self.trace.outputs.extend(input.clone());
@@ -68,7 +72,16 @@ impl Shell<'_> {
         }
         self.place = Span { end, ..place };
         let output = if redirected { self.state.output.take() } else { None };
+        let (place, calls) = (self.place, self.trace.invocations.len());
         let status = self.dispatch(&words, input)?;
+        self.place = place;
+        let feeder = match words.as_slice() {
+            [only] if string(only) == "exec" => Feeder::Stream,
+            _ => Feeder::Command(calls..self.trace.invocations.len()),
+        };
+        redirects
+            .into_iter()
+            .try_for_each(|redirect| self.note_redirect(source, redirect, feeder.clone()))?;
         if redirected {
             self.state.output = output;
         }

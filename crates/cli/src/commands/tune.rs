@@ -1,0 +1,176 @@
+//! `profile-agent tune`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use serde_json::json;
+
+use super::script::assignment;
+use crate::output::{self, printable};
+use crate::plan::{self, Bounds, Problem, Request, describe};
+use crate::script::{Dialect, Inputs};
+use crate::tune::{Budget, Campaign, Course, Method, Setup};
+
+const EXAMPLE: &str =
+    "A trial runs a copy of the script for a few steps, with no checkpoint and with its logs in its own
+folder. All else in the script runs as written: see it first with --dry-run.
+
+Examples:
+  profile-agent tune --script train.sh -o out
+  profile-agent tune --script train.sh -o out --launcher 'srun -N4' --budget 4 --minutes 45
+  profile-agent tune --script train.sh -o out --nodes 64 --profile-devices 8";
+
+/// Runs a few short trials of a launch script, and returns it with the best layout.
+#[derive(clap::Args)]
+#[command(
+    after_help = EXAMPLE,
+    mut_arg("script", |script| script.required(true).help("The job's launch script. It is never changed"))
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    request: Request,
+    /// For best.sh, tune.json, report.html and the trials. A second start goes on from them.
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// The most trials, those of earlier starts included [default: 6, and 9 with --method mindspeed].
+    #[arg(long, value_name = "RUNS")]
+    budget: Option<usize>,
+    /// The most time for all trials together.
+    #[arg(long, value_name = "M", value_parser = minutes)]
+    minutes: Option<Duration>,
+    /// The most time for one trial, in minutes or as in 90s.
+    #[arg(long, value_name = "M", default_value = "30", value_parser = minutes)]
+    trial_minutes: Duration,
+    /// The devices at hand, where they are fewer than the job's. Trials are then cut down.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    profile_devices: Option<u32>,
+    /// Starts a command once on each node, as 'srun -N4' does. {nodes} stands for their number.
+    #[arg(long, value_name = "COMMAND", value_parser = words)]
+    launcher: Option<Words>,
+    /// How trials are chosen.
+    #[arg(long, value_enum, default_value_t)]
+    method: Method,
+    /// Measure the script's own layout first, so that the gain is measured too.
+    #[arg(long)]
+    baseline: bool,
+    /// Steps of a trial that are measured module by module [default: 3, and 5 with --method mindspeed].
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1000))]
+    module_steps: Option<u64>,
+    /// Steps of a trial that are timed whole.
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u64).range(1..=1000))]
+    timed_steps: u64,
+    /// Record one more step of each trial, operator by operator, into this database.
+    #[arg(long, value_name = "FILE")]
+    record_operators: Option<PathBuf>,
+    /// Whose flags to write for uneven stages [default: the script's].
+    #[arg(long, value_enum)]
+    dialect: Option<Dialect>,
+    /// A variable for the script's environment.
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = assignment)]
+    variables: Vec<(String, String)>,
+    /// Print the next trial's script, and run and write nothing.
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the document that is kept as tune.json.
+    #[arg(long)]
+    json: bool,
+    /// The script's own arguments.
+    #[arg(last = true)]
+    arguments: Vec<String>,
+    #[command(flatten)]
+    bounds: Bounds,
+}
+
+#[derive(Clone)]
+struct Words(Vec<String>);
+
+fn words(text: &str) -> Result<Words, &'static str> {
+    shlex::split(text)
+        .filter(|words| !words.is_empty())
+        .map(Words)
+        .ok_or("write a command, with its quotes closed")
+}
+
+fn minutes(text: &str) -> Result<Duration, &'static str> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "s" => Some(1.0),
+        "" | "m" | "min" => Some(60.0),
+        "h" => Some(3600.0),
+        _ => None,
+    };
+    let seconds = unit.zip(number.trim().parse::<f64>().ok()).map(|(unit, count)| unit * count);
+    let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero()).ok_or("write minutes above 0, or a unit as in 90s or 2h")
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let inputs =
+        Inputs { variables: arguments.variables.into_iter().collect(), arguments: arguments.arguments };
+    let request = Request { inputs: inputs.clone().in_this_environment(), ..arguments.request };
+    let given = plan::load_captures(&request.profiles)?;
+    let problem = Problem::with_captures(&request, &given)?;
+    let script = problem.script.as_ref().context("give --script")?;
+    ensure!(
+        problem.workload.model.num_layers == script.model().num_layers,
+        "tune takes the model from the script: set its layers in {}",
+        script.path().display()
+    );
+    let room =
+        problem.room(arguments.profile_devices.unwrap_or(u32::MAX).min(problem.workload.cluster.devices));
+    let is_fixed = arguments.method == Method::Mindspeed;
+    let setup = Setup {
+        launcher: arguments.launcher.map(|words| words.0).unwrap_or_default(),
+        inputs,
+        dialect: arguments.dialect,
+        module_steps: arguments.module_steps.unwrap_or(if is_fixed { 5 } else { 3 }),
+        timed_steps: arguments.timed_steps,
+        time_limit: arguments.trial_minutes,
+        memory_limit_bytes: request.memory_limit,
+        database: arguments.record_operators,
+    };
+    let can_start = setup.require_nodes(script, room.devices / room.devices_per_node, room.devices_per_node);
+    let (space, method, baseline) = (arguments.bounds.space(), arguments.method, arguments.baseline);
+    let campaign = Campaign {
+        script,
+        course: Course { request, given, space, room, method, baseline },
+        setup,
+        budget: Budget {
+            runs: arguments.budget.unwrap_or(if is_fixed { 9 } else { 6 }),
+            time: arguments.minutes,
+        },
+        folder: &arguments.output,
+    };
+    if arguments.dry_run {
+        can_start.err().inspect(|cause| output::note(cause));
+        return preview(&campaign, arguments.json);
+    }
+    can_start?;
+    let summary = campaign.run()?;
+    if arguments.json { output::print_json(&summary) } else { output::print(&summary) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn preview(campaign: &Campaign, json: bool) -> Result<ExitCode> {
+    let next = campaign.preview()?;
+    match &next {
+        Some((next, script)) => {
+            script.notes.iter().for_each(|note| output::note(printable(note)));
+            let (number, layout) = (next.record.number, describe(&next.run.layout));
+            output::note(format_args!("trial {number} would be {layout} ({})", next.record.reason));
+        }
+        None => output::note("no further run is worth its cost"),
+    }
+    let script = next.as_ref().map(|(_, script)| String::from_utf8_lossy(&script.bytes));
+    match (json, &script) {
+        (true, _) => output::print_json(
+            &json!({"next": next.as_ref().map(|(next, _)| &next.record), "script": script}),
+        )?,
+        (false, Some(script)) => output::print(script.trim_end())?,
+        (false, None) => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}

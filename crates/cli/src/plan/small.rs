@@ -1,0 +1,91 @@
+//! The next run, where only a part of the cluster is at hand.
+
+use std::fmt;
+
+use anyhow::Result;
+use profile_agent_core::search::cut_down::{SmallRun, cut_down};
+use profile_agent_core::search::{Advice, Excluded, Space};
+use profile_agent_core::strategy::{Cluster, Illegal, Layout, ModelSizes, Workload};
+use serde::Serialize;
+
+use super::{Planner, Problem};
+use crate::script::{ApplyOptions, layout_flags, size_flags};
+
+/// Many layouts cut down to the same run. Past this many in a row, nothing new is left to learn.
+const REPEATS: usize = 64;
+
+/// A cut-down run, as `next` shows it.
+#[derive(Serialize)]
+pub struct CutDown {
+    #[serde(flatten)]
+    layout: Layout,
+    devices: u32,
+    global_batch_size: u32,
+    model: ModelSizes,
+    /// In place of the job's own.
+    trainer_flags: Vec<String>,
+}
+
+impl CutDown {
+    pub fn new(problem: &Problem, SmallRun { job, layout }: SmallRun) -> Result<Self> {
+        let options =
+            ApplyOptions { global_batch_size: Some(job.global_batch_size), ..ApplyOptions::default() };
+        let mut trainer_flags = size_flags(problem.script.as_ref(), &problem.workload.model, &job);
+        trainer_flags.extend(layout_flags(&layout, job.model.num_layers, &options)?);
+        let Workload { model, cluster, global_batch_size, .. } = job;
+        Ok(Self { layout, devices: cluster.devices, global_batch_size, model, trainer_flags })
+    }
+}
+
+impl fmt::Display for CutDown {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Cut down to {} devices: {}", self.devices, self.trainer_flags.join(" "))
+    }
+}
+
+impl Problem {
+    /// `devices` of this job's cluster, in whole nodes where they are more than one.
+    pub fn room(&self, devices: u32) -> Cluster {
+        let width = self.workload.cluster.devices_per_node.min(devices);
+        Cluster { devices: devices / width * width, devices_per_node: width }
+    }
+
+    /// The run within `room` that stands for `layout`.
+    pub fn cut_down(&self, layout: &Layout, room: Cluster) -> Result<SmallRun, Illegal> {
+        let cuts_vocabulary = |tp| self.script.as_ref().is_some_and(|script| script.can_cut_vocabulary(tp));
+        cut_down(&self.workload, layout, room, cuts_vocabulary)
+    }
+}
+
+impl Planner {
+    /// [`Self::next`] among the layouts whose run within `room` is `wanted`, with that run.
+    pub fn next_within(
+        &self,
+        space: &Space,
+        room: Cluster,
+        failed: &[Layout],
+        mut wanted: impl FnMut(&SmallRun) -> bool,
+    ) -> Result<(Advice, Option<SmallRun>)> {
+        let mut covered = Vec::new();
+        loop {
+            let mut advice = self.next_except(space, Excluded { failed, covered: &covered })?;
+            let Some(next) = advice.next.as_ref().filter(|_| covered.len() < REPEATS) else {
+                advice.next = None;
+                return Ok((advice, None));
+            };
+            let Ok(run) = self.problem.cut_down(&next.estimate.layout, room) else {
+                covered.push(next.estimate.layout.clone());
+                continue;
+            };
+            if wanted(&run) {
+                return Ok((advice, Some(run)));
+            }
+            covered.push(next.estimate.layout.clone());
+        }
+    }
+
+    /// Whether the evidence has this run already.
+    pub fn has_run(&self, run: &SmallRun) -> bool {
+        self.problem.evidence.runs.iter().any(|known| run.is_like(&known.workload, &known.layout))
+    }
+}

@@ -1,0 +1,16 @@
+//! The loop of trials: propose a layout, run it under the agent, learn, and repeat.
+
+mod bench;
+mod campaign;
+mod course;
+mod logs;
+pub mod node;
+mod outcome;
+mod result;
+mod store;
+pub mod tinker;
+mod watch;
+
+pub use bench::{Interrupted, Setup};
+pub use campaign::{Budget, Campaign};
+pub use course::{Course, Method};

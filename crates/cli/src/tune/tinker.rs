@@ -1,0 +1,122 @@
+//! Tinker's way of profiling: every shape, with a growing micro-batch until memory runs out.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use profile_agent_core::cost::Links;
+use profile_agent_core::io::{DATA_MODE, write_whole};
+use profile_agent_core::search::Allowed;
+use profile_agent_core::search::cut_down::tinker_run;
+use profile_agent_core::strategy::{Layout, Workload};
+use serde_json::Value;
+
+use super::bench::{Bench, Setup};
+use super::outcome::captured;
+use super::store::{Record, Store};
+use crate::formats::tinker::{self, ModelLabel};
+use crate::launch::bandwidth;
+use crate::output::{self, printable};
+use crate::script::Script;
+
+pub struct Sweep {
+    pub tp: Allowed,
+    pub sp: Allowed,
+    pub max_mbs: u32,
+    pub max_devices: u32,
+    /// A shape stops growing past this, where the device has no limit of its own.
+    pub limit_bytes: f64,
+    pub label: ModelLabel,
+}
+
+/// Fills `folder` as a Tinker profile. Its trials stay inside it, so that a second start goes on.
+pub fn profile(script: &Script, job: &Workload, sweep: &Sweep, setup: &Setup, folder: &Path) -> Result<()> {
+    let shapes = sweep.shapes(job);
+    ensure!(
+        !shapes.is_empty(),
+        "no tp, sp and ep within these bounds is legal on {} devices",
+        sweep.max_devices
+    );
+    let mut bench = Bench::open(script, setup, job, folder)?;
+    for shape in shapes {
+        let sizes = std::iter::successors(Some(1u32), |size| size.checked_mul(2));
+        for mbs in sizes.take_while(|size| *size <= sweep.max_mbs) {
+            let run = tinker_run(job, Layout { mbs, ..shape.clone() }, sweep.max_devices)?;
+            let record = match bench.find(&run) {
+                Some(done) => Some(done),
+                None => {
+                    let mut record = Record::new(&bench.records, &run, "one of Tinker's configurations");
+                    record.stands_for = Some(run.layout.clone());
+                    let trial = setup.script(script, job, &run, &Store::place(bench.folder(), &record))?;
+                    bench.run(record, trial, Duration::MAX)?
+                }
+            };
+            if !record.is_some_and(|record| record.fits(sweep.limit_bytes)) {
+                break;
+            }
+        }
+    }
+    let place = |record: &Record| Store::place(bench.folder(), record);
+    let runs: Vec<_> =
+        bench.records.iter().filter(|r| r.taught()).filter_map(|r| captured(&place(r))).collect();
+    let has_layout: Vec<_> = runs.into_iter().filter(|run| run.layout().mbs > 0).collect();
+    let mut export = tinker::export(&has_layout, &links(folder, sweep.max_devices), &sweep.label)?;
+    export.warnings.iter().for_each(|warning| output::note(printable(warning)));
+    for (name, content) in &mut export.files {
+        let path = std::path::absolute(script.path())?;
+        match name.as_str() {
+            name if name.starts_with("VERSION") => {
+                set(content, "pretrain_script_path", path.to_string_lossy().into())?
+            }
+            name if name.starts_with("model_info") => {
+                set(content, "num_layers", job.model.num_layers.into())?
+            }
+            _ => {}
+        }
+        write_whole(&folder.join(name), content.as_bytes(), DATA_MODE)?;
+    }
+    Ok(())
+}
+
+impl Sweep {
+    fn shapes(&self, job: &Workload) -> Vec<Layout> {
+        let powers =
+            || std::iter::successors(Some(1u32), |n| n.checked_mul(2)).take_while(|n| *n <= self.max_devices);
+        let mut shapes = Vec::new();
+        for (tp, ep) in powers().flat_map(|tp| powers().map(move |ep| (tp, ep))) {
+            let allowed =
+                [false, true].into_iter().filter(|sp| self.tp.contains(tp) && self.sp.contains(*sp));
+            shapes.extend(allowed.map(|sp| Layout { tp, sp, ep, ..Layout::default() }));
+        }
+        shapes.retain(|shape| {
+            shape.tp.saturating_mul(shape.ep) <= self.max_devices
+                && tinker_run(job, shape.clone(), self.max_devices).is_ok()
+        });
+        shapes
+    }
+}
+
+/// The links that the folder or its parent has, as with Tinker, and else those of this node.
+fn links(folder: &Path, devices: u32) -> Links {
+    let known = [Some(folder), folder.parent()].into_iter().flatten().find(|place| tinker::has_links(place));
+    let measured = || -> Result<PathBuf> {
+        ensure!(devices > 1, "that takes two devices");
+        output::note("measuring the links between this node's devices");
+        let python = Path::new("python3");
+        let request = bandwidth::Request { folder, launcher: &[], python, backend: "auto", max_bytes: None };
+        bandwidth::measure(&request)?.write(folder)?;
+        Ok(folder.to_owned())
+    };
+    let place = known.map_or_else(measured, |place| Ok(place.to_owned()));
+    place.and_then(|place| Ok(tinker::read_links(&place)?)).unwrap_or_else(|cause| {
+        output::note(printable(&format!("the links were not measured: {cause:#}")));
+        Links::default()
+    })
+}
+
+fn set(json: &mut String, key: &str, value: Value) -> Result<()> {
+    let mut document: Value = serde_json::from_str(json)?;
+    document[key] = value;
+    *json = format!("{document:#}\n");
+    Ok(())
+}
