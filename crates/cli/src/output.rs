@@ -1,9 +1,14 @@
 //! Standard output and standard error. A closed pipe is an error to return, never a panic.
 
 use std::fmt::Display;
+use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 
+use anyhow::{Context, ensure};
 use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
+use profile_agent_core::capture::EXTENSION;
+use profile_agent_core::io::{DATA_MODE, write_whole};
 use serde::Serialize;
 
 /// Prints a result, followed by a line end.
@@ -19,6 +24,18 @@ pub fn print_json(document: &impl Serialize) -> io::Result<()> {
     serde_json::to_writer_pretty(&mut out, document)?;
     writeln!(out)?;
     out.flush()
+}
+
+/// Writes a result whole, with its folder. A symbolic link is replaced, not followed.
+pub fn write_file(path: &Path, content: &[u8]) -> anyhow::Result<()> {
+    let name = path.display();
+    let is_capture = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(EXTENSION));
+    ensure!(!is_capture, "{name} is a capture's name: choose another");
+    ensure!(!path.exists() || path.is_file(), "{name} is not a file: name a file to write");
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    }
+    Ok(write_whole(path, content, DATA_MODE)?)
 }
 
 /// Says something beside the result, on standard error.

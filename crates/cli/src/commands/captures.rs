@@ -14,7 +14,7 @@ pub struct Captures {
     pub paths: Vec<PathBuf>,
     /// The run's id, as `show --list` prints it [default: the newest]
     #[arg(long, value_name = "ID")]
-    run: Option<String>,
+    pub run: Option<String>,
 }
 
 /// Every run, oldest first.

@@ -1,24 +1,27 @@
 //! `profile-agent export`.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use profile_agent_core::capture::{EXTENSION, find_captures};
+use anyhow::{Result, ensure};
+use profile_agent_core::capture::find_captures;
 use profile_agent_core::cost::Links;
-use profile_agent_core::io::{DATA_MODE, write_whole};
 use profile_agent_core::profile::Run;
+use profile_agent_core::settings::Settings;
 
 use super::captures::Captures;
 use crate::formats::folder::Export;
-use crate::formats::{csv, json, mindspeed, tinker};
+use crate::formats::{csv, json, mindspeed, tinker, trace};
+use crate::report::html;
 use crate::{output, report};
 
-/// Writes a run for other programs.
+/// Writes a run as a report, a timeline, or for other programs.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  profile-agent export out --format csv -o modules.csv")]
+#[command(after_help = "Examples:
+  profile-agent export out --format html -o report.html
+  profile-agent export out --format trace --ranks 0-7 -o trace.json
+  profile-agent export out --format csv -o modules.csv")]
 pub struct Arguments {
     #[command(flatten)]
     captures: Captures,
@@ -27,6 +30,9 @@ pub struct Arguments {
     /// Where to write [default: standard output; for a format with folders, the current folder]
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
+    /// As in 0,8-15. For `trace`: the only ranks to write. For `html`: more ranks to show in detail
+    #[arg(long, value_name = "RANKS", value_parser = ranks)]
+    ranks: Option<Settings>,
     /// For `tinker`: the model's name [default: the job's, else "model"]
     #[arg(long, value_name = "NAME")]
     model_name: Option<String>,
@@ -41,19 +47,54 @@ enum Format {
     Json,
     /// One row for each module of each rank
     Csv,
+    /// A report in one file that works offline; of a search's or a tune's folder, its plan
+    Html,
+    /// A timeline for Perfetto
+    Trace,
     /// The module files of MindSpeed's auto settings, in their folder
     Mindspeed,
     /// A Tinker profile folder, from all runs of the model and any folder that `bandwidth` wrote
     Tinker,
 }
 
+/// The agent's own setting of that name.
+fn ranks(text: &str) -> Result<Settings, String> {
+    let mut settings = Settings::default();
+    settings.set("ranks", text).map(|()| settings)
+}
+
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { captures, format, output, model_name, model_size } = arguments;
+    let Arguments { captures, format, output, ranks, model_name, model_size } = arguments;
     let path = output.as_deref();
+    if let Some(real) = path.and_then(|path| path.canonicalize().ok()).filter(|real| real.is_file()) {
+        let is_input =
+            captures.paths.iter().any(|input| input.canonicalize().is_ok_and(|input| input == real));
+        ensure!(!is_input, "{} is an input: choose another name for -o", real.display());
+    }
+    let takes_ranks = matches!(format, Format::Html | Format::Trace);
+    ensure!(ranks.is_none() || takes_ranks, "--ranks is for the formats html and trace");
+    let named = |rank| ranks.as_ref().map(|ranks| ranks.measures(rank));
     let one_run = || captures.one_run().inspect(note_findings);
     match format {
-        Format::Json => one_run().and_then(|run| deliver(path, |out| json::write(&run, out)))?,
-        Format::Csv => one_run().and_then(|run| deliver(path, |out| csv::write(&run, out)))?,
+        Format::Json => one_run().and_then(|run| deliver(path, |out| Ok(json::write(&run, out)?)))?,
+        Format::Csv => one_run().and_then(|run| deliver(path, |out| Ok(csv::write(&run, out)?)))?,
+        Format::Html => {
+            let plan = match (captures.paths.as_slice(), &captures.run) {
+                ([folder], None) => html::plan_report_in(folder),
+                _ => None,
+            };
+            let page = plan
+                .map_or_else(|| html::profile_report(&one_run()?, &|rank| named(rank) == Some(true)), Ok)?;
+            deliver(path, |out| Ok(out.write_all(page.as_bytes())?))?;
+        }
+        Format::Trace => {
+            let (run, wanted) = (one_run()?, |rank| named(rank) != Some(false));
+            ensure!(
+                run.ranks.iter().any(|rank| wanted(rank.header.rank)),
+                "none of those ranks has a capture"
+            );
+            deliver(path, |out| trace::write(&run, &wanted, out))?;
+        }
         Format::Mindspeed => deliver_folder(path, &mindspeed::export(&one_run()?)?)?,
         Format::Tinker => {
             let label = tinker::ModelLabel { name: model_name, size: model_size };
@@ -92,21 +133,13 @@ fn deliver_folder(parent: Option<&Path>, export: &Export) -> Result<()> {
 }
 
 /// Sends a format of one file to `path`, or to standard output.
-fn deliver(path: Option<&Path>, write: impl Fn(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+fn deliver(path: Option<&Path>, write: impl Fn(&mut dyn Write) -> Result<()>) -> Result<()> {
     let Some(path) = path.filter(|path| !matches!(path.to_str(), Some("-" | "/dev/stdout"))) else {
         let mut out = io::BufWriter::new(io::stdout().lock());
-        return Ok(write(&mut out).and_then(|()| out.flush())?);
+        write(&mut out)?;
+        return Ok(out.flush()?);
     };
-    let name = path.display();
-    ensure!(
-        path.extension().is_none_or(|e| e != EXTENSION),
-        "{name} is a capture's name: choose another for -o"
-    );
-    ensure!(!path.exists() || path.is_file(), "{name} is not a file: name a file for -o");
-    if let Some(folder) = path.parent() {
-        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    }
     let mut content = Vec::new();
     write(&mut content)?;
-    Ok(write_whole(path, &content, DATA_MODE)?)
+    output::write_file(path, &content)
 }

@@ -11,6 +11,7 @@ use profile_agent_core::strategy::Layout;
 use super::simulate::View;
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, Document, Entry, Planner, Problem, Request};
+use crate::report::html::{self, PlanReport};
 
 const EXAMPLE: &str = "Examples:
   profile-agent search out --nodes 4 --devices-per-node 8 --global-batch-size 256
@@ -36,6 +37,9 @@ pub struct Wanted {
     /// Write a result folder here, with every result and the ten best as launch scripts.
     #[arg(short, long, value_name = "DIR")]
     pub output: Option<PathBuf>,
+    /// Write the plan as one HTML page, which -o also leaves in its folder.
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     /// Say why layouts with these values lost or do not fit, as in tp=8,pp=1.
     #[arg(long, value_name = "NAME=VALUE,...", value_parser = question)]
     pub why: Vec<Question>,
@@ -88,7 +92,8 @@ pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitC
     let planner = Planner::new(Problem::gather(request)?);
     let (problem, view) = (&planner.problem, wanted.view);
     problem.notes.iter().for_each(|note| output::note(printable(note)));
-    let outcome = planner.search(space, if wanted.output.is_some() { usize::MAX } else { wanted.top })?;
+    let writes_files = wanted.output.is_some() || wanted.html.is_some();
+    let outcome = planner.search(space, if writes_files { usize::MAX } else { wanted.top })?;
     let mut document = Document::new(&planner, &[], false);
     let (mut best, mut details) = (None, Vec::new());
     for (number, found) in (1..).zip(outcome.results.iter().take(wanted.top)) {
@@ -118,8 +123,14 @@ pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitC
         parts.collect::<Vec<_>>().join("\n\n")
     };
     let report = if view.json && wanted.output.is_none() { String::new() } else { report() };
+    let page = PlanReport { planner: &planner, space, results: &outcome.results, chosen: None, trials: &[] };
+    let page = if writes_files { page.render()? } else { String::new() };
+    if let Some(path) = &wanted.html {
+        html::save(path, &page)?;
+    }
     if let Some(parent) = &wanted.output {
         let (folder, notes) = plan::write_results(&planner, &outcome.results, parent, &report)?;
+        html::save(&folder.join(html::FILE_NAME), &page)?;
         notes.iter().for_each(|note| output::note(printable(note)));
         output::note(format_args!("wrote {}", folder.display()));
         document.folder = Some(folder.display().to_string());

@@ -7,3 +7,4 @@ pub mod json;
 pub mod mindspeed;
 pub mod runs;
 pub mod tinker;
+pub mod trace;

@@ -129,10 +129,15 @@ impl Planner {
 
     /// At least the `top` best layouts, where so many fit.
     pub fn search(&self, space: &Space, top: usize) -> Result<Outcome> {
-        let Problem { workload, limit_bytes, .. } = &self.problem;
+        self.search_within(space, self.problem.limit_bytes, top)
+    }
+
+    /// [`Self::search`] under another memory limit.
+    pub fn search_within(&self, space: &Space, limit_bytes: f64, top: usize) -> Result<Outcome> {
+        let workload = &self.problem.workload;
         Ok(match &self.full {
-            Some(full) => search_full(full, workload, space, *limit_bytes, top)?,
-            None => search_tinker(&self.tinker(), workload, space, *limit_bytes),
+            Some(full) => search_full(full, workload, space, limit_bytes, top)?,
+            None => search_tinker(&self.tinker(), workload, space, limit_bytes),
         })
     }
 

@@ -18,6 +18,23 @@ pub fn of(run: &Run) -> Vec<String> {
             place.unwrap_or_default()
         ));
     }
+    let slow = run.slow_peers();
+    findings.extend(slow.iter().take(LISTED).map(|peer| match peer.rank {
+        Some(rank) => {
+            format!("rank {rank} is {:.2} times slower than its peers on stage {}", peer.ratio, peer.stage)
+        }
+        None => format!("stage {} is {:.2} times slower than the other stages", peer.stage, peer.ratio),
+    }));
+    if slow.len() > LISTED {
+        findings.push(format!("{} more are slow; `export` lists them", slow.len() - LISTED));
+    }
+    findings.extend(doubts(run));
+    findings
+}
+
+/// What limits the figures themselves.
+pub fn doubts(run: &Run) -> Vec<String> {
+    let mut findings = Vec::new();
     let missing = run.missing_ranks();
     if !missing.is_empty() {
         findings.push(format!(
@@ -46,16 +63,6 @@ pub fn of(run: &Run) -> Vec<String> {
                 100.0 * change(first).unwrap_or(0.0),
             ));
         }
-    }
-    let slow = run.slow_peers();
-    findings.extend(slow.iter().take(LISTED).map(|peer| match peer.rank {
-        Some(rank) => {
-            format!("rank {rank} is {:.2} times slower than its peers on stage {}", peer.ratio, peer.stage)
-        }
-        None => format!("stage {} is {:.2} times slower than the other stages", peer.stage, peer.ratio),
-    }));
-    if slow.len() > LISTED {
-        findings.push(format!("{} more are slow; `export` lists them", slow.len() - LISTED));
     }
     let witness = run.witness();
     if !witness.job.fused_communication.is_empty() {

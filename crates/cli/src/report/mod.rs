@@ -1,5 +1,8 @@
 //! What people look at.
 
 pub mod findings;
+pub mod html;
+pub mod memory;
 pub mod proposal;
 pub mod run;
+pub mod timeline;

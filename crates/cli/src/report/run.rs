@@ -62,12 +62,12 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
     Ok(parts.join("\n\n"))
 }
 
-fn started(run: &Run) -> String {
+pub fn started(run: &Run) -> String {
     let time = jiff::Timestamp::from_nanosecond(run.started_unix_ns().into()).unwrap_or_default();
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
-fn layout(layout: &Layout) -> String {
+pub fn layout(layout: &Layout) -> String {
     let Layout { tp, pp, vpp, dp, cp, ep, mbs, .. } = *layout;
     let sizes = [("tp", tp), ("pp", pp), ("vpp", vpp), ("dp", dp), ("cp", cp), ("ep", ep)];
     let sizes = sizes.into_iter().filter(|(_, size)| *size > 1).chain((mbs > 0).then_some(("mbs", mbs)));

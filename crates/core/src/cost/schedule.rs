@@ -80,6 +80,12 @@ impl Pipeline<'_> {
     }
 
     fn play(&self, micro_batches: usize) -> Vec<f64> {
+        self.play_each(micro_batches, |_, _, _| {})
+    }
+
+    /// Plays the whole schedule, and tells `ended` each pass's chunk, whether it is a backward pass, and
+    /// when it ends. With several chunks a stage, the micro-batches must be a multiple of the stages.
+    pub fn play_each(&self, micro_batches: usize, mut ended: impl FnMut(usize, bool, f64)) -> Vec<f64> {
         let (stages, depth, last) = (self.stages, self.chunks_a_stage(), self.chunks.len() - 1);
         let passes = micro_batches * depth;
         // Every stage takes micro-batches in groups, one chunk at a time. So a stage's n-th forward
@@ -107,6 +113,7 @@ impl Pipeline<'_> {
                     let flight = if chunk == 0 { 0.0 } else { self.chunks[chunk - 1].flight_ns };
                     clocks[stage] = clocks[stage].max(input + flight) + self.chunks[chunk].forward_ns;
                     forwards[stage].push(clocks[stage]);
+                    ended(chunk, false, clocks[stage]);
                 } else {
                     let chunk = (depth - 1 - levels[backward]) * stages + stage;
                     let gradient = match chunk == last {
@@ -118,6 +125,7 @@ impl Pipeline<'_> {
                     let flight = if chunk == last { 0.0 } else { self.chunks[chunk].flight_ns };
                     clocks[stage] = clocks[stage].max(gradient + flight) + self.chunks[chunk].backward_ns;
                     backwards[stage].push(clocks[stage]);
+                    ended(chunk, true, clocks[stage]);
                 }
             }
         };
