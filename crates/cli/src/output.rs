@@ -1,15 +1,20 @@
 //! Standard output and standard error. A closed pipe is an error to return, never a panic.
 
+mod table;
+mod terminal;
+
 use std::fmt::Display;
 use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
 use profile_agent_core::capture::EXTENSION;
 use profile_agent_core::io::{DATA_MODE, write_whole};
 use serde::Serialize;
+
+pub use table::Table;
+pub use terminal::{Style, unstyled};
 
 /// Prints a result, followed by a line end.
 pub fn print(text: impl Display) -> io::Result<()> {
@@ -45,16 +50,8 @@ pub fn note(text: impl Display) {
 }
 
 /// A table that fits the terminal. The first `text_columns` align left, the figures right.
-pub fn table(header: &[&str], text_columns: usize) -> Table {
-    let mut table = Table::new();
-    table
-        .load_style(presets::NOTHING)
-        .set_content_arrangement(ContentArrangement::Dynamic)
-        .set_header(header);
-    for column in table.column_iter_mut().skip(text_columns) {
-        column.set_cell_alignment(CellAlignment::Right);
-    }
-    table
+pub fn table(header: &[impl ToString], text_columns: usize) -> Table {
+    Table::new(header, text_columns, terminal::width())
 }
 
 /// Users' text with control characters spelled out, so that it cannot drive the terminal.

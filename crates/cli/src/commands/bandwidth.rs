@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use comfy_table::Table;
 use profile_agent_core::units::{GIB, MIB, format_bytes, format_ns, parse_size};
 
 use crate::formats::bandwidth::Measurement;
@@ -75,7 +74,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn summary(measurement: &Measurement) -> Table {
+fn summary(measurement: &Measurement) -> output::Table {
     let header = ["operation", "where", "ranks", "smallest message", "best GB/s", "bus GB/s", "at"];
     let mut table = output::table(&header, 2);
     for curve in &measurement.curves {

@@ -27,11 +27,16 @@ pub fn load(paths: &[PathBuf]) -> Result<Vec<Run>> {
 impl Captures {
     /// The run that was asked for. Where there is a choice, standard error says which it is.
     pub fn one_run(&self) -> Result<Run> {
+        self.one_run_or("--run")
+    }
+
+    /// [`Self::one_run`], for a command that chooses another by `flag`.
+    pub fn one_run_or(&self, flag: &str) -> Result<Run> {
         let mut runs = load(&self.paths)?;
         let place = self.choose(&runs)?;
         if self.run.is_none() && runs.len() > 1 {
             let (id, count) = (printable(&runs[place].id), runs.len());
-            output::note(format_args!("using run {id}, the newest of {count}; --run takes another"));
+            output::note(format_args!("using run {id}, the newest of {count}; {flag} takes another"));
         }
         Ok(runs.swap_remove(place))
     }

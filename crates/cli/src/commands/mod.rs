@@ -8,6 +8,7 @@ mod tinker;
 
 mod bandwidth;
 mod captures;
+mod diff;
 mod doctor;
 mod export;
 mod next;
@@ -44,6 +45,7 @@ enum Command {
     Trigger(trigger::Arguments),
     Show(show::Arguments),
     Export(export::Arguments),
+    Diff(diff::Arguments),
     Next(next::Arguments),
     Tune(tune::Arguments),
     /// One node's part of a trial; `tune` starts it.
@@ -71,6 +73,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Run(arguments) => run::run(arguments),
         Command::Trigger(arguments) => trigger::run(arguments),
         Command::Show(arguments) => show::run(arguments),
+        Command::Diff(arguments) => diff::run(arguments),
         Command::Export(arguments) => export::run(arguments),
         Command::Next(arguments) => next::run(arguments),
         Command::Tune(arguments) => tune::run(arguments),

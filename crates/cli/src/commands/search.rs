@@ -129,7 +129,8 @@ pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitC
         html::save(path, &page)?;
     }
     if let Some(parent) = &wanted.output {
-        let (folder, notes) = plan::write_results(&planner, &outcome.results, parent, &report)?;
+        let (folder, notes) =
+            plan::write_results(&planner, &outcome.results, parent, &output::unstyled(&report))?;
         html::save(&folder.join(html::FILE_NAME), &page)?;
         notes.iter().for_each(|note| output::note(printable(note)));
         output::note(format_args!("wrote {}", folder.display()));

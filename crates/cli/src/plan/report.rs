@@ -2,25 +2,16 @@
 
 use profile_agent_core::cost::{Estimate, StageEstimate};
 use profile_agent_core::strategy::Layout;
-use profile_agent_core::units::{MIB, NS_PER_MS};
+use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 
 use super::Entry;
+use crate::output;
 
-/// Columns of text. A search must answer in a millisecond or two, and never wraps a figure.
-fn columns(rows: &[Vec<String>]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).enumerate();
-        let cells =
-            cells.map(
-                |(column, (cell, &width))| {
-                    if column == 0 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-                },
-            );
-        cells.collect::<Vec<_>>().join("  ")
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+/// The first row is the header.
+fn columns(mut rows: Vec<Vec<String>>) -> String {
+    let mut table = output::table(&rows.remove(0), 1);
+    table.add_rows(rows);
+    table.to_string()
 }
 
 /// As `7,9×2,7`.
@@ -70,11 +61,11 @@ pub fn summary(entries: &[Entry]) -> String {
         ("tokens/device/s", true, &|e| {
             e.tokens_per_device_per_s.map_or("-".to_owned(), |rate| format!("{rate:.1}"))
         }),
-        ("step ms", true, &|e| format!("{:.1}", e.time_ms)),
+        ("step", true, &|e| format_ns(e.time_ms * NS_PER_MS)),
         ("90%", has_intervals, &|e| {
             e.intervals.as_ref().map_or(String::new(), |i| around(e.time_ms, i.time_interval_ms[1]))
         }),
-        ("memory MiB", true, &|e| format!("{:.1}", e.memory_mib)),
+        ("memory", true, &|e| format_bytes(e.memory_mib * MIB)),
         ("90%", has_intervals, &|e| {
             e.intervals.as_ref().map_or(String::new(), |i| around(e.memory_mib, i.memory_interval_mib[1]))
         }),
@@ -88,7 +79,7 @@ pub fn summary(entries: &[Entry]) -> String {
     for (number, entry) in (1..).zip(entries) {
         rows.push([format!("{number}")].into_iter().chain(shown().map(|column| column.2(entry))).collect());
     }
-    columns(&rows)
+    columns(rows)
 }
 
 /// Each stage's time and memory, term by term.
@@ -112,7 +103,7 @@ pub fn details(estimate: &Estimate) -> String {
             let figures = figures.map(|figure| format!("{:.1}", figure / unit));
             rows.push([format!("stage {index}"), layers.to_string()].into_iter().chain(figures).collect());
         }
-        columns(&rows)
+        columns(rows)
     };
     let mut text = format!(
         "{}\n\n{}\n\n{}",

@@ -1,5 +1,6 @@
 //! What people look at.
 
+pub mod diff;
 pub mod findings;
 pub mod html;
 pub mod memory;

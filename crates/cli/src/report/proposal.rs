@@ -25,7 +25,7 @@ pub fn show(proposal: &Proposal) -> String {
             .to_owned(),
         ]);
     }
-    show_with((!proposal.candidates.is_empty()).then(|| rows.trim_fmt()), proposal)
+    show_with((!proposal.candidates.is_empty()).then(|| rows.to_string()), proposal)
 }
 
 /// The verdict, under a table of what was weighed.

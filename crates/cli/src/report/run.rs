@@ -29,7 +29,7 @@ pub fn list(runs: &[Run]) -> String {
             run.witness().best_step_ns().map_or(UNKNOWN.into(), format_ns),
         ]);
     }
-    rows.trim_fmt()
+    rows.to_string()
 }
 
 pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<String> {
@@ -123,7 +123,7 @@ fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
     rows.add_rows(
         modules.iter().map(|module| columns.iter().map(|(.., cell)| cell(module)).collect::<Vec<_>>()),
     );
-    (!modules.is_empty()).then(|| rows.trim_fmt())
+    (!modules.is_empty()).then(|| rows.to_string())
 }
 
 fn collectives(rank: &RankProfile) -> Option<String> {
@@ -149,7 +149,7 @@ fn collectives(rank: &RankProfile) -> Option<String> {
     } else {
         String::new()
     };
-    (!kinds.is_empty()).then(|| rows.trim_fmt() + &more)
+    (!kinds.is_empty()).then(|| rows.to_string() + &more)
 }
 
 fn steps(ranks: &[&RankProfile]) -> Option<String> {

@@ -74,7 +74,7 @@ impl<'a> StepView<'a> {
     }
 
     /// The finished module steps, without the warm-up where there are others.
-    fn settled(capture: &'a Capture) -> Vec<Self> {
+    pub fn settled(capture: &'a Capture) -> Vec<Self> {
         let mut views: Vec<_> =
             Self::all(capture).filter(|view| view.step.is_some_and(|s| s.kind == StepKind::Module)).collect();
         let is_settled = |view: &Self| view.step.is_some_and(|step| step.index > 0 && !step.skipped);
