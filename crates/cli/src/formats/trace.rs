@@ -3,11 +3,11 @@
 use std::io::Write;
 
 use anyhow::Result;
-use profile_agent_core::capture::{Capture, StepKind};
+use profile_agent_core::capture::{Capture, ModuleKind, StepKind};
 use profile_agent_core::profile::Run;
 use serde_json::{Value, json};
 
-use crate::report::memory;
+use crate::report::memory::{self, Level};
 use crate::report::timeline::{StepView, end_ns, module_name};
 
 struct Slice {
@@ -41,9 +41,7 @@ pub fn write(run: &Run, wanted: &dyn Fn(u32) -> bool, out: &mut dyn Write) -> Re
 impl Events<'_> {
     fn add(&mut self, event: &Value) -> Result<()> {
         let separator = if std::mem::take(&mut self.is_first) { "" } else { "," };
-        // So that the file stays data also where a viewer pastes it into a page.
-        let text = event.to_string().replace('<', "\\u003c");
-        Ok(write!(self.out, "{separator}\n{text}")?)
+        Ok(write!(self.out, "{separator}\n{event}")?)
     }
 
     fn rank(&mut self, capture: &Capture, offset_ns: u64) -> Result<()> {
@@ -51,21 +49,23 @@ impl Events<'_> {
         // Perfetto keeps process 0 for the kernel.
         let pid = u64::from(header.rank) + 1;
         let us = |ns: u64| offset_ns.saturating_add(ns) as f64 / 1e3;
-        let labels = format!("stage {}, {}", capture.job.stage, header.host);
         for (name, arguments) in [
-            ("process_name", json!({"name": format!("rank {}", header.rank)})),
-            ("process_labels", json!({"labels": labels.trim_end_matches([',', ' '])})),
+            ("process_name", json!({"name": format!("rank {} (stage {})", header.rank, capture.job.stage)})),
+            ("process_labels", json!({"labels": header.host})),
             ("process_sort_index", json!({"sort_index": header.rank})),
         ] {
             self.add(&json!({"ph": "M", "pid": pid, "name": name, "args": arguments}))?;
         }
-        for (title, slices, may_nest) in
-            [("steps and modules", computing(capture), true), ("collectives", collectives(capture), false)]
-        {
-            for (number, lane) in lanes(slices, may_nest).into_iter().enumerate() {
+        // A whole model's backward begins just after its last block's, so the two would not nest.
+        let tracks = [
+            ("steps", steps(capture).into_iter().chain(calls(capture, true)).collect(), true),
+            ("modules", calls(capture, false).collect(), true),
+            ("collectives", collectives(capture), false),
+        ];
+        for (name, slices, may_nest) in tracks {
+            for lane in lanes(slices, may_nest) {
                 self.tracks += 1;
-                let (tid, name) =
-                    (self.tracks, if number == 0 { title.into() } else { format!("{title} {}", number + 1) });
+                let tid = self.tracks;
                 self.add(&json!({"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": name}}))?;
                 for Slice { name, category, start_ns, end_ns, mut arguments } in lane {
                     if let Some(arguments) = arguments.as_object_mut() {
@@ -84,7 +84,9 @@ impl Events<'_> {
         }
         let counter = |name, ns, bytes| json!({"ph": "C", "pid": pid, "ts": us(ns), "name": name, "args": {"bytes": bytes}});
         for view in StepView::all(capture) {
-            for level in memory::curve(&view) {
+            // A timed step has a peak, but nothing that places it.
+            let is_placed = |level: &Level| view.calls().next().is_some() || level.at_ns == view.span_ns().1;
+            for level in memory::curve(&view).into_iter().filter(is_placed) {
                 self.add(&counter("allocated memory", level.at_ns, level.bytes))?;
             }
             let reserved = view.step.and_then(|step| step.reserved_bytes);
@@ -97,7 +99,7 @@ impl Events<'_> {
     }
 }
 
-fn computing(capture: &Capture) -> Vec<Slice> {
+fn steps(capture: &Capture) -> Vec<Slice> {
     let mut slices = Vec::new();
     for step in &capture.steps {
         let end = step.start_ns.saturating_add(step.duration_ns);
@@ -124,16 +126,6 @@ fn computing(capture: &Capture) -> Vec<Slice> {
             });
         }
     }
-    slices.extend(capture.calls.iter().map(|(_, call)| Slice {
-        name: format!("{} {}", module_name(capture, call.module), call.pass.name()),
-        category: call.pass.name(),
-        start_ns: call.start_ns,
-        end_ns: Some(end_ns(call)),
-        arguments: json!({
-            "module": module_name(capture, call.module), "micro_batch": call.micro_batch,
-            "change_bytes": call.change_bytes, "peak_bytes": call.peak_bytes,
-        }),
-    }));
     if let Some(failure) = &capture.out_of_memory {
         // The capture has no time for it: it came after everything else in its step.
         let before =
@@ -147,6 +139,21 @@ fn computing(capture: &Capture) -> Vec<Slice> {
         });
     }
     slices
+}
+
+/// The calls of whole models, or those of their parts.
+fn calls(capture: &Capture, of_roots: bool) -> impl Iterator<Item = Slice> {
+    let is_root = |id| capture.modules.get(&id).is_some_and(|module| module.kind == Some(ModuleKind::Root));
+    capture.calls.iter().filter(move |(_, call)| is_root(call.module) == of_roots).map(|(_, call)| Slice {
+        name: format!("{} {}", module_name(capture, call.module), call.pass.name()),
+        category: call.pass.name(),
+        start_ns: call.start_ns,
+        end_ns: Some(end_ns(call)),
+        arguments: json!({
+            "module": module_name(capture, call.module), "micro_batch": call.micro_batch,
+            "change_bytes": call.change_bytes, "peak_bytes": call.peak_bytes,
+        }),
+    })
 }
 
 fn collectives(capture: &Capture) -> Vec<Slice> {

@@ -7,7 +7,8 @@ use super::{Desk, items};
 
 fn events(job: &Job, flags: &str) -> Vec<Value> {
     let text = Desk::with(&[("out", job)]).out(&format!("export out --format trace {flags}"));
-    assert!(!text.contains('<'));
+    // Perfetto shows such escapes as they are written.
+    assert!(!text.contains("\\u"));
     items(&serde_json::from_str::<Value>(&text).unwrap()["traceEvents"]).to_vec()
 }
 
@@ -19,7 +20,7 @@ fn named<'a>(events: &'a [Value], name: &'a str) -> impl Iterator<Item = &'a Val
 fn each_rank_has_its_slices_and_counters_on_one_clock() {
     let events = events(&Job { ranks: 2, names: [MARKUP, FORMULA, "head"], ..Job::default() }, "");
     let ranks: Vec<_> = named(&events, "process_name").map(|event| &event["args"]["name"]).collect();
-    assert_eq!(ranks, ["rank 0", "rank 1"]);
+    assert_eq!(ranks, ["rank 0 (stage 0)", "rank 1 (stage 0)"]);
     let span =
         |name, pid: u32| named(&events, name).find(|e| e["pid"] == pid).map(|e| json!([e["ts"], e["dur"]]));
     assert_eq!(span("head backward", 1), Some(json!([35e3, 20e3])));
@@ -44,7 +45,7 @@ fn slices_of_one_track_nest_or_are_apart() {
         assert!(ends.is_sorted_by(|outer, inner| outer >= inner), "{event}");
     }
     // The transfers overlap, so each rank needs a second track for collectives.
-    assert_eq!(open.len(), 6);
+    assert_eq!(open.len(), 8);
 }
 
 #[test]
