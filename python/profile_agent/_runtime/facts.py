@@ -44,6 +44,8 @@ class Facts:
         self._job: dict[str, Any] = {}
         self._is_megatron = False
         self._knows_batch = False
+        # A Megatron model's token ids, as batch and sequence, for when none of its layers is measured.
+        self._tokens: tuple[int, int] | None = None
 
     def learn_model(self, root: nn.Module, model: nn.Module, layers: int) -> None:
         self._is_megatron = megatron.is_model(model)
@@ -70,6 +72,8 @@ class Facts:
             if first.dim() == (3 if first.is_floating_point() else 2):
                 sizes["seq_length"] = first.shape[1]
         else:
+            if kind == "root" and first.dim() == 2 and not first.is_floating_point():
+                self._tokens = first.shape[0], first.shape[1]
             return
         self._knows_batch = True
         self.update()
@@ -80,7 +84,11 @@ class Facts:
 
     def learn_step(self, micro_batches: int) -> None:
         # A plain loop's batch follows its micro-batch size, so it has no global batch to keep.
-        layout = self._job.get("layout")
+        layout, sizes = self._job.get("layout"), self._job.get("model")
+        if layout and sizes and self._tokens and not layout["mbs"]:
+            layout["mbs"] = self._tokens[0]
+            sizes["seq_length"] = sizes["seq_length"] or self._tokens[1] * layout["cp"]
+            self.update()
         if self._is_megatron and layout and not self._job.get("global_batch_size"):
             self.update(global_batch_size=micro_batches * layout["mbs"] * layout["dp"] or None)
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use super::edits::Edit;
 use super::launch::shown;
 use super::shell::{Feeder, Sink, Text, string};
 use super::{Script, rewrite};
@@ -27,7 +28,7 @@ const LOG_OPTIONS: [(&str, &str); 3] =
 
 impl Script {
     pub(super) fn logging_to_its_folder(&self) -> Result<Self> {
-        let mut script = self.clone();
+        let mut script = self.expanding_sinks_once();
         for (name, file) in LOG_OPTIONS.into_iter().filter(|(name, _)| self.option(name).is_some()) {
             let (code, path) = self.in_folder(file);
             script = script.with_option(name, &code, &path)?;
@@ -40,6 +41,17 @@ impl Script {
             script = script.with_log(index, &file_name(&self.trace.sinks[index].path))?;
         }
         Ok(script)
+    }
+
+    /// Writes `&> file` for `>& file`, which would run a `$(...)` in the folder's name.
+    fn expanding_sinks_once(&self) -> Self {
+        let twice = |script: &Self| script.trace.sinks.iter().filter(|sink| sink.is_expanded_twice).count();
+        let pairs = self.trace.document().chars.windows(2).enumerate();
+        pairs.filter(|(_, pair)| pair == &['>', '&']).fold(self.clone(), |script, (at, _)| {
+            let after =
+                (twice(&script) > 0).then(|| script.reread(&Edit { range: at..at + 2, text: "&>".into() }));
+            after.flatten().filter(|after| twice(after) < twice(&script)).unwrap_or(script)
+        })
     }
 
     /// A file of the trial's folder as shell code, and as the path that this comes to.
@@ -84,6 +96,7 @@ impl Script {
                 |(old, new): (&Sink, &Sink)| [shown(&old.path), path.clone()].contains(&shown(&new.path));
             old.len() == new.len()
                 && string(&new[index].path) == path
+                && !new[index].is_expanded_twice
                 && old.iter().zip(new).all(is_kept)
                 && self.starts_as(after)
                 && self.flags.values() == after.flags.values()

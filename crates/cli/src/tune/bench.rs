@@ -205,12 +205,19 @@ impl<'a> Bench<'a> {
         }
         self.records.push(record);
         ensure!(stuck == 0, "{stuck} processes of the trial cannot be killed, and may hold its devices");
-        ensure!(
-            self.records.len() < FIRST_FAILURES || self.records.iter().any(Record::taught),
-            "no trial has run. Mend the cause above and start again; the last one's script is {}",
-            folder.join(node::SCRIPT).display()
-        );
+        self.require_result(FIRST_FAILURES)?;
         Ok(self.records.last())
+    }
+
+    /// Fails when there have been this many trials, and all have failed.
+    pub fn require_result(&self, trials: usize) -> Result<()> {
+        match self.records.last() {
+            Some(last) if self.records.len() >= trials && !self.records.iter().any(Record::taught) => bail!(
+                "no trial has run. Mend the cause above and start again; the last one's script is {}",
+                Store::place(self.folder(), last).join(node::SCRIPT).display()
+            ),
+            _ => Ok(()),
+        }
     }
 
     fn orders(&self, record: &Record) -> Result<Orders> {

@@ -71,6 +71,7 @@ impl Campaign<'_> {
                     None => Stop::Minutes,
                 },
             };
+            bench.require_result(1)?;
             return Summary::conclude(self, &planner, bench.records, avoided, stop);
         }
     }

@@ -15,12 +15,14 @@ use super::outcome::Outcome;
 use super::store::{Record, write_json};
 use crate::output::{self, printable};
 use crate::plan::{Entry, Planner, describe, nothing_fits};
+use crate::report::html::{PlanReport, Trial, TrialResult};
 use crate::script::Rewrite;
 
 const BEST_SCRIPT: &str = "best.sh";
 const DOCUMENT: &str = "tune.json";
 /// The layouts that are tried, best first, when the script cannot be given one.
 const FALLBACKS: usize = 50;
+const REPORTED: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -89,6 +91,15 @@ impl Summary {
         }
         let entry = |estimate: &Estimate| Entry::new(estimate, &problem.workload, problem.limit_bytes, false);
         let best = chosen.as_ref().map(|(estimate, _)| *estimate);
+        let results = planner.search(&campaign.course.space, REPORTED)?.results;
+        let report = PlanReport {
+            planner,
+            space: &campaign.course.space,
+            results: &results,
+            chosen: best.map(|best| &best.layout),
+            trials: &trials.iter().map(reported).collect::<Vec<_>>(),
+        };
+        report.write_in(campaign.folder)?;
         let summary = Self {
             best: best.map(entry),
             script: best.map(|_| path),
@@ -141,6 +152,23 @@ impl Summary {
             ),
             false => format!("The script's own layout does not fit, as {basis}."),
         })
+    }
+}
+
+fn reported(trial: &Record) -> Trial {
+    Trial {
+        layout: trial.stands_for.as_ref().unwrap_or(&trial.layout).clone(),
+        cut_down: trial.stands_for.is_some(),
+        reason: trial.reason.clone(),
+        predicted_time_ms: trial.predicted_time_ms,
+        predicted_memory_mib: trial.predicted_memory_mib,
+        result: match trial.outcome.clone() {
+            Some(Outcome::Measured { time_ms, memory_mib, .. }) => {
+                TrialResult::Measured { time_ms, memory_mib }
+            }
+            Some(Outcome::Failed { cause }) => TrialResult::Failed { cause },
+            _ => TrialResult::OutOfMemory,
+        },
     }
 }
 

@@ -5,3 +5,4 @@ mod bash;
 mod command;
 mod reading;
 mod samples;
+mod trials;

@@ -1,8 +1,10 @@
 //! Small runs that stand for a job on more devices than are at hand.
 
+use std::fmt::Display;
+
 use crate::cost::{self, Evidence};
 use crate::profile::Run;
-use crate::strategy::{Cluster, Illegal, Layout, ModelSizes, Switches, Workload};
+use crate::strategy::{Cluster, ContextAlgorithm, Illegal, Layout, ModelSizes, Switches, Workload};
 
 /// One of each kind where dense layers precede experts, and else a first layer and a later one.
 const LAYERS: u32 = 2;
@@ -115,6 +117,11 @@ impl SmallRun {
         let factor = smallest_factor(self.layout.cp);
         self.layout.cp /= factor;
         divide(&mut self.job.model.seq_length, factor);
+        let algorithm = ContextAlgorithm::of(&self.job.switches);
+        if matches!(algorithm, ContextAlgorithm::Hybrid(inner) if inner >= self.layout.cp) {
+            self.replace_switch("--context-parallel-algo", "megatron_cp_algo");
+            self.replace_switch("--cp-comm-type", "p2p");
+        }
     }
 
     fn shrink_tensor(&mut self) {
@@ -191,7 +198,7 @@ impl SmallRun {
     }
 
     /// Changes a flag's value where the job has that flag.
-    fn replace_switch(&mut self, name: &str, value: u32) {
+    fn replace_switch(&mut self, name: &str, value: impl Display) {
         let flags = self.job.switches.iter().map(|(own, old)| match own == name {
             true => format!("{own}={value}"),
             false => format!("{own}={old}"),

@@ -2,6 +2,7 @@
 
 mod advice;
 mod calibration;
+mod cut_down;
 mod schedule;
 mod search;
 mod split;

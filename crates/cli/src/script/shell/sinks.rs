@@ -15,6 +15,8 @@ pub struct Sink {
     pub path: Text,
     pub place: Span,
     pub feeder: Feeder,
+    /// After `>&`, bash expands the result again.
+    pub is_expanded_twice: bool,
 }
 
 /// What writes to a sink.
@@ -46,23 +48,22 @@ impl Shell<'_> {
             _ => return Ok(()),
         };
         let path = self.expand_scalar(&source.word(word))?;
-        let is_descriptor = matches!(redirect, IoRedirect::File(_, Kind::DuplicateOutput, _))
-            && path.iter().all(|cell| cell.ch.is_ascii_digit() || cell.ch == '-');
-        if !is_descriptor {
-            self.note_sink(path, feeder);
+        let duplicates = matches!(redirect, IoRedirect::File(_, Kind::DuplicateOutput, _));
+        if !(duplicates && path.iter().all(|cell| cell.ch.is_ascii_digit() || cell.ch == '-')) {
+            self.note_sink(path, feeder, duplicates);
         }
         Ok(())
     }
 
     pub(super) fn note_tee(&mut self, arguments: &[Text]) {
         for path in arguments.iter().filter(|word| !string(word).starts_with('-')) {
-            self.note_sink(path.clone(), Feeder::Stream);
+            self.note_sink(path.clone(), Feeder::Stream, false);
         }
     }
 
-    fn note_sink(&mut self, path: Text, feeder: Feeder) {
+    fn note_sink(&mut self, path: Text, feeder: Feeder, is_expanded_twice: bool) {
         if !path.is_empty() && !string(&path).starts_with("/dev/") {
-            self.trace.sinks.push(Sink { path, place: self.place, feeder });
+            self.trace.sinks.push(Sink { path, place: self.place, feeder, is_expanded_twice });
         }
     }
 }

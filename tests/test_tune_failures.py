@@ -1,0 +1,114 @@
+"""Trials that fail, hang or are interrupted."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from conftest import COMMAND, cli, environment
+
+FLAGS = """--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --vocab-size 64 \
+    --micro-batch-size 1 --global-batch-size 8 --load /no/checkpoint"""
+# A grandchild that leaves its session, as torchrun's workers do, and lets the script end first.
+LINGERING = """
+import os, sys, time
+if os.fork() == 0:
+    os.setsid()
+    with open("pids.part", "w") as pids:
+        print(os.getpid(), os.getppid(), file=pids)
+    os.rename("pids.part", "pids")
+time.sleep(600)
+"""
+
+
+def tune(folder, program, ending="| tee train.log"):
+    (folder / "pretrain.py").write_text(program)
+    (folder / "train.sh").write_text(f"'{sys.executable}' pretrain.py {FLAGS} {ending}\n")
+    return ["tune", "--script", "train.sh", "-o", "out", "--nodes", "1", "--devices-per-node", "1"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def alive(folder):
+    def runs(pid):
+        try:
+            return b"pretrain.py" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        except OSError:
+            return False
+
+    return [pid for pid in (folder / "pids").read_text().split() if runs(pid)]
+
+
+def test_a_dry_run_shows_the_script_and_touches_nothing(tmp_path):
+    done = cli(*tune(tmp_path, "open('ran', 'w')"), "--dry-run", cwd=tmp_path)
+    assert 'tee "${PROFILE_AGENT_TRIAL}/train.log"' in done.stdout and "--load" not in done.stdout
+    assert "trial 1 would be --tp 1 --pp 1" in done.stderr
+    assert sorted(os.listdir(tmp_path)) == ["pretrain.py", "train.sh"]
+
+
+def test_a_failure_behind_tee_shows_the_log_and_is_tried_again_once_mended(tmp_path):
+    command = tune(tmp_path, "import no_such_trainer", "> train.log 2>&1")
+    done = cli(*command, cwd=tmp_path, status=1)
+    assert "No module named 'no_such_trainer'" in done.stderr and "no trial has run" in done.stderr
+    assert not (tmp_path / "out/best.sh").exists() and not (tmp_path / "train.log").exists()
+    (tmp_path / "pretrain.py").write_text("raise ValueError('another cause')")
+    again = cli(*command, "--budget", 1, cwd=tmp_path, status=1)
+    assert "trial 1, after" in again.stderr and "another cause" in again.stderr
+
+
+def test_out_of_memory_before_the_first_step_is_evidence(tmp_path):
+    command = tune(tmp_path, "import torch\ntorch.empty(1 << 60, dtype=torch.uint8)")
+    result = json.loads(cli(*command, "--budget", 2, "--json", cwd=tmp_path).stdout)
+    first, second = result["trials"]
+    assert first["outcome"]["kind"] == second["outcome"]["kind"] == "out_of_memory"
+    assert first["layout"] != second["layout"] and not result["confirmed"]
+    assert result["best"] is None or all(
+        {key: result["best"].get(key) for key in trial["layout"]} != trial["layout"]
+        for trial in result["trials"]
+    )
+
+
+def test_the_devices_memory_is_read_from_its_error(tmp_path):
+    error = (
+        "NPU out of memory. Tried to allocate 2.00 GiB (NPU 0; 29.50 GiB total capacity; 28 GiB allocated)"
+    )
+    command = tune(tmp_path, f"raise RuntimeError({error!r})")
+    result = json.loads(cli(*command, "--budget", 1, "--json", cwd=tmp_path).stdout)
+    assert result["memory_limit_mib"] == 29.5 * 1024
+
+
+def test_a_trial_is_stopped_at_its_time_limit(tmp_path):
+    done = cli(
+        *tune(tmp_path, LINGERING, "&"), "--budget", 1, "--trial-minutes", "5s", cwd=tmp_path, status=1
+    )
+    assert "stopped at 5 s" in done.stderr and not alive(tmp_path)
+
+
+def test_a_trial_that_outlasts_the_budget_is_not_held_against_its_layout(tmp_path):
+    result = json.loads(cli(*tune(tmp_path, LINGERING), "--minutes", "5s", "--json", cwd=tmp_path).stdout)
+    assert (result["stopped"], result["trials"], result["confirmed"]) == ("minutes", [], False)
+    assert not alive(tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_tune_leaves_no_process(tmp_path, number):
+    command = tune(tmp_path, LINGERING, "&")
+    process = subprocess.Popen([COMMAND, *command], cwd=tmp_path, env=environment(), start_new_session=True)
+    wait_for((tmp_path / "pids").exists)
+    assert "another tune is at work" in cli(*command, cwd=tmp_path, status=1).stderr
+    assert alive(tmp_path)
+    os.killpg(process.pid, number)
+    status = process.wait(60)
+    if number == signal.SIGKILL:
+        wait_for(lambda: not alive(tmp_path))
+    else:
+        assert status == 128 + number and not alive(tmp_path)
