@@ -35,6 +35,8 @@ def _candidates() -> Iterator[Path]:
     if "__file__" in globals():
         package = Path(__file__).resolve().parent
         yield package / NAME
+        # A wheel's prefix lies above `lib/python3.x/site-packages`, or is the folder of `pip --target`.
+        yield from (prefix / "lib" / NAME for prefix in list(package.parents)[:4])
         yield package.parent.parent / "target" / "release" / NAME
     command = shutil.which("profile-agent")
     if command:

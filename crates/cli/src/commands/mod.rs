@@ -8,12 +8,14 @@ mod tinker;
 
 mod bandwidth;
 mod captures;
+mod completions;
 mod diff;
 mod doctor;
 mod export;
 mod next;
 mod next_candidate;
 mod ops;
+mod paths;
 mod run;
 mod show;
 mod trigger;
@@ -22,7 +24,7 @@ mod tune;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output;
 use crate::tune::Interrupted;
@@ -66,6 +68,8 @@ enum Command {
     Predict(predict::Arguments),
     /// Takes Tinker's own flags, and gives Tinker's numbers.
     Tinker(tinker::Arguments),
+    Paths(paths::Arguments),
+    Completions(completions::Arguments),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -85,6 +89,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Search(arguments) => search::run(arguments),
         Command::Predict(arguments) => predict::run(arguments),
+        Command::Paths(arguments) => paths::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments, Arguments::command()),
         Command::Tinker(arguments) => tinker::run(arguments),
     }
 }

@@ -22,8 +22,8 @@ pub fn library() -> Result<PathBuf> {
     let places = [folder.join(NAME), folder.parent().unwrap_or(folder).join("lib").join(NAME)];
     places.into_iter().find(|path| path.is_file()).with_context(|| {
         format!(
-            "{NAME} is not in {}: build it with `cargo build --release` in a checkout, and put it there or \
-             name it in PROFILE_AGENT_LIBRARY",
+            "{NAME} is not in {}, as after `cargo install`. Get it with `pip install` of the wheel or a checkout, \
+             or with `scripts/install PREFIX`; or name one in PROFILE_AGENT_LIBRARY",
             folder.display()
         )
     })

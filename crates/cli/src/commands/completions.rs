@@ -1,0 +1,23 @@
+//! `profile-agent completions`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap_complete::Shell;
+
+use crate::output;
+
+/// Prints a shell's completions.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  source <(profile-agent completions bash)")]
+pub struct Arguments {
+    shell: Shell,
+}
+
+pub fn run(arguments: Arguments, mut command: clap::Command) -> Result<ExitCode> {
+    // The generator panics when it cannot write.
+    let mut text = Vec::new();
+    clap_complete::generate(arguments.shell, &mut command, "profile-agent", &mut text);
+    output::print(String::from_utf8_lossy(&text).trim_end())?;
+    Ok(ExitCode::SUCCESS)
+}
