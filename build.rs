@@ -10,7 +10,10 @@ fn main() {
         .opt_level(2)
         .warnings(true)
         .extra_warnings(true)
+        // Not for users, whose compiler may know newer warnings.
+        .warnings_into_errors(std::env::var_os("PROFILE_AGENT_STRICT").is_some())
         .compile("profile_agent_bridge");
+    println!("cargo::rerun-if-env-changed=PROFILE_AGENT_STRICT");
     println!("cargo::rerun-if-changed=cpp");
     println!("cargo::rerun-if-changed=src/device/bridge.rs");
 

@@ -147,7 +147,7 @@ const char *pa_version(void);
 // Starts the agent. It touches no device, so it may come before aclInit().
 //
 // `config_json` is NULL or a JSON object. Its keys are output, module_steps, timed_steps,
-// start_step, ranks, stop, run_id, memory_limit, backend, timing, log, rank and world_size. A key
+// start_step, ranks, stop, run_id, memory_limit, max_size, backend, timing, log, rank and world_size. A key
 // that is left out comes from its PROFILE_AGENT_ variable. With no output folder in either, this
 // and all later calls succeed and do nothing.
 enum pa_status pa_init(const char *config_json);

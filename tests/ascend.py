@@ -3,15 +3,19 @@
 import functools
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from conftest import LIBRARY, RELEASE, ROOT, environment, execute
+from conftest import LIBRARY, ROOT, environment, execute
 
 MIB = 1 << 20
+CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+# Goes before a C program that was built for another processor or glibc.
+RUNNER = shlex.split(os.environ.get("TEST_RUNNER", ""))
 NPU_VERSION = os.environ.get("TORCH_NPU_VERSION", "2.13.0")
 NPU_WHEEL = ROOT / ".env" / f"torch_npu-{NPU_VERSION}"
 _OWN_PYTHON = ROOT / ".env" / f"npu-{NPU_VERSION}" / "bin" / "python"
@@ -21,14 +25,14 @@ NPU_PYTHON = _OWN_PYTHON if _OWN_PYTHON.exists() else Path(sys.executable)
 @functools.lru_cache(maxsize=None)
 def standin(wheel=None):
     """The folder of the stand-in CANN, with stubs for a wheel's other imports."""
-    folder = RELEASE.parent / "cann" / (wheel.name if wheel else "bare")
+    folder = LIBRARY.parent.parent / "cann" / (wheel.name if wheel else "bare")
     execute(ROOT / "tests/cann/build", folder, *([wheel / "torch_npu"] if wheel else []))
     return folder
 
 
 def compile_program(source, folder, *flags, link=True, acl=True):
     program = folder / source.stem
-    compiler = ["cc", "-std=gnu99"] if source.suffix == ".c" else ["c++", "-std=c++11"]
+    compiler = [CC, "-std=gnu99"] if source.suffix == ".c" else [CXX, "-std=c++11"]
     libraries = [LIBRARY] * link + ([standin() / "libascendcl.so"] if acl else [])
     paths = [f"-Wl,-rpath,{library.parent}" for library in libraries]
     includes = [f"-I{ROOT / 'include'}", f"-I{ROOT / 'tests/cann'}"]

@@ -12,7 +12,9 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
 COMMAND = RELEASE / "profile-agent"
-LIBRARY = RELEASE / "libprofile_agent.so"
+LIBRARY = Path(os.environ.get("TEST_LIBRARY", RELEASE / "libprofile_agent.so"))
+# It panics where PROFILE_AGENT_PANIC says.
+DEBUG_LIBRARY = RELEASE.parent / "debug" / LIBRARY.name
 
 
 def environment(**variables):
@@ -62,9 +64,12 @@ class Job:
         """For a script that attaches the agent itself."""
         return self.plain(*arguments, PYTHONPATH=ROOT / "python", PROFILE_AGENT_LIBRARY=LIBRARY, **options)
 
-    def unchanged_by_agent(self, *arguments, **options):
+    def unchanged_by_agent(self, *arguments, status=0, **options):
         """Runs it both ways, requires the same output, and returns the exported rank."""
-        plain, profiled = self.plain(*arguments), self.preloaded(*arguments, **options)
+        plain, profiled = (
+            self.plain(*arguments, status=status),
+            self.preloaded(*arguments, status=status, **options),
+        )
         assert plain.stdout and profiled.stdout == plain.stdout
         assert "profiling is off" not in profiled.stderr, profiled.stderr
         return self.rank()

@@ -74,3 +74,31 @@ class Slow(torch.autograd.Function):
         time.sleep(ctx.backward_s)
         return gradient, None, None
 """
+
+# Many jobs for the price of one `import torch`: each is a fork, and attaches the agent itself.
+FORKING = """
+import json, signal, sys, profile_agent
+
+torch.optim.Adam(model.parameters())
+
+def train(after_step=lambda step: None, steps=6):
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(steps):
+        loss = compute_loss(step)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        after_step(step)
+    return loss.item().hex()
+
+def fork(work):
+    child = os.fork()
+    if child == 0:
+        try:
+            work()
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+        os._exit(0)
+    return child
+"""

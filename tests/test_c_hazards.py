@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from ascend import compile_program
+from ascend import RUNNER, compile_program
 from conftest import LIBRARY, ROOT, execute, export
 
 VALGRIND = ["valgrind", "--quiet", "--error-exitcode=9", "--fair-sched=try"]
@@ -14,7 +14,8 @@ LEAKS = ["--leak-check=full", "--show-leak-kinds=definite", "--errors-for-leak-k
 @pytest.fixture
 def hazard(tmp_path):
     def run(name, *arguments, link=True, checked=True, leaks=True):
-        checker = [*VALGRIND, *LEAKS * leaks] if checked and shutil.which("valgrind") else []
+        checked = checked and not RUNNER
+        checker = [*VALGRIND, *LEAKS * leaks] if checked and shutil.which("valgrind") else RUNNER
         flags = ["-fsanitize=address"] if checked and not checker else []
         program = compile_program(ROOT / f"tests/hazards/{name}.c", tmp_path, *flags, link=link)
         variables = {"PROFILE_AGENT_OUTPUT": tmp_path / "out", "ASAN_OPTIONS": f"detect_leaks={leaks:d}"}
@@ -63,6 +64,12 @@ def test_fork(hazard):
 def test_dlclose(hazard):
     hazard("dlclose", LIBRARY, link=False)
     assert hazard.calls == {"a": 1}
+
+
+def test_closed_descriptors_and_a_closed_pipe(hazard, tmp_path):
+    # Valgrind keeps descriptors of its own.
+    hazard("descriptors", tmp_path / "the job's", checked=False)
+    assert (hazard.calls, hazard.rank["steps"]) == ({"a": 2}, 2)
 
 
 def test_exit_without_shutdown(hazard):

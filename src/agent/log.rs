@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use once_cell::sync::Lazy;
 use parking_lot::RwLock;
@@ -9,6 +10,11 @@ use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use super::signals::without_write_signals;
+
+/// What follows from a failure is not worth a second line.
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// The filter in force. Its first use installs the subscriber, which is private to this library.
 static FILTER: Lazy<RwLock<Targets>> = Lazy::new(|| {
@@ -29,7 +35,7 @@ impl<S: Subscriber> Layer<S> for Lines {
         });
         // One write, so that ranks do not interleave. A closed stream is not the job's problem.
         let line = format!("profile-agent: {}\n", text.replace(char::is_control, " "));
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        let _ = without_write_signals(|| std::io::stderr().write_all(line.as_bytes()));
     }
 }
 
@@ -47,5 +53,12 @@ pub fn configure(filter: &str) -> Result<(), String> {
 /// The one line with which the agent gives up.
 pub fn failure(cause: &str) {
     Lazy::force(&FILTER);
-    tracing::error!("{cause}; profiling is off, and the job goes on");
+    if !HAS_FAILED.swap(true, Ordering::Relaxed) {
+        tracing::error!("{cause}; profiling is off, and the job goes on");
+    }
+}
+
+/// The job starts the agent anew, and should hear if that fails too.
+pub fn forget_failure() {
+    HAS_FAILED.store(false, Ordering::Relaxed);
 }

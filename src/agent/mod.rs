@@ -1,9 +1,11 @@
 //! The process's one session, and the promise that no failure of it reaches the job.
 
+pub mod injection;
 mod launch;
 pub mod log;
 mod proposal;
 mod session;
+mod signals;
 
 use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
@@ -74,6 +76,7 @@ pub fn with_session<T>(work: impl FnOnce(&mut Session) -> Outcome<T>) -> Option<
     let lock = lock();
     let mut slot = lock.try_borrow_mut().ok()?;
     let session = slot.as_mut()?;
+    injection::pass("session");
     let outcome = work(session);
     match &outcome {
         Err(Fault::Fatal(cause)) => {

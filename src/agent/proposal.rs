@@ -11,6 +11,9 @@ use profile_agent_core::profile::{self, Run, same_model};
 use profile_agent_core::search::next::{Question, propose};
 use serde_json::json;
 
+use super::injection;
+use super::signals::without_write_signals;
+
 /// Enough for a small folder, so that `next.json` is there when the step returns. A large one is
 /// read while the job goes on.
 const HOLD_THE_JOB: Duration = Duration::from_millis(250);
@@ -65,7 +68,8 @@ impl Proposal {
 }
 
 fn answer(folder: &Path, capture: &Path, publishes: bool) -> Answer {
-    let mut runs = profile::load(&[folder.to_owned()]).map_err(|error| error.to_string())?.runs;
+    injection::pass("proposal");
+    let mut runs = profile::load_sample(folder, capture).map_err(|error| error.to_string())?;
     let is_own = |run: &Run| run.ranks.iter().any(|rank| rank.path == capture);
     let own = runs.remove(runs.iter().position(is_own).ok_or("this run's capture is gone")?);
     let drifting = own.ranks.iter().any(|rank| rank.drift() != Default::default());
@@ -80,7 +84,8 @@ fn answer(folder: &Path, capture: &Path, publishes: bool) -> Answer {
     let document = format!("{proposal:#}\n");
     if publishes {
         let path = folder.join("next.json");
-        write_whole(&path, document.as_bytes(), DATA_MODE).map_err(|error| error.to_string())?;
+        without_write_signals(|| write_whole(&path, document.as_bytes(), DATA_MODE))
+            .map_err(|error| error.to_string())?;
         let caution =
             if drifting { "; the window was still drifting, so consider a later start step" } else { "" };
         tracing::warn!("{}{caution} ({})", proposal["summary"].as_str().unwrap_or_default(), path.display());

@@ -118,8 +118,11 @@ impl Session {
             timed_steps: request.timed_steps,
             ..self.identity.clone()
         };
-        let writer = Writer::create(&self.folder, &header, largest_file())
-            .map_err(|error| Fault::Fatal(format!("cannot write to {}: {error}", self.folder.display())))?;
+        let writer =
+            Writer::create(&self.folder, &header, largest_file().min(self.settings.max_capture_bytes))
+                .map_err(|error| {
+                    Fault::Fatal(format!("cannot write to {}: {error}", self.folder.display()))
+                })?;
         let capture = writer.path().to_owned();
         tracing::info!(
             "window opens at step {} on {}: {}",

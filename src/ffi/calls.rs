@@ -11,7 +11,6 @@ use profile_agent_core::capture::Pass;
 use super::arguments::{self, null};
 use super::status::{boundary, pa_status};
 use super::types::{self, pa_callbacks, pa_collective, pa_module, pa_module_kind, pa_tensor, pa_ticket};
-use crate::agent;
 use crate::trainer::{self, Error};
 
 /// The library's version, as in "0.1.0".
@@ -23,7 +22,7 @@ pub extern "C" fn pa_version() -> *const c_char {
 /// Starts the agent. It touches no device, so it may come before aclInit().
 ///
 /// `config_json` is NULL or a JSON object. Its keys are output, module_steps, timed_steps,
-/// start_step, ranks, stop, run_id, memory_limit, backend, timing, log, rank and world_size. A key
+/// start_step, ranks, stop, run_id, memory_limit, max_size, backend, timing, log, rank and world_size. A key
 /// that is left out comes from its PROFILE_AGENT_ variable. With no output folder in either, this
 /// and all later calls succeed and do nothing.
 #[unsafe(no_mangle)]
@@ -225,7 +224,12 @@ pub unsafe extern "C" fn pa_out_of_memory(message: *const c_char) -> pa_status {
 /// 1 if the setting `stop` asks the job to end now, else 0. All ranks get 1 after the same step.
 #[unsafe(no_mangle)]
 pub extern "C" fn pa_should_stop() -> c_int {
-    agent::contain(trainer::should_stop).unwrap_or(false).into()
+    let mut should_stop = false;
+    boundary(|| {
+        should_stop = trainer::should_stop();
+        Ok(())
+    });
+    should_stop.into()
 }
 
 /// Copies the proposal for the next run, the document in next.json, once the window has closed.

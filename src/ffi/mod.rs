@@ -13,7 +13,6 @@ use std::ffi::c_int;
 use crate::{agent, python};
 
 /// `LD_PRELOAD` reaches every child of a job, so this starts no thread and opens no file.
-
 #[ctor::ctor(unsafe)]
 fn on_load() {
     // This library has its own copy of the standard library, so the host's panics are not affected.

@@ -34,7 +34,11 @@ thread_local!(static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; 
 /// Runs the body of an entry point.
 #[inline]
 pub fn boundary(body: impl FnOnce() -> Result<(), Error>) -> pa_status {
-    match agent::contain(body) {
+    let outcome = agent::contain(|| {
+        agent::injection::pass("c");
+        body()
+    });
+    match outcome {
         Some(Ok(())) => pa_status::PA_OK,
         Some(Err(error)) => report(error),
         None => report(Error::Failed("internal error".into())),

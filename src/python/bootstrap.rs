@@ -52,6 +52,7 @@ embedded! {
 /// Arranges for [`install`] to run, if this process is a Python. It runs no Python itself, since the
 /// loader's lock is held.
 pub fn on_load() {
+    agent::injection::pass("load");
     let Some(api) = api() else { return };
     // SAFETY: the first two may be called before the interpreter starts, and the third without the
     // GIL. The callbacks live as long as the library, which is never unloaded.
@@ -106,6 +107,7 @@ pub fn install() -> bool {
 
 fn load_runtime(py: Python) -> PyResult<()> {
     const FILE_INPUT: c_int = 257;
+    agent::injection::pass("install");
     let api = py.api;
     let text = CString::new(source("_profile_agent").unwrap_or_default()).unwrap_or_default();
     // SAFETY: the strings are C strings, and each call passed to `own` returns a new reference.

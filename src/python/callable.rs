@@ -34,7 +34,12 @@ macro_rules! callable {
             first: *const *mut PyObject,
             count: isize,
         ) -> *mut PyObject {
-            let body: $crate::python::callable::Body = $body;
+            let body: $crate::python::callable::Body = |call| {
+                #[cfg(debug_assertions)]
+                $crate::agent::injection::pass($name.to_str().unwrap_or_default());
+                const BODY: $crate::python::callable::Body = $body;
+                BODY(call)
+            };
             let is_hook = const { $crate::python::callable::is_hook($name) };
             // SAFETY: only the interpreter calls a method definition's function.
             unsafe { $crate::python::callable::invoke(bound, first, count, body, is_hook) }

@@ -22,6 +22,7 @@ pub fn functions() -> Vec<&'static MethodDef> {
             .py
             .function(callable!(c"profile_agent_hook", guarded), *call.argument(0))),
         callable!(c"hooks", |call| forward::hooks(call.py, *call.argument(0))),
+        callable!(c"forget_failure", |call| done(call, agent::log::forget_failure)),
         callable!(c"start", start),
         callable!(c"phase", |call| call.py.int(agent::phase() as i64)),
         callable!(c"should_stop", |call| call

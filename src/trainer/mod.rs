@@ -81,6 +81,7 @@ pub fn init(config: Option<&str>) -> Reply {
     if LIFE.compare_exchange(STOPPED, CHANGING, Ordering::AcqRel, Ordering::Acquire).is_err() {
         return Err(out_of_order("pa_init has already been called"));
     }
+    agent::log::forget_failure();
     let started = start(config.filter(|json| !json.trim().is_empty()).unwrap_or("{}"));
     LIFE.store(if started.is_ok() { STARTED } else { STOPPED }, Ordering::Release);
     // Many trainers ignore statuses, and their users should still learn why there is no capture.

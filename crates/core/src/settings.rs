@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
-use crate::capture::Timing;
+use crate::capture::{MAX_BYTES, Timing};
 use crate::units::parse_size;
 
 /// A setting `module_steps` is the variable `PROFILE_AGENT_MODULE_STEPS`.
@@ -13,7 +13,7 @@ pub fn variable(key: &str) -> String {
     format!("PROFILE_AGENT_{}", key.to_uppercase())
 }
 
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "output",
     "modules",
     "module_steps",
@@ -24,6 +24,7 @@ const KEYS: [&str; 15] = [
     "operators",
     "run_id",
     "memory_limit",
+    "max_size",
     "backend",
     "timing",
     "log",
@@ -57,6 +58,8 @@ pub struct Settings {
     pub operators: bool,
     pub run_id: Option<String>,
     pub memory_limit_bytes: Option<u64>,
+    /// A capture stops growing here.
+    pub max_capture_bytes: u64,
     pub backend: Backend,
     pub timing: Timing,
     pub log: String,
@@ -78,6 +81,7 @@ impl Default for Settings {
             operators: false,
             run_id: None,
             memory_limit_bytes: None,
+            max_capture_bytes: MAX_BYTES,
             backend: Backend::Auto,
             timing: Timing::Sync,
             log: "warn".into(),
@@ -135,6 +139,7 @@ impl Settings {
             "operators" => self.operators = switch(text)?,
             "run_id" => self.run_id = Some(text.into()),
             "memory_limit" => self.memory_limit_bytes = Some(parse_size(text)?),
+            "max_size" => self.max_capture_bytes = parse_size(text)?.min(MAX_BYTES),
             "backend" => {
                 use Backend::*;
                 let names =

@@ -91,6 +91,9 @@ def boot(native: Any, asked: bool) -> None:
     """The library's first call. `asked` says whether the environment names an output folder."""
     global _native
     _native = sys.modules[native.__name__] = native
+    # After a fault every native function returns None, which the job would then be the one to call.
+    guard = native.guarded
+    native.guarded = lambda function: guard(function) or (lambda *arguments, **keywords: None)
     sys.meta_path.insert(0, _ImportWatcher)
     sys.meta_path.append(_Embedded)
     if asked:
@@ -101,6 +104,7 @@ def boot(native: Any, asked: bool) -> None:
 
 def attach(model: Any, settings: dict[str, Any]) -> None:
     detach()
+    _native.forget_failure()
     when_imported("torch", lambda: _start(model, settings))
 
 

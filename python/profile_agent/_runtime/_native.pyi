@@ -9,6 +9,7 @@ def guarded(function: _Function) -> _Function:
     """The function, hidden from `torch.compile`. An exception in it switches the agent off."""
 
 def hooks(module: int) -> tuple[Callable[..., None], Callable[..., None]]: ...
+def forget_failure() -> None: ...
 def start(settings_json: str) -> str:
     """Returns the module globs as JSON."""
 

@@ -48,6 +48,9 @@ pub struct Arguments {
     /// For the proposal, in MiB or with a unit [default: the device's memory]
     #[arg(long, value_name = "SIZE", value_parser = checked("memory_limit"))]
     memory_limit: Option<String>,
+    /// Where a rank's capture stops growing, in MiB or with a unit [default and most: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = checked("max_size"))]
+    max_size: Option<String>,
     /// auto, torch-npu, acl, torch or cpu [default: auto]
     #[arg(long, value_parser = checked("backend"))]
     backend: Option<String>,
@@ -81,6 +84,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         ("operators", arguments.operators.then(|| "1".into())),
         ("run_id", arguments.run_id),
         ("memory_limit", arguments.memory_limit),
+        ("max_size", arguments.max_size),
         ("backend", arguments.backend),
         ("timing", arguments.timing),
         ("log", arguments.log),

@@ -1,6 +1,7 @@
 //! The capture file: one window of one rank. `docs/formats.md` describes the bytes.
 
 mod find;
+mod own_file;
 mod reader;
 mod records;
 #[cfg(test)]
@@ -10,8 +11,8 @@ mod writer;
 
 use std::path::PathBuf;
 
-pub use find::find_captures;
-pub use reader::Capture;
+pub use find::{find_captures, sample_captures};
+pub use reader::{Capture, Extent};
 pub use records::*;
 pub use trigger::Trigger;
 pub use writer::{Record, Writer};

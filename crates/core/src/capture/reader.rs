@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -10,6 +10,8 @@ use serde::de::DeserializeOwned;
 use super::*;
 
 const PREAMBLE_BYTES: usize = MAGIC.len() + 4;
+const SAMPLE_CALLS: usize = 1 << 14;
+const SAMPLE_STEPS: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Capture {
@@ -28,35 +30,69 @@ pub struct Capture {
     pub damaged_at: Option<usize>,
 }
 
+/// How much of a capture is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    Whole,
+    /// A few MiB at most, for inside a job: the calls of the first steps, and no collectives.
+    Sample,
+}
+
 impl Capture {
     pub fn read(path: &Path) -> Result<Self, Error> {
+        Self::read_part(path, Extent::Whole)
+    }
+
+    pub fn read_part(path: &Path, extent: Extent) -> Result<Self, Error> {
         let unreadable = |cause| Error::Io { path: path.to_owned(), cause };
-        let mut file = File::open(path).map_err(unreadable)?;
-        let mut bytes = Vec::new();
-        // A checkpoint named by mistake is refused before it is loaded.
-        file.by_ref().take(PREAMBLE_BYTES as u64).read_to_end(&mut bytes).map_err(unreadable)?;
-        records_of(path, &bytes)?;
-        if file.metadata().map_err(unreadable)?.len() > MAX_BYTES {
+        let file = File::open(path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        let mut records = Records::open(path, BufReader::with_capacity(1 << 16, file.take(MAX_BYTES)))?;
+        if size > MAX_BYTES {
             return Err(Error::TooLarge(path.to_owned()));
         }
-        file.read_to_end(&mut bytes).map_err(unreadable)?;
-        Self::parse(path, &bytes)
+        Self::from_records(&mut records, extent)
     }
 
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
-        let Some((kind::HEADER, header, mut rest)) = next_record(records_of(path, bytes)?) else {
-            return Err(Error::Headless(path.to_owned()));
-        };
-        let header = json(header).ok_or_else(|| Error::Foreign(path.to_owned()))?;
-        let mut capture = Self { path: path.to_owned(), header, ..Self::default() };
-        while let Some((kind, payload, after)) = next_record(rest) {
-            if capture.add(kind, payload).is_none() {
-                capture.damaged_at = Some(bytes.len() - rest.len());
-                break;
-            }
-            rest = after;
+        Self::from_records(&mut Records::open(path, bytes)?, Extent::Whole)
+    }
+
+    fn from_records(records: &mut Records<impl BufRead>, extent: Extent) -> Result<Self, Error> {
+        let path = records.path.to_owned();
+        if records.advance()? != Some(kind::HEADER) {
+            return Err(Error::Headless(path));
         }
-        Ok(capture)
+        let Some(header) = json(&records.payload) else { return Err(Error::Foreign(path)) };
+        let mut capture = Self { path, header, ..Self::default() };
+        let (mut has_enough_calls, mut steps_of_kind) = (false, [0; 2]);
+        loop {
+            let offset = records.offset;
+            let Some(kind) = records.advance()? else { return Ok(capture) };
+            let is_left_out = kind == kind::COLLECTIVE || (kind == kind::CALL && has_enough_calls);
+            if extent == Extent::Sample && is_left_out {
+                continue;
+            }
+            if capture.add(kind, &records.payload).is_none() {
+                capture.damaged_at = Some(offset);
+                return Ok(capture);
+            }
+            if extent == Extent::Sample {
+                // Whole steps, and one after the warm-up, where they are of any usual size.
+                let (calls, steps) = (capture.calls.len(), capture.steps.len());
+                let ends_sample =
+                    kind == kind::STEP && steps > 1 && (calls > SAMPLE_CALLS || steps >= SAMPLE_STEPS);
+                has_enough_calls |= ends_sample || calls > 4 * SAMPLE_CALLS;
+                if let Some(step) = capture.steps.last().filter(|_| kind == kind::STEP) {
+                    let seen = &mut steps_of_kind[usize::from(step.kind == StepKind::Timed)];
+                    *seen += 1;
+                    // The last step stays, since it tells whether the job got over a failure.
+                    if *seen > SAMPLE_STEPS && steps > 1 {
+                        capture.steps.swap_remove(steps - 2);
+                    }
+                }
+            }
+        }
     }
 
     fn add(&mut self, kind: u8, payload: &[u8]) -> Option<()> {
@@ -89,23 +125,65 @@ impl Capture {
     }
 }
 
-fn records_of<'a>(path: &Path, bytes: &'a [u8]) -> Result<&'a [u8], Error> {
-    if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
-        return Err(Error::Foreign(path.to_owned()));
-    }
-    let version = bytes.get(MAGIC.len()..).and_then(<[u8]>::split_first_chunk);
-    let (version, records) = version.ok_or_else(|| Error::Headless(path.to_owned()))?;
-    match u32::from_le_bytes(*version) {
-        0 => Err(Error::Foreign(path.to_owned())),
-        1..=FORMAT_VERSION => Ok(records),
-        version => Err(Error::Newer { path: path.to_owned(), version }),
-    }
+struct Records<'a, R> {
+    path: &'a Path,
+    source: R,
+    /// Of the next record.
+    offset: usize,
+    /// Of the last one read.
+    payload: Vec<u8>,
 }
 
-/// A record's kind and payload, and what follows it.
-fn next_record(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
-    let ((kind, payload), rest) = postcard::take_from_bytes::<(u8, &[u8])>(bytes).ok()?;
-    (kind != 0).then_some((kind, payload, rest))
+impl<'a, R: BufRead> Records<'a, R> {
+    fn open(path: &'a Path, source: R) -> Result<Self, Error> {
+        let mut records = Self { path, source, offset: 0, payload: Vec::new() };
+        records.take(PREAMBLE_BYTES)?;
+        let start = &records.payload;
+        if !MAGIC.starts_with(&start[..start.len().min(MAGIC.len())]) {
+            return Err(Error::Foreign(path.to_owned()));
+        }
+        let version = start.get(MAGIC.len()..).and_then(<[u8]>::first_chunk);
+        match u32::from_le_bytes(*version.ok_or_else(|| Error::Headless(path.to_owned()))?) {
+            0 => Err(Error::Foreign(path.to_owned())),
+            1..=FORMAT_VERSION => Ok(records),
+            version => Err(Error::Newer { path: path.to_owned(), version }),
+        }
+    }
+
+    /// The next whole record's kind.
+    #[inline]
+    fn advance(&mut self) -> Result<Option<u8>, Error> {
+        let buffered =
+            self.source.fill_buf().map_err(|cause| Error::Io { path: self.path.to_owned(), cause })?;
+        // Nearly every record is a call, short and already in the buffer.
+        if let [kind @ 1..=255, length @ 0..0x80, rest @ ..] = buffered
+            && let Some(payload) = rest.get(..usize::from(*length))
+        {
+            let (kind, size) = (*kind, 2 + payload.len());
+            payload.clone_into(&mut self.payload);
+            self.source.consume(size);
+            self.offset += size;
+            return Ok(Some(kind));
+        }
+        let Some(&[kind @ 1..=255]) = self.take(1)? else { return Ok(None) };
+        let mut length = 0;
+        for shift in (0..35).step_by(7) {
+            let Some(&[byte]) = self.take(1)? else { break };
+            length |= usize::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(self.take(length)?.map(|_| kind));
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` where the file ends first.
+    fn take(&mut self, bytes: usize) -> Result<Option<&[u8]>, Error> {
+        self.payload.clear();
+        let read = self.source.by_ref().take(bytes as u64).read_to_end(&mut self.payload);
+        self.offset += read.map_err(|cause| Error::Io { path: self.path.to_owned(), cause })?;
+        Ok((self.payload.len() == bytes).then_some(&self.payload))
+    }
 }
 
 fn json<T: DeserializeOwned>(payload: &[u8]) -> Option<T> {

@@ -99,6 +99,29 @@ fn a_repeated_step_takes_over_the_calls_between() {
 }
 
 #[test]
+fn a_sample_of_a_long_capture_is_small_and_has_whole_steps() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.pacap");
+    fs::write(&path, written(&vec![vec![Call::default(); 300]; 1000]).0).unwrap();
+    let sample = Capture::read_part(&path, Extent::Sample).unwrap();
+    assert_eq!((sample.calls.len(), sample.steps.len(), sample.complete), (55 * 300, 128, true));
+    assert_eq!(sample.steps.last().unwrap().index, 999);
+}
+
+#[test]
+fn a_sample_of_many_ranks_reaches_both_ends() {
+    let folder = tempfile::tempdir().unwrap();
+    (0..1000).for_each(|rank| fs::write(folder.path().join(format!("rank{rank}-5-1.pacap")), "").unwrap());
+    let sample = sample_captures(folder.path(), 1000).unwrap();
+    assert_eq!(sample.len(), 32);
+    assert!(
+        ["rank0-5-1.pacap", "rank999-5-1.pacap"]
+            .iter()
+            .all(|name| sample.contains(&folder.path().join(name)))
+    );
+}
+
+#[test]
 fn foreign_and_newer_files_are_named() {
     assert!(matches!(parse(b"step,loss\n1,2.5\n"), Err(Error::Foreign(_))));
     let (mut bytes, _) = written(&[]);

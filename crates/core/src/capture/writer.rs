@@ -3,15 +3,13 @@
 //! Records collect in memory and go out with plain writes, between steps. A mapped file would save
 //! those writes, but could kill the job with SIGBUS when a network file system takes it away.
 
-use std::fs::{self, File, OpenOptions, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::Serialize;
 
+use super::own_file::OwnFile;
 use super::*;
-use crate::io::DATA_MODE;
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// More than the longest encoding of a [`Call`], and short enough for a length of one byte.
@@ -29,7 +27,7 @@ pub enum Record<'a> {
 }
 
 pub struct Writer {
-    file: File,
+    file: OwnFile,
     path: PathBuf,
     buffer: Vec<u8>,
     room: u64,
@@ -42,10 +40,7 @@ impl Writer {
         let name =
             format!("rank{}-{}-{}.{EXTENSION}", header.rank, header.started_unix_ns / 1000, header.pid);
         let path = folder.join(name);
-        // `create_new` neither follows a planted link nor touches another run's file.
-        let file = OpenOptions::new().append(true).create_new(true).mode(DATA_MODE).open(&path)?;
-        // Some shared file systems have no modes; the capture is still of use there.
-        let _ = file.set_permissions(Permissions::from_mode(DATA_MODE));
+        let file = OwnFile::create(&path)?;
         let mut buffer = Vec::with_capacity(BUFFER_BYTES + CALL_BYTES + 2);
         buffer.extend_from_slice(MAGIC);
         buffer.extend_from_slice(&FORMAT_VERSION.to_le_bytes());
@@ -88,7 +83,7 @@ impl Writer {
         let result = match self.room.checked_sub(self.buffer.len() as u64) {
             Some(room) => {
                 self.room = room;
-                self.file.write_all(&self.buffer)
+                self.file.append(&self.buffer)
             }
             None => Err(io::Error::new(io::ErrorKind::FileTooLarge, "it has reached its size limit")),
         };

@@ -11,5 +11,5 @@ pub use communication::Communication;
 pub use merge::{Merged, groups, merge};
 pub use module::{ModuleProfile, PassProfile};
 pub use rank::{Drift, RankProfile};
-pub use run::{Loaded, Run, SlowPeer, load, same_model};
+pub use run::{Loaded, Run, SlowPeer, load, load_sample, same_model};
 pub use stats::{Summary, median};

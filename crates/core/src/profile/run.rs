@@ -1,12 +1,12 @@
 //! Ranks merged into runs. A run is one window of one launch.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::{RankProfile, communication, median};
-use crate::capture::{self, Capture, Error, ModuleKind, OutOfMemory};
+use crate::capture::{self, Capture, Error, Extent, ModuleKind, OutOfMemory};
 use crate::strategy::{Layout, ModelSizes};
 
 /// A rank or stage is slow when it computes this much longer than the median of its peers.
@@ -58,6 +58,15 @@ pub fn load(paths: &[PathBuf]) -> Result<Loaded, Error> {
     }
     warnings.extend(unusable.iter().map(|error| format!("{error}; left out")));
     Ok(Loaded { runs: Run::group(ranks), warnings })
+}
+
+/// The runs of a folder, from as much of it as a job can spare the memory for. `own` is always read.
+pub fn load_sample(folder: &Path, own: &Path) -> Result<Vec<Run>, Error> {
+    let read = |path: &Path| Capture::read_part(path, Extent::Sample).map(RankProfile::new);
+    let mut ranks = vec![read(own)?];
+    let others = capture::sample_captures(folder, ranks[0].header.world_size)?;
+    ranks.extend(others.iter().filter(|path| *path != own).filter_map(|path| read(path).ok()));
+    Ok(Run::group(ranks))
 }
 
 impl Run {
