@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import profile_agent
 import torch
 from torch import nn
+
+import profile_agent
 
 ROUNDS = 41
 CHAIN = 50

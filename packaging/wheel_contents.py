@@ -14,7 +14,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class WheelContents(BuildHookInterface):  # type: ignore[misc]
-    """`PROFILE_AGENT_BUILD` names a finished build, and `PROFILE_AGENT_PLATFORM` the tag that it has earned."""
+    """`PROFILE_AGENT_BUILD` names a finished build, and `PROFILE_AGENT_PLATFORM` its platform tag."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         built = os.environ.get("PROFILE_AGENT_BUILD")

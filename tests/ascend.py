@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from conftest import LIBRARY, ROOT, environment, execute
 
 MIB = 1 << 20

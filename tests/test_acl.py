@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from ascend import MIB, compile_program, device, records
 from conftest import ROOT, agent_lines, execute, export
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from ascend import WARNINGS, compile_program, records
 from conftest import LIBRARY, RELEASE, ROOT, cli, execute, export
 

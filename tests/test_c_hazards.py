@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+
 from ascend import RUNNER, compile_program
 from conftest import LIBRARY, ROOT, execute, export
 

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+
 from ascend import NPU_PYTHON, NPU_VERSION, NPU_WHEEL, npu_variables, standin
 from conftest import cli
 

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from conftest import LIBRARY, agent_lines, cli, environment, execute, export
 from launching import torchrun
 from scripts import FORKING, LOOP, MODEL
@@ -182,7 +183,11 @@ def test_the_jobs_own_profiler_sees_the_same_operators(job):
 
 
 def test_a_rank_that_torchrun_restarts_starts_a_new_run(job):
-    failing = "after_step = lambda step: step == 3 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os._exit(1)"
+    failing = """
+        def after_step(step):
+            if step == 3 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                os._exit(1)
+    """
     job = job(MODEL, failing, LOOP)
     cli("run", "-o", job.out, "--", *torchrun(1, "--max-restarts", 1), job.script)
     newest = export(job.out)

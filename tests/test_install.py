@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
 from conftest import COMMAND, RELEASE, ROOT, execute
 
 FROM_SOURCE = "TEST_FROM_SOURCE" in os.environ
@@ -71,7 +72,8 @@ def test_the_install_script_and_its_completions(tmp_path):
     execute(ROOT / "scripts/install", prefix, *([] if FROM_SOURCE else [RELEASE]))
     profiles_the_example(prefix, tmp_path)
     completing = """source "$1"; COMP_WORDS=(profile-agent tune --bud) COMP_CWORD=2
-        $(complete -p profile-agent | grep -o '_profile[^ ]*') profile-agent --bud tune; echo "${COMPREPLY[@]}" """
+        $(complete -p profile-agent | grep -o '_profile[^ ]*') profile-agent --bud tune
+        echo "${COMPREPLY[@]}" """
     done = execute(
         "bash", "-c", completing, "bash", prefix / "share/bash-completion/completions/profile-agent"
     )

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from ascend import MIB, NPU_PYTHON, compile_program, device, npu_variables, records
 from conftest import LIBRARY, ROOT, agent_lines, execute, export
 

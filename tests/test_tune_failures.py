@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 from conftest import COMMAND, cli, environment
 
 FLAGS = """--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --vocab-size 64 \
