@@ -87,6 +87,8 @@ pub struct Confidence {
     pub basis: Basis,
     /// Of the step time.
     pub time: Spread,
+    /// The part of that which a run would settle, as the rest differs from run to run.
+    pub learnable_time: Spread,
     /// Of the fullest stage's memory.
     pub memory: Spread,
 }

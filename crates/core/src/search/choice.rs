@@ -5,7 +5,7 @@ use crate::strategy::Layout;
 use crate::units::format_ns;
 
 /// A run must promise this share of the step time, for the time that the best known layout would take.
-const WORTHWHILE_GAIN: f64 = 0.002;
+const WORTHWHILE_GAIN: f64 = 0.003;
 /// A run that fails wastes a launch and times nothing, so its chance to fit counts this many times over.
 const CAUTION: i32 = 8;
 /// Before anything is timed, a run is set against a layout this many times slower than the fastest seems.
@@ -80,7 +80,7 @@ pub fn choose_run(
         let (ns, chance_to_fit) = (estimate.step_ns(), chance_to_fit(estimate, limit_bytes));
         // Until a run is timed, the uncertainty is mostly the device's speed, which all layouts share.
         let gain = match best_known_ns {
-            Some(best) => confidence.time.expected_shortfall(ns, best) * (best / ns).min(1.0),
+            Some(best) => confidence.learnable_time.expected_shortfall(ns, best) * (best / ns).min(1.0),
             None => (UNTUNED * fastest / ns).ln(),
         };
         let chance_to_win = best_known_ns.map(|best| confidence.time.chance_below(ns, best));

@@ -4,16 +4,17 @@ use super::architecture::Architecture;
 use super::likeness::{Point, memory_weight};
 use super::parameters::{Footprints, Parameters, Prior, Speeds};
 use super::placed::{Chunks, Placed};
-use super::regression::{Posterior, Problem, Scatter};
+use super::regression::{Posterior, Problem, Scatter, Usual};
 use super::shaped::{Blocks, Passes, Shaped};
 use super::time::Timed;
 use super::{Calibrated, Machine};
 use crate::cost::{Block, MeasuredRun};
 use crate::profile::median;
-use crate::strategy::Workload;
+use crate::strategy::{Layout, Workload};
 
-const TIME_SCATTER: Scatter = Scatter { discrepancy: 0.06, noise: 0.02 };
-const MEMORY_SCATTER: Scatter = Scatter { discrepancy: 0.04, noise: 0.02 };
+/// Disturbances slow a run, and hardly ever speed it up.
+const TIMES: Usual = Usual { scatter: Scatter { discrepancy: 0.08, noise: 0.015 }, outliers: [0.01, 0.2] };
+const PEAKS: Usual = Usual { scatter: Scatter { discrepancy: 0.03, noise: 0.03 }, outliers: [0.05, 0.05] };
 /// The fit takes time with the cube of its measurements.
 const MAX_MEASUREMENTS: usize = 96;
 /// Where a run shows only which side of its limit it was on, it counts as this far from it.
@@ -42,7 +43,7 @@ impl<'a, P: Parameters, S> Measurements<'a, P, S> {
         }
     }
 
-    fn fit(&self, usual: Scatter) -> Calibrated<P> {
+    fn fit(&self, usual: Usual) -> Calibrated<P> {
         let posterior = Posterior::fit(self, usual);
         let best = self.prior.at(&posterior.shifts);
         Calibrated { prior: self.prior, best, posterior, points: self.points.clone() }
@@ -126,7 +127,7 @@ pub(super) fn learn_blocks(machine: &mut Machine, profiled: &Workload) -> Option
         let time = measured.layers.sum(layers.clone(), |layer: &Block| layer.forward_ns + layer.backward_ns);
         times.add(shaped, Point::new(profiled, &shaped.shape.layout()), time);
     }
-    let speeds = times.fit(TIME_SCATTER).best;
+    let speeds = times.fit(TIMES).best;
     let network = machine.network(&speeds, profiled);
     machine.scales =
         sets.iter().map(|(shaped, measured)| (shaped.shape, shaped.scales(measured, &network))).collect();
@@ -154,9 +155,10 @@ pub(super) fn learn_time(
     };
     let mut times = Measurements::new(prior, &formula);
     for run in runs.iter().filter(|run| !run.run.out_of_memory) {
-        times.add(run, run.point, run.run.step_ns.unwrap_or(0.0));
+        let timed = Timed::new(run.placed(), machine.network(&prior.centre, &run.run.workload));
+        times.add(run, run.point.paced(timed.host_bound()), run.run.step_ns.unwrap_or(0.0));
     }
-    times.fit(TIME_SCATTER)
+    times.fit(TIMES)
 }
 
 pub(super) fn learn_memory(
@@ -174,17 +176,25 @@ pub(super) fn learn_memory(
     for (run, (stage, bytes)) in measured.take(MAX_MEASUREMENTS * 3 / 4) {
         peaks.add((run, stage), run.stage_point(&prior.centre, stage), bytes);
     }
-    let mut fitted = peaks.fit(MEMORY_SCATTER);
-    // A table need not say how its trainer split the layers, so the peaks decide.
-    if peaks.subjects.iter().any(|(run, _)| run.run.layout.pp > 1 && run.run.layout.num_layer_list.is_empty())
-    {
-        peaks.prior.centre.balancing = 1.0;
-        let balanced = peaks.fit(MEMORY_SCATTER);
-        match balanced.posterior.evidence > fitted.posterior.evidence {
-            true => fitted = balanced,
-            false => peaks.prior = prior,
+    // Nothing need say how a trainer splits its layers or what it does with gathered inputs, so the
+    // peaks decide. Measured blocks have already shown the latter.
+    let any = |holds: fn(&Layout) -> bool| peaks.subjects.iter().any(|(run, _)| holds(&run.run.layout));
+    let mut trainers = vec![prior];
+    if prior.centre.gathered > 0.0 && any(|layout| layout.sp && layout.pp == 1) {
+        trainers.push(prior.keeping_gathered());
+    }
+    if any(|layout| layout.pp > 1 && layout.num_layer_list.is_empty()) {
+        trainers.extend(trainers.clone().into_iter().map(Prior::balancing));
+    }
+    let mut fitted = peaks.fit(PEAKS);
+    for &trainer in &trainers[1..] {
+        peaks.prior = trainer;
+        let other = peaks.fit(PEAKS);
+        if other.posterior.evidence > fitted.posterior.evidence {
+            fitted = other;
         }
     }
+    peaks.prior = fitted.prior;
     // A bare success or failure is evidence only where the fit so far contradicts it.
     let before = peaks.targets.len();
     for run in runs.iter().filter(|run| run.run.out_of_memory || run.run.stage_memory_bytes.is_empty()) {
@@ -200,7 +210,7 @@ pub(super) fn learn_memory(
         }
     }
     if peaks.targets.len() > before {
-        fitted = peaks.fit(MEMORY_SCATTER);
+        fitted = peaks.fit(PEAKS);
     }
     fitted
 }

@@ -12,6 +12,8 @@ pub(super) struct History {
     runs: HashMap<Layout, Vec<MeasuredRun>>,
     /// The runs that finished.
     finished: Vec<(Option<u32>, Layout)>,
+    /// The runs that ran out of memory, each with its layout in the usual form.
+    failed: Vec<MeasuredRun>,
     profiled: Vec<BlockShape>,
     too_large: Vec<BlockShape>,
 }
@@ -35,6 +37,18 @@ fn same_job(a: &Workload, b: &Workload) -> bool {
         && Options::of(a) == Options::of(b)
 }
 
+/// `layout` is `other`, but for larger micro-batches or fewer ways of saving memory.
+fn needs_no_less(layout: &Layout, other: &Layout) -> bool {
+    let grid = |l: &Layout| (l.tp, l.sp, l.ep, l.cp, l.pp, l.vpp, l.dp);
+    let recomputed = |l: &Layout| if l.recompute { l.recompute_layers.unwrap_or(u32::MAX) } else { 0 };
+    grid(layout) == grid(other)
+        && layout.mbs >= other.mbs
+        && layout.dist_opt <= other.dist_opt
+        && layout.selective_recompute <= other.selective_recompute
+        && recomputed(layout) <= recomputed(other)
+        && layout.num_layer_list == other.num_layer_list
+}
+
 impl History {
     pub fn new<'a>(all: impl Iterator<Item = &'a MeasuredRun>, profile: &BlockProfile) -> Self {
         let shapes = |failed| {
@@ -43,11 +57,17 @@ impl History {
         let mut history = Self {
             runs: HashMap::new(),
             finished: Vec::new(),
+            failed: Vec::new(),
             profiled: shapes(false),
             too_large: shapes(true),
         };
         for run in all {
             history.runs.entry(run.workload.usual_form(&run.layout)).or_default().push(run.clone());
+            if run.out_of_memory {
+                history
+                    .failed
+                    .push(MeasuredRun { layout: run.workload.usual_form(&run.layout), ..run.clone() });
+            }
             if run.step_ns.is_some() || !run.stage_memory_bytes.is_empty() {
                 history.finished.push((run.workload.model.hidden_size, run.layout.clone()));
             }
@@ -89,15 +109,15 @@ impl History {
         if self.runs.is_empty() {
             return record;
         }
-        let runs = self.runs.get(&workload.usual_form(layout)).into_iter().flatten();
+        let layout = &workload.usual_form(layout);
+        let failed = self.failed.iter().filter(|run| needs_no_less(layout, &run.layout));
+        let limits = failed
+            .filter(|run| same_job(&run.workload, workload))
+            .map(|run| run.limit_bytes.unwrap_or(f64::INFINITY));
+        record.failed_within_bytes = limits.chain(record.failed_within_bytes).reduce(f64::max);
+        let runs = self.runs.get(layout).into_iter().flatten();
         let mut times = Vec::new();
-        for run in runs.filter(|run| same_job(&run.workload, workload)) {
-            if run.out_of_memory {
-                let limit = run.limit_bytes.unwrap_or(f64::INFINITY);
-                record.failed_within_bytes =
-                    Some(record.failed_within_bytes.map_or(limit, |other| other.max(limit)));
-                continue;
-            }
+        for run in runs.filter(|run| !run.out_of_memory && same_job(&run.workload, workload)) {
             times.extend(run.step_ns);
             record.stage_memory_bytes.extend(&run.stage_memory_bytes);
             // A run that was measured on every stage shows what it needs, and any run what is enough.

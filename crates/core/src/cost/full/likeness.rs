@@ -20,8 +20,12 @@ pub(super) struct Point {
     recompute: [f64; 2],
     /// For memory: whether the stage is the first, and the last.
     ends: [bool; 2],
+    pub spans_nodes: bool,
     /// How much of the usual scatter its figure has.
-    pub weight: f64,
+    weight: f64,
+    /// The same for each part of the scatter: what runs share that have the same kernels, the same
+    /// sharding, or nearness in every dimension.
+    parts: [f64; 3],
 }
 
 /// Weights and optimizer state can be counted, so a peak is as uncertain as the rest of it is large.
@@ -50,7 +54,9 @@ impl Point {
             data: [log(layout.dp), flag(layout.dist_opt)],
             recompute: [flag(layout.recompute) * share, flag(layout.selective_recompute)],
             ends: [false; 2],
+            spans_nodes: workload.cluster.devices > workload.cluster.devices_per_node,
             weight: 1.0,
+            parts: [1.0; 3],
         }
     }
 
@@ -58,11 +64,18 @@ impl Point {
         Self { ends: [is_first, is_last], ..self }
     }
 
+    /// For time. The formulas miss most in the kernels, and above all where the host sets their pace,
+    /// since it keeps a less steady one than the device. A network that others share unsettles all parts.
+    pub fn paced(self, host_bound: f64) -> Self {
+        let weight = if self.spans_nodes { 1.5 } else { 1.0 };
+        Self { parts: [0.7 + host_bound, 0.7, 0.6], weight, ..self }
+    }
+
     pub fn weighted(self, weight: f64) -> Self {
         Self { weight, ..self }
     }
 
-    /// The product of the weights and a correlation in equal parts: the same kernels, the same sharding, and nearness in every dimension.
+    /// The covariance of what the formulas miss in the two, in units of the usual scatter.
     pub fn likeness(&self, other: &Self) -> f64 {
         let same_model = self.model == other.model;
         let same_sharding = self.sharding == other.sharding;
@@ -75,8 +88,12 @@ impl Point {
             + 4.0 * (squared_distance(self.recompute, other.recompute) + ends);
         let near = (-apart / 8.0).exp();
         let across_models = if same_model { 1.0 } else { 0.5 };
-        let parts =
-            f64::from(u8::from(same_kernels)) + across_models * (f64::from(u8::from(same_sharding)) + near);
-        self.weight * other.weight * parts / 3.0
+        let alike = [
+            f64::from(u8::from(same_kernels)),
+            across_models * f64::from(u8::from(same_sharding)),
+            across_models * near,
+        ];
+        let sum: f64 = (0..3).map(|part| alike[part] * self.parts[part] * other.parts[part]).sum();
+        self.weight * other.weight * sum / 3.0
     }
 }

@@ -27,7 +27,13 @@ impl Placed<'_> {
             working: passes.working + buckets + sizes.fixed_bytes,
             ..passes
         };
-        MemoryTerms { reserve: sizes.reserve * allocated.total(), ..allocated }
+        let tail = &self.shaped.parts.tail.work;
+        let logits = if self.is_last(stage) && self.micro_batches() > 1 {
+            tail.kept_split + tail.working
+        } else {
+            0.0
+        };
+        MemoryTerms { reserve: sizes.reserve * allocated.total() + sizes.logits_again * logits, ..allocated }
     }
 
     /// The layers that a trainer which balances arithmetic gives a stage beyond an even share.

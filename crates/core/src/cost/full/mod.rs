@@ -142,8 +142,12 @@ impl<P: Parameters> Calibrated<P> {
         regression::slopes(&self.posterior.shifts, |shifts| formula(&self.prior.at(shifts)).ln())
     }
 
-    /// Of the logarithm of `formula`.
+    fn noise_variance(&self, point: &Point) -> f64 {
+        self.posterior.noise_variance(point.likeness(point))
+    }
+
+    /// Of the logarithm of `formula`, without noise.
     fn variance(&self, point: &Point, formula: impl Fn(&P) -> f64) -> f64 {
-        self.posterior.variance(&self.slopes(formula), &self.likeness(point), point.weight.powi(2))
+        self.posterior.variance(&self.slopes(formula), &self.likeness(point), point.likeness(point))
     }
 }

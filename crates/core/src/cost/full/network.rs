@@ -5,6 +5,8 @@ use crate::cost::{Bandwidths, Collective, Links};
 
 /// The links of one device in a full mesh.
 const MESH_LINKS: f64 = 7.0;
+/// Starting a collective's kernel, and its handshake.
+const COLLECTIVE_START_NS: f64 = 15e3;
 
 /// Ranks that lie `stride` apart. Megatron orders them tensor, context, data, pipeline.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +27,15 @@ impl Network<'_> {
     /// The members of a group that share a node.
     fn neighbours(&self, group: Group) -> u32 {
         (self.devices_per_node / group.stride.max(1)).clamp(1, group.size)
+    }
+
+    fn nodes(&self, group: Group) -> u32 {
+        group.size.div_ceil(self.neighbours(group))
+    }
+
+    /// How much slower a group's flows are than one between two nodes alone.
+    fn crowding(&self, group: Group) -> f64 {
+        1.0 + self.speeds.congestion * f64::from(self.nodes(group)).log2()
     }
 
     /// Sending `bytes` within a node, spread over `peers`.
@@ -56,8 +67,8 @@ impl Network<'_> {
     pub fn shift_ns(&self, bytes: f64, group: Group) -> f64 {
         let neighbours = self.neighbours(group);
         let within = if neighbours > 1 { self.within_ns(bytes, neighbours - 1) } else { 0.0 };
-        let between =
-            if neighbours < group.size { self.between_ns(bytes / f64::from(neighbours)) } else { 0.0 };
+        let share = bytes * self.crowding(group) / f64::from(neighbours);
+        let between = if neighbours < group.size { self.between_ns(share) } else { 0.0 };
         within.max(between)
     }
 
@@ -66,7 +77,13 @@ impl Network<'_> {
         if group.size <= 1 || bytes <= 0.0 {
             return 0.0;
         }
-        let ring_ns = || f64::from(group.size - 1) * self.shift_ns(bytes / f64::from(group.size), group);
+        let ring_ns = || {
+            // Chunks stream round the ring, so only the hops that leave a node add the network's latency.
+            let inner_hops = if self.nodes(group) > 1 { group.size - self.nodes(group) } else { 0 };
+            let saved = f64::from(inner_hops) * (self.between_ns(0.0) - self.within_ns(0.0, 1)).max(0.0);
+            let hops = f64::from(group.size - 1) * self.shift_ns(bytes / f64::from(group.size), group);
+            COLLECTIVE_START_NS + hops - saved
+        };
         // Gathers and scatters come in pairs, so half an all-reduce is their mean.
         let half_ns = self.collective_ns(Collective::AllReduce, bytes, group).map(|ns| ns / 2.0);
         half_ns.or_else(|| self.collective_ns(Collective::AllGather, bytes, group)).unwrap_or_else(ring_ns)
@@ -90,7 +107,7 @@ impl Network<'_> {
         }
         let (neighbours, part) = (self.neighbours(group), bytes / f64::from(group.size));
         let within = f64::from(neighbours - 1) * self.within_ns(part, neighbours - 1);
-        within.max(f64::from(group.size - neighbours) * self.between_ns(part))
+        within.max(f64::from(group.size - neighbours) * self.between_ns(part * self.crowding(group)))
     }
 }
 

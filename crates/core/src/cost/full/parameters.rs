@@ -60,23 +60,25 @@ macro_rules! parameters {
 parameters! {
     Speeds {
         /// Multiplies every rate of the device and its links: newer machines are faster all round.
-        generation: 1.0, 0.7;
+        generation: 1.0, 0.5;
         matmul_flops: 230e3, 0.2;
         attention_flops: 150e3, 0.3;
         memory_bytes: 1300.0, 0.3;
         /// The device's fixed cost for the kernels of one layer's forward pass.
         kernels_ns: 100e3, 0.7;
         /// The host's time to launch them.
-        host_ns: 800e3, 0.5;
+        host_ns: 800e3, 0.35;
         /// What each further tensor-parallel rank adds to that, as a share: every collective waits
         /// for the slowest host.
-        straggling: 0.05, 0.7;
+        straggling: 0.03, 0.7;
         /// Multiplies the embedding, the output layer and the loss.
         ends: 1.0, 0.3;
         /// One device's speed in a collective within a node.
         node_bytes: 150.0, 0.5;
         /// One device's share of its node's network.
         network_bytes: 15.0, 0.7;
+        /// What each doubling of a group's nodes adds to its time, as a share: flows meet in the switches.
+        congestion: 0.1, 0.7;
         node_hop_ns: 5e3, 0.7;
         network_hop_ns: 15e3, 0.7;
         /// Between host and device.
@@ -85,6 +87,8 @@ parameters! {
         transfers: 1.0, 0.7;
         /// Multiplies gradient reduction and parameter gathering.
         sync: 1.0, 0.7;
+        /// The same again under the distributed optimizer, which trainers implement in many ways.
+        sharded_sync: 1.0, 0.5;
         /// Multiplies the optimizer step.
         optimizer: 1.0, 0.6;
         micro_batch_ns: 500e3, 1.0;
@@ -100,24 +104,27 @@ parameters! {
         /// Multiplies all that layers keep for backward.
         activations: 1.0, 0.3;
         /// Multiplies the part of that with the width of the hidden state.
-        hidden_states: 1.0, 0.4;
+        hidden_states: 1.0, 0.2;
         /// The share of the inputs gathered under sequence parallelism that stays allocated.
         gathered: 0.02, 1.5;
         /// A further share without a pipeline. No transfer then holds the host back, and the allocator
         /// cannot reuse a buffer until the communication stream has caught up.
         run_ahead: 0.1, 1.5;
         /// Multiplies what the embedding keeps, and the tensors between stages.
-        boundary: 1.0, 1.0;
+        boundary: 1.0, 0.5;
         logits: 1.0, 0.4;
+        /// The share of the logits' blocks that the allocator needs a second time, since the next
+        /// micro-batch's forward pass has cut up the first ones.
+        logits_again: 0.2, 1.2;
         /// Multiplies a layer's short-lived tensors.
-        working: 1.0, 0.7;
+        working: 1.0, 0.4;
         /// Buffers of data-parallel communication, as a share of the weights.
         buckets: 0.1, 1.5;
         /// The same under the distributed optimizer.
         sharded_buckets: 0.1, 1.5;
         /// Where a layout lists no split: 0 if the trainer gives its stages as many layers, and 1 if it
         /// gives them as much arithmetic, the output layer's included.
-        balancing: 0.0, 0.2;
+        balancing: 0.0, 0.05;
         /// The libraries' workspaces.
         fixed_bytes: 256.0 * MIB, 1.0;
         /// The allocator's unused reserve, as a share of all that is allocated.
@@ -153,6 +160,7 @@ impl DeviceClass {
         let exact = Footprints {
             gathered: 0.0,
             run_ahead: 0.0,
+            logits_again: 0.0,
             buckets: 0.01,
             sharded_buckets: 0.01,
             fixed_bytes: 16384.0,
@@ -188,6 +196,19 @@ impl Prior<Speeds> {
 }
 
 impl Prior<Footprints> {
+    /// For a trainer whose gathered inputs mostly stay allocated where there is no pipeline.
+    pub fn keeping_gathered(self) -> Self {
+        Self {
+            centre: Footprints { run_ahead: 0.7, ..self.centre },
+            spread: Footprints { run_ahead: 0.4, gathered: 1.0, ..self.spread },
+        }
+    }
+
+    /// For a trainer that gives each stage as much arithmetic.
+    pub fn balancing(self) -> Self {
+        Self { centre: Footprints { balancing: 1.0, ..self.centre }, ..self }
+    }
+
     pub fn around_blocks(self) -> Self {
         let centre = Footprints { gathered: 0.0, run_ahead: self.centre.run_ahead / 5.0, ..self.centre };
         let spread =

@@ -12,11 +12,14 @@ use crate::cost::blocks::BlockCost;
 use crate::cost::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageCosts, StageEstimate};
 use crate::strategy::{Layout, Workload};
 
-/// A layout fits when this many standard deviations of its memory are left free.
+/// A layout fits when this many standard deviations of its memory are left free, up to a share of it.
 const MARGIN: f64 = 0.5;
+const MAX_MARGIN: f64 = 0.08;
 /// The further uncertainty of time and of memory, for each doubling from the nearest profiled shape.
 const TIME_PER_DOUBLING: f64 = 0.04;
 const MEMORY_PER_DOUBLING: f64 = 0.01;
+/// The least that other jobs on a network disturb a step, however quiet a few runs were.
+const SHARED_NETWORK: f64 = 0.04;
 
 /// Every layout given to it must pass [`Workload::check_arithmetic`] and have the shape it was made for.
 #[derive(Clone, Debug)]
@@ -107,14 +110,17 @@ impl<'a> Pricing<'a> {
             .weighted(memory_weight(&stages[fullest as usize].memory));
         let variance =
             model.memory.variance(&point, |sizes| placed.memory(sizes, fullest, chunks.of(fullest)).total());
-        let deviation = (variance + (MEMORY_PER_DOUBLING * self.shaped.distance).powi(2)).sqrt();
+        let deviation = (variance
+            + model.memory.noise_variance(&point)
+            + (MEMORY_PER_DOUBLING * self.shaped.distance).powi(2))
+        .sqrt();
         let estimate = Estimate {
             layout: Layout { num_layer_list: placed.split(), ..layout.clone() },
             outside_bytes: model.outside_bytes,
             margin_bytes: if measured(fullest).is_some() {
                 0.0
             } else {
-                bytes(&fullest) * MARGIN * deviation
+                bytes(&fullest) * (MARGIN * deviation).min(MAX_MARGIN)
             },
             ran_within_bytes: record.ran_within_bytes,
             failed_within_bytes: record.failed_within_bytes,
@@ -140,20 +146,27 @@ impl<'a> Pricing<'a> {
 
     /// The factor by which timed runs like this layout differ from the formulas.
     pub fn time_correction(&self, layout: &Layout) -> f64 {
-        self.model.time.correction(&Point::new(self.workload, layout))
+        self.model.time.correction(&self.time_point(layout))
+    }
+
+    fn time_point(&self, layout: &Layout) -> Point {
+        Point::new(self.workload, layout)
+            .paced(self.timed(layout, &self.model.time.prior.centre).host_bound())
     }
 
     pub fn estimate(&self, layout: &Layout) -> Estimate {
         let chunks = self.placed(layout).chunks();
         let (mut estimate, memory_deviation) = self.memory_with_deviation(layout, &chunks);
         let was_timed = self.add_time(&mut estimate);
-        let point = Point::new(self.workload, layout);
+        let point = self.time_point(layout);
         let variance =
             self.model.time.variance(&point, |speeds| self.timed(layout, speeds).rough_step_ns(&chunks));
-        let time_deviation = (variance + (TIME_PER_DOUBLING * self.shaped.distance).powi(2)).sqrt();
+        let learnable = variance + (TIME_PER_DOUBLING * self.shaped.distance).powi(2);
+        let disturbance = if point.spans_nodes { SHARED_NETWORK.powi(2) } else { 0.0 };
         estimate.confidence = Some(Confidence {
             basis: if was_timed { Basis::Measured } else { self.model.history.basis(self.workload, layout) },
-            time: Spread(time_deviation),
+            time: Spread((learnable + self.model.time.noise_variance(&point) + disturbance).sqrt()),
+            learnable_time: Spread(learnable.sqrt().max(1e-6)),
             memory: Spread(memory_deviation),
         });
         estimate

@@ -9,8 +9,6 @@ use super::matrix::{Cholesky, dot};
 const ROUNDS: usize = 3;
 const STEPS_A_ROUND: usize = 8;
 const SLOPE_STEP: f64 = 1e-3;
-/// Calling a measurement an outlier must raise the logarithm of the evidence by this: one run in twenty is one.
-const OUTLIER: f64 = 3.0;
 /// An outlier's own variance, in squares of its error.
 const OUTLIER_SLACK: f64 = 4.0;
 
@@ -33,6 +31,14 @@ pub(super) trait Problem {
 pub(super) struct Scatter {
     pub discrepancy: f64,
     pub noise: f64,
+}
+
+/// What is expected of measurements before any is made.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Usual {
+    pub scatter: Scatter,
+    /// The shares of them that are outliers, too low and too high.
+    pub outliers: [f64; 2],
 }
 
 #[derive(Clone, Debug)]
@@ -67,15 +73,14 @@ fn nudged(shifts: &[f64]) -> impl Iterator<Item = Vec<f64>> {
 }
 
 impl Posterior {
-    /// `usual` is the scatter expected before anything is measured.
-    pub fn fit(problem: &impl Problem, usual: Scatter) -> Self {
+    pub fn fit(problem: &impl Problem, usual: Usual) -> Self {
         let size = problem.targets().len();
         let mut fit = Fit {
             problem,
             likeness: (0..size).map(|a| (0..=a).map(|b| problem.likeness(a, b)).collect()).collect(),
             shifts: vec![0.0; problem.parameters()],
             // A loose start keeps an outlier from dragging the formula before it is known as one.
-            scatter: if size == 0 { usual } else { Scatter { noise: 0.15, ..usual } },
+            scatter: if size == 0 { usual.scatter } else { Scatter { noise: 0.15, ..usual.scatter } },
             outlier_variance: vec![0.0; size],
             residuals: Vec::new(),
             slopes: Vec::new(),
@@ -107,7 +112,12 @@ impl Posterior {
         dot(&self.weights, likeness)
     }
 
-    /// The variance of the logarithm of a new measurement, whose likeness to itself is `own`.
+    /// What a new measurement adds to [`Self::variance`] by chance.
+    pub fn noise_variance(&self, own: f64) -> f64 {
+        own * self.scatter.noise.powi(2) + self.outlier_share
+    }
+
+    /// The variance of the logarithm of a layout's true figure, whose likeness to itself is `own`.
     pub fn variance(&self, slopes: &[f64], likeness: &[f64], own: f64) -> f64 {
         let shared = |(own, likeness): (&Vec<f64>, &f64)| {
             dot(own, slopes) + likeness * self.scatter.discrepancy.powi(2)
@@ -115,8 +125,6 @@ impl Posterior {
         let shared: Vec<_> = self.slopes.iter().zip(likeness).map(shared).collect();
         let prior = dot(slopes, slopes) + own * self.scatter.discrepancy.powi(2);
         (prior - self.covariance.squared_length(&shared)).max(0.0)
-            + own * self.scatter.noise.powi(2)
-            + self.outlier_share
     }
 }
 
@@ -203,10 +211,11 @@ impl<P: Problem> Fit<'_, P> {
     }
 
     /// Learns the scatter and finds the outliers, worst first. Returns the logarithm of the evidence.
-    fn weigh(&mut self, usual: Scatter) -> f64 {
+    fn weigh(&mut self, Usual { scatter: usual, outliers }: Usual) -> f64 {
         let (residuals, size) = (self.prior_residuals(), self.likeness.len());
         self.outlier_variance.fill(0.0);
         let mut evidence = self.learn_scatter(usual, &residuals);
+        let mut price = 0.0;
         for _ in 0..(size / 4).min(12) {
             let covariance = self.covariance(self.scatter);
             let pull = covariance.solve(&residuals);
@@ -219,15 +228,16 @@ impl<P: Problem> Fit<'_, P> {
             let Some((row, error, _)) = left_out.max_by(|a, b| a.2.total_cmp(&b.2)) else { break };
             let before = self.scatter;
             self.outlier_variance[row] = OUTLIER_SLACK * error * error;
-            let without = self.learn_scatter(usual, &residuals);
+            price -= outliers[usize::from(error > 0.0)].ln();
+            let without = self.learn_scatter(usual, &residuals) - price;
             // An outlier must earn its place, or any scatter could be explained away.
-            if without < evidence + OUTLIER {
+            if without < evidence {
                 (self.outlier_variance[row], self.scatter) = (0.0, before);
                 break;
             }
             evidence = without;
         }
-        evidence - OUTLIER * self.outlier_variance.iter().filter(|&&variance| variance > 0.0).count() as f64
+        evidence
     }
 
     /// Sets the scatter to its posterior mean over a grid, and returns the logarithm of the evidence.
@@ -235,12 +245,13 @@ impl<P: Problem> Fit<'_, P> {
         let size = self.likeness.len();
         let shared: Vec<Vec<f64>> =
             (0..size).map(|a| (0..=a).map(|b| dot(&self.slopes[a], &self.slopes[b])).collect()).collect();
-        let grid = (-2..=3).flat_map(|wide| (-2..=5).map(move |noisy| (f64::from(wide), f64::from(noisy))));
+        let grid = (-2..=3).flat_map(|wide| (-2..=6).map(move |noisy| (f64::from(wide), f64::from(noisy))));
         let scored = grid.map(|(wide, noisy)| {
             let scatter =
                 Scatter { discrepancy: usual.discrepancy * wide.exp2(), noise: usual.noise * noisy.exp2() };
             let covariance = Cholesky::new(size, |a, b| self.error_entry(scatter, a, b) + shared[a][b]);
-            let prior = wide.powi(2) + (noisy / 1.5).powi(2);
+            // Most machines are quiet, but some are very noisy, so that prior has a long tail.
+            let prior = wide.powi(2) + noisy.abs() / 1.5;
             (scatter, -0.5 * (covariance.squared_length(residuals) + covariance.log_determinant() + prior))
         });
         let scored: Vec<_> = scored.collect();

@@ -7,6 +7,8 @@ use crate::cost::{Block, BlockSet, BlockShape, Layers};
 
 /// The share of tensor-parallel communication that overlap with the matmuls leaves exposed.
 const OVERLAPPED_SHARE: f64 = 0.4;
+/// The host's time for one tensor-parallel exchange, as a share of a layer's: one call among forty.
+const EXCHANGE_LAUNCHES: f64 = 0.025;
 
 /// A value for each kind of block. The final norm counts with the tail.
 #[derive(Clone, Debug, PartialEq)]
@@ -79,6 +81,8 @@ pub(super) struct Passes {
     pub backward_collectives: f64,
     /// The part of forward that selective recompute repeats.
     pub attention: f64,
+    /// How far the host sets the pace, from 0 to 1.
+    pub host_bound: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -198,7 +202,9 @@ impl Shaped {
             + ring_ns(2.0 * work.key_values, attention_backward);
 
         // The host launches ahead of the device, so the slower of the two sets the pace.
-        let host = work.launches * speeds.host_ns * (1.0 + speeds.straggling * f64::from(shape.tp - 1));
+        let calls = if shape.tp > 1 { EXCHANGE_LAUNCHES * work.forward_exchanges } else { 0.0 };
+        let host =
+            work.launches * speeds.host_ns * (1.0 + calls + speeds.straggling * f64::from(shape.tp - 1));
         let pace =
             |host: f64, device: f64| factor * soft_max(host, device).max(work.swapped / speeds.swap_bytes);
         let device_forward = rest + attention + forward_collectives;
@@ -211,11 +217,12 @@ impl Shaped {
             forward_collectives: factor * scale.forward * forward_collectives,
             backward_collectives: factor * scale.backward * backward_collectives,
             attention: forward * attention / device_forward,
+            host_bound: (host / soft_max(host, device_forward)).powi(2),
         }
     }
 }
 
 /// Kernels differ in length, so host and device each hold the other up where they are nearly level.
 fn soft_max(a: f64, b: f64) -> f64 {
-    (a.powi(4) + b.powi(4)).sqrt().sqrt()
+    (a.powi(3) + b.powi(3)).cbrt()
 }

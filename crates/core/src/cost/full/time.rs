@@ -43,6 +43,11 @@ impl<'a> Timed<'a> {
         }
     }
 
+    /// How far the host sets the pace of the layers, from 0 to 1.
+    pub fn host_bound(&self) -> f64 {
+        self.passes.layers.get(self.placed.prediction_layer()).host_bound
+    }
+
     fn crosses_nodes(&self, from: u32, to: u32) -> bool {
         let cluster = self.placed.workload.cluster;
         let ranks = cluster.devices / self.placed.layout.pp;
@@ -129,10 +134,13 @@ impl<'a> Timed<'a> {
         let (replicas, expert_replicas) = placed.replicas();
         let experts =
             Group { size: expert_replicas, stride: layout.ep.saturating_mul(placed.shaped.expert_tp) };
+        // Gradients travel in buckets of about a layer, each with its own latency.
+        let buckets = chunks.of(stage).iter().map(|layers| layers.len() as f64).sum::<f64>().max(1.0);
+        let factor = network.speeds.sync * if layout.dist_opt { network.speeds.sharded_sync } else { 1.0 };
         let gather_ns = |element: f64| {
-            let dense =
-                network.gather_ns(parameters.dense * element, Group { size: replicas, stride: layout.tp });
-            network.speeds.sync * (dense + network.gather_ns(parameters.expert * element, experts))
+            let bucket_ns = |count: f64, group| network.gather_ns(count * element / buckets, group);
+            let dense = bucket_ns(parameters.dense, Group { size: replicas, stride: layout.tp });
+            factor * buckets * (dense + bucket_ns(parameters.expert, experts))
         };
         let own = || costs[stage as usize..].iter().step_by(layout.pp as usize).map(|cost| cost.times);
         let exposed = |ns: f64, overlaps: bool, cover: f64| {
