@@ -39,7 +39,7 @@ pub struct Arguments {
     #[arg(
         long,
         value_name = "LAYOUTS.csv",
-        conflicts_with_all = ["profiles", "script", "nodes", "devices_per_node", "global_batch_size", "num_layers", "Bounds"]
+        conflicts_with_all = ["profiles", "script", "nodes", "devices_per_node", "global_batch_size", "num_layers", "db", "Bounds"]
     )]
     candidates: Option<PathBuf>,
     /// The devices at hand, where they are fewer than the job's. The run is then cut down.
@@ -59,6 +59,7 @@ pub fn run(Arguments { request, candidates, profile_devices, json, bounds }: Arg
     let (captures, space) = (plan::load_captures(&request.profiles)?, bounds.space());
     let asks_for_layouts = request.script.is_some()
         || request.runs.is_some()
+        || request.db.is_some()
         || request.nodes.or(request.devices_per_node).or(request.num_layers).or(profile_devices).is_some()
         || space != Space { mbs: space.mbs.clone(), ..Space::default() };
     match asks_for_layouts || captures.runs.last().is_none_or(states_its_model) {
@@ -88,7 +89,7 @@ fn among_layouts(
     let mut proposal = planner.proposal(&advice).learnt_from(&captures.runs);
     if let Some(script) = &problem.script {
         let options = ApplyOptions { dialect: script.dialect(), ..ApplyOptions::default() };
-        for chosen in proposal.next.iter_mut().chain(&mut proposal.best) {
+        for chosen in proposal.next.iter_mut().chain(&mut proposal.best).chain(&mut proposal.re_profile) {
             match layout_flags(&chosen.layout, problem.workload.model.num_layers, &options) {
                 Ok(flags) => chosen.trainer_flags = flags,
                 Err(refusal) => output::note(printable(&format!("{refusal:#}"))),

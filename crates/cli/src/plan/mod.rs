@@ -4,6 +4,7 @@ mod bounds;
 mod document;
 mod explain;
 mod folder;
+mod operators;
 mod planner;
 mod problem;
 mod report;

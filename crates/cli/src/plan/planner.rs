@@ -81,11 +81,13 @@ impl Planner {
         if self.full.is_some() { unmodelled_flags(&self.problem.workload.switches) } else { Vec::new() }
     }
 
-    /// Neither a block nor a run was measured.
+    /// Neither an operator, a block nor a run was measured.
     pub fn is_first_answer(&self) -> bool {
         let evidence = &self.problem.evidence;
         let says_nothing = |run: &MeasuredRun| run.step_ns.is_none() && run.stage_memory_bytes.is_empty();
-        evidence.profile.sets.is_empty() && evidence.runs.iter().all(says_nothing)
+        evidence.profile.sets.is_empty()
+            && evidence.operators.is_empty()
+            && evidence.runs.iter().all(says_nothing)
     }
 
     fn tinker(&self) -> TinkerModel<'_> {

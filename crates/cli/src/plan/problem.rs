@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use profile_agent_core::capture::find_captures;
 use profile_agent_core::cost::{self, DeviceClass, Evidence, MeasuredRun};
 use profile_agent_core::profile::{self, Loaded};
@@ -11,7 +11,7 @@ use profile_agent_core::strategy::{Cluster, Layout, ModelSizes, Switches, Worklo
 use profile_agent_core::units::parse_size;
 use serde::Serialize;
 
-use super::{DEFAULT_LIMIT_BYTES, settle_limit};
+use super::{DEFAULT_LIMIT_BYTES, operators, settle_limit};
 use crate::formats::{runs, tinker};
 use crate::script::{Dialect, Inputs, Script};
 
@@ -37,6 +37,12 @@ pub struct Request {
     /// A table of measured runs to learn from.
     #[arg(long, value_name = "CSV")]
     pub runs: Option<PathBuf>,
+    /// An operator database, whose times price the shapes that were not profiled.
+    #[arg(long, value_name = "FILE")]
+    pub db: Option<PathBuf>,
+    /// The device to take from that database [default: its newest].
+    #[arg(long, value_name = "NAME", requires = "db")]
+    pub db_device: Option<String>,
     /// Nodes of the cluster to plan for.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub nodes: Option<u32>,
@@ -122,7 +128,7 @@ impl Problem {
         let workload = workload(request, script.as_ref(), &mut found)?;
         workload.check_limits()?;
 
-        let Found { mut evidence, limit_bytes, notes, .. } = found;
+        let Found { mut evidence, limit_bytes, mut notes, .. } = found;
         if let Some(script) = &script {
             inform(&mut evidence, script);
         }
@@ -134,6 +140,10 @@ impl Problem {
             settle_limit(&mut table, limit_bytes)
         };
         evidence.runs.extend(table);
+        if let Some(path) = &request.db {
+            ensure!(request.cost_model == CostModelName::Full, "the tinker cost model takes no --db");
+            notes.push(operators::look_up(path, request.db_device.as_deref(), &workload, &mut evidence)?);
+        }
         let stem = script
             .as_ref()
             .and_then(|script| script.path().file_stem())

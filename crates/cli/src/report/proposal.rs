@@ -42,5 +42,11 @@ pub fn show_with(table: Option<String>, proposal: &Proposal) -> String {
     if let Some(chosen) = chosen.filter(|chosen| !chosen.trainer_flags.is_empty()) {
         lines.push(format!("For the trainer: {}", chosen.trainer_flags.join(" ")));
     }
+    if !proposal.re_profile.is_empty() {
+        lines.push("To fill the operator database, record the operators of:".into());
+    }
+    for run in &proposal.re_profile {
+        lines.push(format!("  {}: {}", run.describe(), run.reason.as_deref().unwrap_or_default()));
+    }
     lines.join("\n")
 }

@@ -3,6 +3,7 @@
 mod bad_input;
 mod full;
 mod next;
+mod operators;
 mod outputs;
 mod parity;
 mod tables;

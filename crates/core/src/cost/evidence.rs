@@ -1,6 +1,6 @@
 //! All that has been measured, for a cost model to learn from.
 
-use super::{BlockProfile, DeviceClass};
+use super::{BlockProfile, DeviceClass, OperatorTimes};
 use crate::strategy::{Layout, Workload};
 
 /// One whole run.
@@ -43,4 +43,5 @@ pub struct Evidence {
     pub profiled: Option<Workload>,
     pub runs: Vec<MeasuredRun>,
     pub device: DeviceClass,
+    pub operators: OperatorTimes,
 }

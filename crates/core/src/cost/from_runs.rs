@@ -36,6 +36,7 @@ pub fn evidence(runs: &[Run]) -> Evidence {
         profiled: runs.last().map(workload_of),
         runs: runs.iter().filter_map(measured_run).collect(),
         device: device.unwrap_or_default(),
+        ..Evidence::default()
     }
 }
 

@@ -7,6 +7,7 @@ mod evidence;
 mod from_runs;
 mod full;
 mod layers;
+mod operators;
 pub mod schedule;
 mod tinker;
 
@@ -18,9 +19,9 @@ pub use block_profile::{
 pub use estimate::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageEstimate, TimeTerms};
 pub use evidence::{Evidence, MeasuredRun};
 pub use from_runs::{block_profile, evidence, workload_of};
-pub use full::{DeviceClass, FullModel, FullStages, Pricing, unmodelled_flags};
-
+pub use full::{DeviceClass, FullModel, FullStages, Pricing, kernels_needed, unmodelled_flags};
 pub use layers::{Layers, stage_ranges};
+pub use operators::{AttentionCall, Kernel, KernelTime, OperatorTimes};
 pub use tinker::TinkerModel;
 
 use crate::strategy::{Illegal, Layout, Workload};

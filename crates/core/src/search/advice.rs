@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Space, choose_run, search_full};
+use super::re_profile::re_profiles;
+use super::{ReProfile, Space, choose_run, search_full};
 use crate::cost::{Basis, CostModel, Estimate, FullModel, Refusal};
 use crate::strategy::{Layout, Workload};
 
@@ -38,6 +39,8 @@ pub struct Advice {
     pub best: Option<Estimate>,
     /// The fastest that was timed and fits.
     pub best_measured: Option<Estimate>,
+    /// With an operator database: the runs that would supply the operators that it lacks.
+    pub re_profile: Vec<ReProfile>,
     /// What was weighed, fastest first.
     pub candidates: Vec<Estimate>,
     /// When nothing fits, the layout that needs least memory.
@@ -93,6 +96,10 @@ pub fn advise(
     let best = if next.is_some() { predicted } else { best_measured.or(predicted) };
     Ok(Advice {
         next,
+        re_profile: match model.has_operator_times() {
+            true => re_profiles(model, workload, &fitting().collect::<Vec<_>>()),
+            false => Vec::new(),
+        },
         best: best.cloned(),
         best_measured: best_measured.cloned(),
         closest: closest.map(|found| model.estimate(workload, &found.layout)).transpose()?,

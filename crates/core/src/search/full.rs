@@ -3,10 +3,9 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use super::space::divisors;
 use super::{Allowed, Found, Outcome, Space, fastest_split, smallest_split};
 use crate::cost::{BlockShape, CostModel, Estimate, FullModel, Pricing, Refusal};
-use crate::strategy::{Layout, Workload, even_split};
+use crate::strategy::{Layout, Workload, divisors, even_split};
 
 /// Unless the user asks for more: the largest micro-batch, and the fewest tokens of a sequence on a device.
 const MAX_MICRO_BATCH: u32 = 64;

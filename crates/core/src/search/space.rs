@@ -76,8 +76,3 @@ impl Space {
             && self.selective_recompute.contains(layout.selective_recompute)
     }
 }
-
-/// The divisors of `whole` up to `most`, rising.
-pub(super) fn divisors(whole: u32, most: u32) -> impl Iterator<Item = u32> + Clone {
-    (1..=whole.min(most)).filter(move |&part| whole.is_multiple_of(part))
-}

@@ -1,9 +1,8 @@
 //! Tinker's search: every profiled shape, and for each layout its fastest splits by falling memory.
 
-use super::space::divisors;
 use super::{Found, Outcome, Space, fastest_split, smallest_split};
 use crate::cost::{StageCosts, TinkerModel, stage_ranges};
-use crate::strategy::{Layout, Workload, even_split};
+use crate::strategy::{Layout, Workload, divisors, even_split};
 
 const RESULTS_A_LAYOUT: usize = 5;
 

@@ -6,6 +6,6 @@ mod sizes;
 mod workload;
 
 pub use layout::{Layout, zero_or_one};
-pub use rules::{ContextAlgorithm, Illegal, even_split};
+pub use rules::{ContextAlgorithm, Illegal, divisors, even_split};
 pub use sizes::ModelSizes;
 pub use workload::{Cluster, MAX_DEVICES, MAX_GLOBAL_BATCH, MAX_LAYERS, Switches, Workload};

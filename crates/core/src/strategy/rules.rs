@@ -265,6 +265,11 @@ impl Workload {
     }
 }
 
+/// The divisors of `whole` up to `most`, rising.
+pub fn divisors(whole: u32, most: u32) -> impl Iterator<Item = u32> + Clone {
+    (1..=whole.min(most)).filter(move |&part| whole.is_multiple_of(part))
+}
+
 /// `layers` over `parts`, as evenly as possible. The earlier parts take the remainder.
 pub fn even_split(layers: u32, parts: u32) -> Vec<u32> {
     (0..parts).map(|part| layers / parts + u32::from(part < layers % parts)).collect()

@@ -113,7 +113,13 @@ impl<'a> Prepared<'a> {
 pub(super) fn learn_blocks(machine: &mut Machine, profiled: &Workload) -> Option<Speeds> {
     let model = Architecture::of(profiled, &machine.profile).ok()?;
     let sets = machine.profile.sets.iter().filter(|set| !set.out_of_memory).map(|set| {
-        let shaped = Shaped::new(model.clone(), set.shape, profiled.expert_tp(&set.shape.layout()), &[]);
+        let shaped = Shaped::new(
+            model.clone(),
+            set.shape,
+            profiled.expert_tp(&set.shape.layout()),
+            &[],
+            &machine.operators,
+        );
         (shaped, Blocks::measured(set))
     });
     let sets: Vec<_> = sets.collect();

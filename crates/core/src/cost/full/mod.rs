@@ -3,6 +3,7 @@
 mod architecture;
 mod calibrate;
 mod history;
+mod kernels;
 mod likeness;
 mod matrix;
 mod memory;
@@ -16,11 +17,12 @@ mod time;
 mod unmodelled;
 mod work;
 
+pub use kernels::kernels_needed;
 pub use parameters::DeviceClass;
 pub use pricing::{FullStages, Pricing};
 pub use unmodelled::unmodelled_flags;
 
-use super::{BlockProfile, BlockShape, CostModel, Estimate, Evidence, MeasuredRun, Refusal};
+use super::{BlockProfile, BlockShape, CostModel, Estimate, Evidence, MeasuredRun, OperatorTimes, Refusal};
 use crate::profile::median;
 use crate::strategy::{Layout, Workload};
 use architecture::Architecture;
@@ -45,7 +47,12 @@ impl FullModel {
     /// Learns from the evidence. Where there is more than the fit can take, runs of `planned`'s model go first.
     pub fn fit(evidence: &Evidence, planned: &Workload) -> Self {
         let class = evidence.device;
-        let mut machine = Machine { profile: evidence.profile.clone(), class, scales: Vec::new() };
+        let mut machine = Machine {
+            profile: evidence.profile.clone(),
+            class,
+            scales: Vec::new(),
+            operators: evidence.operators.clone(),
+        };
         let (speeds, footprints) =
             match calibrate::learn_blocks(&mut machine, evidence.profiled.as_ref().unwrap_or(planned)) {
                 Some(fitted) => (class.speeds().around_blocks(fitted), class.footprints().around_blocks()),
@@ -81,6 +88,10 @@ impl FullModel {
         self.history.layouts_finished()
     }
 
+    pub fn has_operator_times(&self) -> bool {
+        !self.machine.operators.is_empty()
+    }
+
     /// What a device needs beside its allocator.
     pub fn outside_bytes(&self) -> f64 {
         self.outside_bytes
@@ -105,12 +116,19 @@ struct Machine {
     profile: BlockProfile,
     class: DeviceClass,
     scales: Vec<(BlockShape, Blocks<Scale>)>,
+    operators: OperatorTimes,
 }
 
 impl Machine {
     fn shaped(&self, workload: &Workload, layout: &Layout) -> Result<Shaped, Refusal> {
         let model = Architecture::of(workload, &self.profile)?;
-        Ok(Shaped::new(model, BlockShape::of(layout), workload.expert_tp(layout), &self.scales))
+        Ok(Shaped::new(
+            model,
+            BlockShape::of(layout),
+            workload.expert_tp(layout),
+            &self.scales,
+            &self.operators,
+        ))
     }
 
     fn network<'a>(&'a self, speeds: &'a Speeds, workload: &Workload) -> Network<'a> {

@@ -64,6 +64,8 @@ parameters! {
         matmul_flops: 230e3, 0.2;
         attention_flops: 150e3, 0.3;
         memory_bytes: 1300.0, 0.3;
+        /// Multiplies the times from an operator database, which stand in for the rates of arithmetic.
+        operators: 1.0, 0.1;
         /// The device's fixed cost for the kernels of one layer's forward pass.
         kernels_ns: 100e3, 0.7;
         /// The host's time to launch them.
@@ -184,6 +186,7 @@ impl Prior<Speeds> {
             matmul_flops: 0.03,
             attention_flops: 0.03,
             memory_bytes: 0.05,
+            operators: 0.03,
             kernels_ns: 0.2,
             host_ns: 0.2,
             ends: 0.1,

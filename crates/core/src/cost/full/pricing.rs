@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use super::FullModel;
+use super::kernels::calls;
 use super::likeness::{Point, memory_weight};
 use super::parameters::{Footprints, Speeds};
 use super::placed::{Chunks, Placed};
 use super::shaped::{Part, Passes, Shaped};
 use super::time::Timed;
 use crate::cost::blocks::BlockCost;
-use crate::cost::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageCosts, StageEstimate};
+use crate::cost::{Basis, Confidence, Estimate, Kernel, MemoryTerms, Spread, StageCosts, StageEstimate};
 use crate::strategy::{Layout, Workload};
 
 /// A layout fits when this many standard deviations of its memory are left free, up to a share of it.
@@ -72,6 +73,21 @@ impl<'a> Pricing<'a> {
             .map(|layer| cost(format!("decoder.layers.{layer}"), both.layers.get(layer)));
         let (head, tail) = (cost("embedding".into(), &both.head), cost("output_layer".into(), &both.tail));
         [head].into_iter().chain(layers).chain([tail]).collect()
+    }
+
+    /// The operators whose times the database only estimates, each with its share of the blocks' time.
+    /// None for a shape whose blocks were measured whole.
+    pub fn missing_operators(&self) -> Vec<(Kernel, f64)> {
+        let (machine, shape) = (&self.model.machine, self.shaped.shape);
+        if machine.operators.is_empty() || machine.profile.find(shape).is_some() {
+            return Vec::new();
+        }
+        let whole_ns = self.timed(&shape.layout(), &self.model.time.best).least_work_ns();
+        let missing = calls(&self.shaped.model, shape).into_iter().filter_map(|(kernel, count)| {
+            let time = machine.operators.get(&kernel).filter(|time| !time.is_measured)?;
+            Some((kernel, count * time.ns / whole_ns))
+        });
+        missing.collect()
     }
 
     /// The step time of a layout whose stages are level and whose other costs are nil.

@@ -3,7 +3,7 @@
 use super::architecture::Architecture;
 use super::network::{Group, Network};
 use super::work::{Counter, Work};
-use crate::cost::{Block, BlockSet, BlockShape, Layers};
+use crate::cost::{Block, BlockSet, BlockShape, Layers, OperatorTimes};
 
 /// The share of tensor-parallel communication that overlap with the matmuls leaves exposed.
 const OVERLAPPED_SHARE: f64 = 0.4;
@@ -111,8 +111,10 @@ impl Shaped {
         shape: BlockShape,
         expert_tp: u32,
         measured: &[(BlockShape, Blocks<Scale>)],
+        operators: &OperatorTimes,
     ) -> Self {
-        let counter = Counter::new(&model, shape, expert_tp);
+        let look_up = |kernel, times: f64| Some(times * operators.get(&kernel)?.ns);
+        let counter = Counter::new(&model, shape, expert_tp, &look_up);
         let part = |work| Part { work, scale: Scale::ONE };
         let mut parts = Blocks {
             head: part(counter.head()),
@@ -170,13 +172,21 @@ impl Shaped {
     fn passes_of(&self, Part { work, scale }: &Part, network: &Network, factor: f64) -> Passes {
         let (speeds, model, shape) = (network.speeds, &self.model, self.shape);
         let memory_ns = |bytes: f64| bytes / (speeds.memory_bytes * speeds.generation);
-        let attention = work.attention_flops / (speeds.attention_flops * speeds.generation)
-            + memory_ns(work.score_traffic);
-        let rest = work.matmul_flops / (speeds.matmul_flops * speeds.generation)
+        let looked_up = |ns: [f64; 2]| ns.map(|ns| speeds.operators * ns);
+        let [attention, attention_backward] = work.attention_ns.map_or_else(
+            || {
+                let ns = work.attention_flops / (speeds.attention_flops * speeds.generation)
+                    + memory_ns(work.score_traffic);
+                // A fused kernel computes the scores again.
+                [ns, ns * if model.flash { 2.5 } else { 2.0 }]
+            },
+            looked_up,
+        );
+        let [products, products_backward] = looked_up(work.matmul_ns);
+        let rest = (work.matmul_flops - work.looked_up_flops) / (speeds.matmul_flops * speeds.generation)
             + memory_ns(work.traffic)
             + work.launches * speeds.kernels_ns;
-        // A fused kernel computes the scores again, and every micro-batch adds to the gradients.
-        let attention_backward = attention * if model.flash { 2.5 } else { 2.0 };
+        // Every micro-batch adds to the gradients.
         let accumulation =
             memory_ns((work.parameters + work.expert_parameters) * 2.0 * model.options.gradient);
 
@@ -207,8 +217,9 @@ impl Shaped {
             work.launches * speeds.host_ns * (1.0 + calls + speeds.straggling * f64::from(shape.tp - 1));
         let pace =
             |host: f64, device: f64| factor * soft_max(host, device).max(work.swapped / speeds.swap_bytes);
-        let device_forward = rest + attention + forward_collectives;
-        let device_backward = 2.0 * rest + accumulation + attention_backward + backward_collectives;
+        let device_forward = rest + products + attention + forward_collectives;
+        let device_backward =
+            2.0 * rest + products_backward + accumulation + attention_backward + backward_collectives;
         let (forward, backward) =
             (scale.forward * pace(host, device_forward), scale.backward * pace(2.0 * host, device_backward));
         Passes {

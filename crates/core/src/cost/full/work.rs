@@ -1,7 +1,7 @@
 //! What a block does and keeps for one micro-batch on one device, counted from the model's sizes.
 
 use super::architecture::{Architecture, Experts};
-use crate::cost::BlockShape;
+use crate::cost::{AttentionCall, BlockShape, Kernel};
 
 /// How much the loads of single experts differ, relative to their mean.
 const EXPERT_LOAD_SPREAD: f64 = 0.3;
@@ -11,6 +11,11 @@ const EXPERT_LOAD_SPREAD: f64 = 0.3;
 pub(super) struct Work {
     pub matmul_flops: f64,
     pub attention_flops: f64,
+    /// The part of the products that an operator database times, and its time forward and backward.
+    pub looked_up_flops: f64,
+    pub matmul_ns: [f64; 2],
+    /// The same for fused attention.
+    pub attention_ns: Option<[f64; 2]>,
     /// Read and written by the attention core, and by everything else.
     pub score_traffic: f64,
     pub traffic: f64,
@@ -44,8 +49,11 @@ impl Work {
     }
 }
 
+/// The time of so many calls of a kernel, where a database tells it.
+pub(super) type LookUp<'a> = &'a dyn Fn(Kernel, f64) -> Option<f64>;
+
 /// An architecture at one shape.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(super) struct Counter<'a> {
     model: &'a Architecture,
     shape: BlockShape,
@@ -54,14 +62,15 @@ pub(super) struct Counter<'a> {
     /// On this device inside a tensor-parallel region, and outside one.
     tokens: f64,
     own_tokens: f64,
+    look_up: LookUp<'a>,
 }
 
 impl<'a> Counter<'a> {
-    pub fn new(model: &'a Architecture, shape: BlockShape, expert_tp: u32) -> Self {
+    pub fn new(model: &'a Architecture, shape: BlockShape, expert_tp: u32, look_up: LookUp<'a>) -> Self {
         let tp = f64::from(shape.tp);
         let tokens = model.sequence * f64::from(shape.mbs) / f64::from(shape.cp);
         let own_tokens = if shape.sp { tokens / tp } else { tokens };
-        Self { model, shape, tp, expert_tp: f64::from(expert_tp), tokens, own_tokens }
+        Self { model, shape, tp, expert_tp: f64::from(expert_tp), tokens, own_tokens, look_up }
     }
 
     /// The hidden state between layers.
@@ -81,8 +90,23 @@ impl<'a> Counter<'a> {
 
     /// Adds a linear layer's work, and returns its parameters.
     fn linear(&self, work: &mut Work, tokens: f64, inputs: f64, outputs: f64) -> f64 {
-        work.matmul_flops += 2.0 * tokens * inputs * outputs;
-        work.traffic += self.model.element * (tokens * (inputs + outputs) + inputs * outputs);
+        let flops = 2.0 * tokens * inputs * outputs;
+        work.matmul_flops += flops;
+        let product = |m: f64, k: f64, n: f64| {
+            (self.look_up)(Kernel::MatMul { m: m as u64, k: k as u64, n: n as u64 }, 1.0)
+        };
+        match (
+            product(tokens, inputs, outputs),
+            product(tokens, outputs, inputs),
+            product(outputs, tokens, inputs),
+        ) {
+            (Some(forward), Some(input_gradient), Some(weight_gradient)) => {
+                work.looked_up_flops += flops;
+                work.matmul_ns[0] += forward;
+                work.matmul_ns[1] += input_gradient + weight_gradient;
+            }
+            _ => work.traffic += self.model.element * (tokens * (inputs + outputs) + inputs * outputs),
+        }
         inputs * outputs
     }
 
@@ -185,6 +209,7 @@ impl<'a> Counter<'a> {
         if model.flash {
             // A fused kernel skips the masked half.
             work.attention_flops = flops / 2.0;
+            work.attention_ns = self.fused_attention_ns(heads, kv_heads);
             work.kept_split += work.attention_tensors + 4.0 * tokens * heads;
         } else {
             // Unfused attention repeats grouped keys and values for every head.
@@ -194,6 +219,22 @@ impl<'a> Counter<'a> {
             work.score_traffic = 2.0 * (scores * element + work.kept_scores);
             work.working += 2.0 * scores * element;
         }
+    }
+
+    /// Under context parallelism, one call for each hop of the ring, on the heads that Ulysses leaves.
+    fn fused_attention_ns(&self, heads: f64, kv_heads: f64) -> Option<[f64; 2]> {
+        let ulysses = f64::from(self.model.options.context.ulysses_size(self.shape.cp));
+        let ring = f64::from(self.shape.cp) / ulysses;
+        let call = AttentionCall {
+            batch: self.shape.mbs.into(),
+            heads: (heads / ulysses).ceil() as u64,
+            key_value_heads: (kv_heads / ulysses).ceil() as u64,
+            length: (self.model.sequence / ring) as u64,
+            head_width: self.model.key_width as u64,
+        };
+        let [forward, backward] = [Kernel::Attention(call), Kernel::AttentionBackward(call)]
+            .map(|kernel| (self.look_up)(kernel, ring));
+        Some([forward?, backward?])
     }
 
     /// Adds an MLP's work, and returns its parameters.
@@ -219,7 +260,8 @@ impl<'a> Counter<'a> {
         let excess = if experts.balanced { 0.0 } else { EXPERT_LOAD_SPREAD * (2.0 * ep.ln() / local).sqrt() };
         let routed = self.own_tokens * experts.chosen * (1.0 + excess);
         let arrived = routed * self.expert_tp;
-        let one = self.mlp(work, arrived, experts.width / self.expert_tp);
+        // The router decides these shapes anew in every step, so no database has them.
+        let one = Self { look_up: &|_, _| None, ..*self }.mlp(work, arrived, experts.width / self.expert_tp);
         work.expert_parameters = one * local;
         work.dispatched = routed * model.hidden * model.element;
         // Sorting tokens by expert and back, and the weights of the other experts.

@@ -19,6 +19,9 @@ pub struct Proposal {
     pub partial: bool,
     /// The runs that it learnt from.
     pub runs: Vec<String>,
+    /// Runs whose operators an operator database lacks, where that matters to the choice.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub re_profile: Vec<Candidate>,
     pub candidates: Vec<Candidate>,
 }
 

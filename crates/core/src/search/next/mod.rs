@@ -65,6 +65,7 @@ pub fn propose(runs: &[Run], question: &Question) -> Result<Proposal, String> {
         memory_limit_mib: plan.limit_bytes as f64 / MIB,
         partial: newest.stages().len() < plan.base.pp as usize,
         runs: alike.iter().map(|run| run.id.clone()).collect(),
+        re_profile: Vec::new(),
         candidates: Vec::new(),
     };
     match BlockModel::fit(&alike) {

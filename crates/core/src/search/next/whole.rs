@@ -3,7 +3,7 @@
 use super::{Block, Candidate, Proposal};
 use crate::cost::{self, Estimate, FullModel};
 use crate::profile::Run;
-use crate::search::{Advice, Excluded, Space, advise};
+use crate::search::{Advice, Excluded, ReProfile, Space, advise};
 use crate::strategy::Workload;
 use crate::units::{MIB, NS_PER_MS};
 
@@ -28,6 +28,14 @@ impl Proposal {
         let plain = |estimate: &Estimate| Candidate::priced(estimate, workload, limit_bytes);
         let with_blocks =
             |estimate: &Estimate| Candidate { blocks: blocks(model, workload, estimate), ..plain(estimate) };
+        let to_re_profile = |run: &ReProfile| {
+            let estimate = advice.candidates.iter().find(|estimate| estimate.layout == run.layout)?;
+            let (count, percent) = (run.missing, 100.0 * run.share);
+            let reason = format!(
+                "it may win, and {count} operators with {percent:.0}% of its time are only estimated"
+            );
+            Some(Candidate { reason: Some(reason), ..plain(estimate) })
+        };
         let mut proposal = Self {
             next: advice.next.as_ref().map(|next| Candidate {
                 reason: Some(next.reason.clone()),
@@ -39,6 +47,7 @@ impl Proposal {
             memory_limit_mib: limit_bytes / MIB,
             partial: false,
             runs: Vec::new(),
+            re_profile: advice.re_profile.iter().filter_map(to_re_profile).collect(),
             candidates: advice.candidates.iter().chain(&advice.closest).map(plain).collect(),
         };
         proposal.summary = proposal.summarize();
