@@ -165,6 +165,19 @@ def test_a_plan_shows_the_stages_and_schedule_of_the_chosen_layout(visit, tmp_pa
     expect(page.locator("#tip")).to_contain_text("Bubble")
 
 
+def test_trials_are_set_against_their_predictions(visit, tmp_path):
+    path = tmp_path / "plan.html"
+    cli("search", "--script", ROOT / "examples/train.sh", "--html", path)
+    results = [{"kind": "measured", "time_ms": 100, "memory_mib": 20}, {"kind": "out_of_memory"}]
+    predicted = {"predicted_time_ms": 110, "predicted_memory_mib": 19}
+    trials = [{"name": "dp 2", "trial": {**predicted, "result": result}} for result in results]
+    path.write_text(path.read_text().replace('"trials":[]', f'"trials":{json.dumps(trials)}'))
+    page = visit(path)
+    rows = ["1dp 2110 ms100 ms+10%19 MiB20 MiB-5.0%", "out of memory"]
+    expect(page.locator("#trials tbody tr")).to_contain_text(rows)
+    expect(page.locator("#trials circle")).to_have_count(2)
+
+
 def test_diff_passes_a_second_run_and_names_what_was_planted(sleeper):
     cli("diff", "first", "again", "--threshold", 50, "--memory-threshold", 0, cwd=sleeper)
     results = json.loads(cli("diff", "first", "worse", "--json", status=1, cwd=sleeper).stdout)["results"]

@@ -153,7 +153,12 @@ function stackedRows(title, rows, terms, format, limit) {
   const pitch = Math.max(3, Math.min(30, 420 / rows.length));
   const [top, bottom] = [18, 18 + pitch * rows.length];
   const total = (row) => sum(row.values);
-  const widest = most(rows.map((row) => sum(row.values.filter((value) => value > 0))));
+  // A negative term shrinks the others alike, so that a bar ends at its total.
+  const drawn = rows.map((row) => {
+    const positive = row.values.map((value) => Math.max(0, value));
+    return positive.map((value) => value && (value * total(row)) / sum(positive));
+  });
+  const widest = most(rows.map(total));
   const hasLimit = limit < 3 * widest;
   const used = terms.filter((_, index) => rows.some((row) => row.values[index] > 0.002 * widest));
   return [chart(title, bottom + 22, (width, canvas) => {
@@ -164,9 +169,9 @@ function stackedRows(title, rows, terms, format, limit) {
     });
     const reached = rows.map(() => 0);
     const layers = terms.map(([, colour], term) => {
-      const boxes = rows.map((row, index) => {
+      const boxes = rows.map((_, index) => {
         const start = reached[index];
-        reached[index] += Math.max(0, row.values[term]);
+        reached[index] += drawn[index][term];
         return box(x(start), top + (index + 0.15) * pitch, x(reached[index]) - x(start), 0.7 * pitch);
       });
       return svg("path", { d: boxes.join(""), fill: paint(colour) });

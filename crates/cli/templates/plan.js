@@ -8,6 +8,8 @@ const limit = data.limit_mib * MIB;
 const layouts = data.layouts.map((layout) => ({ ...layout, ns: layout.time_ms * 1e6, bytes: layout.needed_mib * MIB })).sort((a, b) => a.ns - b.ns);
 const best = layouts.find((layout) => layout.is_best);
 const detailed = layouts.filter((layout) => layout.detail).sort((a, b) => b.is_best - a.is_best || b.fits - a.fits || a.ns - b.ns);
+// A tune prefers what it has measured to what is only predicted to be faster.
+const bestName = data.trials.length ? "chosen" : "best";
 const listeners = [];
 let selected = best ?? [...detailed].sort((a, b) => a.bytes - b.bytes)[0];
 
@@ -17,7 +19,7 @@ function select(layout) {
 }
 
 const signed = (share) => (share > 0 ? "+" : "") + percent(share);
-const tags = (layout) => [layout.is_best && tag("best"), layout.is_current && tag("the script's"),
+const tags = (layout) => [layout.is_best && tag(bestName), layout.is_current && tag("the script's"),
   layout.trial != null && tag(`trial ${layout.trial + 1}`), !layout.fits && tag("does not fit", true)];
 
 function scatter() {
@@ -38,12 +40,12 @@ function scatter() {
     });
     canvas.addEventListener("click", (event) => nearest(event)?.detail && select(nearest(event)));
     const dot = (layout, attributes) => svg("circle", { cx: x(layout.bytes), cy: y(layout.ns), ...attributes });
-    const plain = (layout) => dot(layout, { r: layout.detail ? 4 : 3, fill: paint(layout.fits ? "blue" : "grey"), opacity: layout.detail || !layout.fits ? 0.9 : 0.35 });
+    const plain = (layout) => dot(layout, { r: layout.detail ? 4 : 3, fill: paint(layout.fits ? "blue" : "slate"), opacity: layout.detail ? 0.95 : 0.4 });
     const named = (layout) => {
-      const name = layout.is_best ? "best" : layout.is_current ? "the script's" : `trial ${layout.trial + 1}`;
+      const name = layout.is_best ? bestName : layout.is_current ? "the script's" : `trial ${layout.trial + 1}`;
       const colour = layout.is_best ? "orange" : layout.is_current ? "purple" : layout.fits ? "teal" : "red";
       return [dot(layout, { r: 5.5, fill: paint(colour), stroke: paint("card") }),
-        label(x(layout.bytes), y(layout.ns) + (layout.is_best ? 21 : -12), name, "middle", "strong")];
+        label(x(layout.bytes), y(layout.ns) + (layout.is_best || y(layout.ns) < y.to + 24 ? 21 : -12), name, "middle", "strong")];
     };
     return [
       svg("path", { d: box(x(limit), y.to, x.to - x(limit), y.from - y.to), fill: paint("red"), opacity: 0.05 }),
@@ -69,13 +71,13 @@ function showLayouts() {
     { name: "Layout", left: true, cell: (layout) => [html("button", {}, layout.name), tags(layout)] },
     { name: "Step", key: (layout) => layout.ns, cell: (layout) => time(layout.ns) },
     selected.intervals && { name: "90% interval", cell: spread },
-    best && { name: "Against the best", cell: (layout) => (layout.is_best ? "" : signed(layout.ns / best.ns - 1)) },
+    best && { name: `Against the ${bestName}`, cell: (layout) => (layout.is_best ? "" : signed(layout.ns / best.ns - 1)) },
     { name: "Tokens/s a device", key: (layout) => layout.rate, cell: (layout) => layout.rate ?? "–" },
     { name: "Memory needed", key: (layout) => layout.bytes, cell: (layout) => size(layout.bytes) },
     selected.intervals && { name: "Basis", cell: (layout) => layout.intervals?.basis },
   ], detailed, { shown: 8, rowAttributes: (layout) => ({ class: layout === selected ? "pick selected" : "pick", onclick: () => select(layout) }) });
   listeners.push(plot.redraw, () => rows.redraw());
-  replace(body, plot, legend([["fits", "blue"], ["does not fit", "grey"]]), rows);
+  replace(body, plot, legend([["fits", "blue"], ["does not fit", "slate"]]), rows);
 }
 
 const heading = () => html("p", { class: "chosen" }, html("b", {}, selected.name), tags(selected));

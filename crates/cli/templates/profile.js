@@ -229,12 +229,12 @@ function showCollectives() {
     column("Size", (row) => row.bytes, size),
     column("Calls a step", (row) => +row.calls.toFixed(1)),
     column("Time a step", (row) => row.ns, time),
-    { name: "", width: "16%", cell: (row) => bar([[row.ns * (1 - waiting(row)), "teal"], [row.ns * waiting(row), "grey"]], longest) },
+    { name: "", width: "16%", cell: (row) => bar([[row.ns * (1 - waiting(row)), waiting(row) == null ? "slate" : "teal"], [row.ns * waiting(row), "grey"]], longest) },
     column("Waiting", waiting, percent),
     column("Rate", rate, (bytes) => (bytes == null ? "–" : `${size(bytes)}/s`)),
   ], data.collectives);
   const body = section("collectives", "Collectives", "On the median rank of each stage. Waiting is the time beyond that of the last rank to arrive.");
-  replace(body, data.collectives.length ? [rows, legend([["moving data", "teal"], ["waiting for peers", "grey"]])] : html("p", {}, "None was recorded."));
+  replace(body, data.collectives.length ? [rows, legend([["moving data", "teal"], ["waiting for peers", "grey"], ["not told apart", "slate"]])] : html("p", {}, "None was recorded."));
 }
 
 showModules();

@@ -20,6 +20,7 @@ const BLIND_MARGIN: f64 = 0.5;
 /// Smaller differences are the clock's, the scheduler's and the allocator's rounding.
 const SMALLEST_NS: f64 = 200e3;
 const SMALLEST_BYTES: f64 = 1024.0;
+const MODULES_LISTED: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -214,9 +215,11 @@ impl Comparison {
         }
         let mut lines = Vec::from_iter((!shown.is_empty()).then(|| format!("{table}\n")));
         for (side, modules) in [("A", &self.removed), ("B", &self.added)] {
-            lines.extend(
-                (!modules.is_empty()).then(|| format!("Only in {side}: {}", printable(&modules.join(", ")))),
-            );
+            let (listed, rest) = modules.split_at(modules.len().min(MODULES_LISTED));
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            if !listed.is_empty() {
+                lines.push(format!("Only in {side}: {}{more}", printable(&listed.join(", "))));
+            }
         }
         let count = |verdict| self.results.iter().filter(|change| change.verdict == verdict).count();
         let limits = format!(

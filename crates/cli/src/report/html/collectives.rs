@@ -51,7 +51,7 @@ pub fn rows(run: &Run) -> Vec<Row> {
                 place: group
                     .module
                     .as_ref()
-                    .map_or("no module".into(), |m| format!("{} {pass}", without_numbers(m))),
+                    .map_or("between modules".into(), |m| format!("{} {pass}", without_numbers(m))),
                 group_size: if call.peer.is_some() { 2 } else { call.group_size },
                 bytes: call.bytes,
                 asynchronous: call.asynchronous,

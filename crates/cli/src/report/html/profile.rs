@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 use profile_agent_core::capture::{Capture, ModuleKind, Step, StepKind, TensorShape, Timing};
-use profile_agent_core::profile::{RankProfile, Run, Summary, median, merge};
+use profile_agent_core::profile::{RankProfile, Run, SlowPeer, Summary, median, merge};
 use profile_agent_core::units::{format_bytes, format_ns};
 use serde::Serialize;
 use serde_json::json;
@@ -61,6 +61,8 @@ pub struct Data {
     pub details: BTreeMap<u32, Detail>,
     /// The rank that ran out of memory, or else the one that held most.
     pub fullest: u32,
+    /// Worst first.
+    pub slow: Vec<SlowPeer>,
     pub limit_bytes: Option<u64>,
     pub collectives: Vec<collectives::Row>,
 }
@@ -77,6 +79,7 @@ pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<
         modules: modules(&run.ranks.iter().collect::<Vec<_>>()),
         details: BTreeMap::new(),
         fullest,
+        slow: run.slow_peers(),
         limit_bytes: header.memory_limit_bytes.or(header.device.total_bytes),
         collectives: collectives::rows(run),
     };
@@ -97,6 +100,8 @@ pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<
                 .insert(rank, Detail { modules: modules(&[profile]), memory: StepMemory::of(&capture) });
         }
     }
+    data.slow =
+        data.slow.iter().filter(|peer| peer.rank.is_some() || data.is_busiest(peer.stage)).cloned().collect();
     let (findings, figures) = (profile_findings::of(run, &data), figures(run, &data));
     let mut notes = findings::doubts(run);
     if header.timing == Timing::Events {
@@ -224,6 +229,15 @@ fn figures(run: &Run, data: &Data) -> Vec<Figure> {
 }
 
 impl Data {
+    /// Whether a stage computes longer than the usual one also with the loss and the recomputing counted.
+    fn is_busiest(&self, stage: u32) -> bool {
+        let computing = |own: bool| {
+            let ranks = self.ranks.iter().filter(|rank| (rank.stage == stage) == own);
+            median(ranks.filter_map(|rank| Some(rank.parts?.computing())))
+        };
+        computing(true) > computing(false)
+    }
+
     /// A part's share of a module step, on the median rank.
     pub fn share(&self, part: impl Fn(&Breakdown) -> f64) -> Option<f64> {
         let parts = self.ranks.iter().filter_map(|rank| rank.parts).filter(|parts| parts.total() > 0.0);

@@ -15,7 +15,7 @@ const NEARLY_FULL: f64 = 0.9;
 pub fn of(run: &Run, data: &Data) -> Vec<Finding> {
     let found = [
         out_of_memory(run),
-        slow_peer(run),
+        slow_peer(run, data),
         peak(data),
         growth(run),
         heaviest_modules(data),
@@ -43,8 +43,8 @@ fn out_of_memory(run: &Run) -> Option<Finding> {
     Some(Finding::new(10.0, format!("Rank {rank} ran out of memory"), detail).problem())
 }
 
-fn slow_peer(run: &Run) -> Option<Finding> {
-    let slow = run.slow_peers();
+fn slow_peer(run: &Run, data: &Data) -> Option<Finding> {
+    let slow = &data.slow;
     let worst = slow.first()?;
     let (headline, mut detail) = match worst.rank {
         Some(rank) => {
@@ -83,7 +83,7 @@ fn peak(data: &Data) -> Option<Finding> {
             let remedy = match largest.name {
                 "activations" => " Recompute or a smaller micro-batch would lower it.",
                 "parameters" | "lasting state" => {
-                    " A smaller micro-batch would free little; sharding frees more."
+                    " That part shrinks with sharding, not with the micro-batch."
                 }
                 _ => "",
             };

@@ -25,7 +25,10 @@ impl Schedule {
             drawn = (drawn / stages).max(1) * stages;
         }
         *budget = budget.checked_sub(2 * drawn * depth * stages)?;
-        let passes = f64::from(micro_batches) * depth as f64;
+        // What measured runs add to the other terms stretches them all alike.
+        let first = estimate.stages.first()?.time;
+        let stretch = first.total() / (first.total() - first.correction);
+        let passes = f64::from(micro_batches) * depth as f64 / stretch;
         let chunk = |index: usize| {
             let time = estimate.stages[index % stages].time;
             let each_way = (time.collectives + time.transfers) / 2.0;
