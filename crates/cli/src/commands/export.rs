@@ -69,7 +69,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if let Some(real) = path.and_then(|path| path.canonicalize().ok()).filter(|real| real.is_file()) {
         let is_input =
             captures.paths.iter().any(|input| input.canonicalize().is_ok_and(|input| input == real));
-        ensure!(!is_input, "{} is an input: choose another name for -o", real.display());
+        ensure!(!is_input, "{} is an input: -o cannot take a capture's name", real.display());
     }
     let takes_ranks = matches!(format, Format::Html | Format::Trace);
     ensure!(ranks.is_none() || takes_ranks, "--ranks is for the formats html and trace");
