@@ -139,7 +139,7 @@ impl Planner {
         let workload = &self.problem.workload;
         Ok(match &self.full {
             Some(full) => search_full(full, workload, space, limit_bytes, top)?,
-            None => search_tinker(&self.tinker(), workload, space, limit_bytes),
+            None => search_tinker(&self.tinker(), workload, space, limit_bytes, top),
         })
     }
 

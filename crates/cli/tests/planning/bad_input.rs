@@ -9,6 +9,15 @@ fn search() -> String {
 }
 
 #[test]
+fn a_search_past_the_limits_is_refused() {
+    let desk = Desk::with("dense-7b");
+    let search = "search profile --devices-per-node 8 --gbs 14414400";
+    desk.refuses(&format!("{search} --nodes 90090 --num-layers 720 --mbs 1- --cp 1-"), "over 200000 layouts");
+    desk.refuses(&format!("{search} --nodes 200000"), "devices must be from 1 to 1048576");
+    desk.refuses(&format!("{search} --nodes 1 --num-layers 2000"), "layers must be from 1 to 1024");
+}
+
+#[test]
 fn an_illegal_or_unprofiled_layout_is_explained() {
     let desk = Desk::with("dense-7b");
     for model in ["tinker", "full"] {

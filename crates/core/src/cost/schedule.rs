@@ -45,6 +45,17 @@ impl Pipeline<'_> {
         (sum - slowest) / self.chunks_a_stage() as f64 + f64::from(micro_batches) * slowest
     }
 
+    /// No later than the first stage ends: each stage waits for those before it, does all its work, and
+    /// hands the last gradient back through them.
+    pub fn least_finish_ns(&self, micro_batches: u32) -> f64 {
+        let (mut way, mut least) = (0.0, 0.0f64);
+        for (first, load) in self.chunks.iter().zip(self.loads()) {
+            least = least.max(way + f64::from(micro_batches) * load);
+            way += first.forward_ns + first.backward_ns + 2.0 * first.flight_ns;
+        }
+        least
+    }
+
     /// When each stage ends its last backward pass.
     pub fn finish_ns(&self, micro_batches: u32) -> Vec<f64> {
         let (stages, count) = (self.stages, micro_batches as usize);

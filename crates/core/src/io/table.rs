@@ -75,7 +75,10 @@ impl Table {
 
     fn split(path: &Path, text: &str, score: impl Fn(&StringRecord) -> usize) -> Result<Self, InputError> {
         let mut best: Option<(usize, u8, usize, u64, StringRecord)> = None;
-        for separator in SEPARATORS {
+        // Building a reader takes longer than reading a small table.
+        for separator in
+            SEPARATORS.into_iter().filter(|&s| s == SEPARATORS[0] || text.as_bytes().contains(&s))
+        {
             for (skipped, (line, cells)) in records(text, separator).take(MAX_TITLE_ROWS).enumerate() {
                 let rating = score(&cells);
                 if best.as_ref().is_none_or(|(highest, ..)| rating > *highest) {

@@ -10,6 +10,10 @@ use crate::strategy::{Layout, Workload, divisors, even_split};
 /// Unless the user asks for more: the largest micro-batch, and the fewest tokens of a sequence on a device.
 const MAX_MICRO_BATCH: u32 = 64;
 const MIN_CONTEXT_TOKENS: u32 = 1024;
+/// Before splits and recompute.
+const MAX_LAYOUTS: usize = 200_000;
+/// Illegal layouts count against that limit too, this many as one.
+const TRIES_A_LAYOUT: usize = 5;
 /// A level pipeline is not quite the fastest one: with few micro-batches, a stage's load is partly
 /// hidden, and measured runs correct recomputing layouts differently.
 const BOUND_SLACK: f64 = 0.85;
@@ -35,6 +39,16 @@ pub fn search_full(
     }
 }
 
+fn within_limit(layouts: usize) -> Result<(), Refusal> {
+    match layouts <= MAX_LAYOUTS {
+        true => Ok(()),
+        false => Err(Refusal::Unknown(format!(
+            "this search has over {MAX_LAYOUTS} layouts, which is the limit: bound some dimensions, \
+             as with --vpp 1-4 or --micro-batch-size 1-4"
+        ))),
+    }
+}
+
 struct Search<'a> {
     model: &'a FullModel,
     workload: &'a Workload,
@@ -52,7 +66,7 @@ fn found(estimate: &Estimate) -> Found {
 
 impl Search<'_> {
     fn run(&self, widest: u32, top: usize) -> Result<Outcome, Refusal> {
-        let layouts = self.layouts(widest);
+        let layouts = self.layouts(widest)?;
         let mut pricings = BTreeMap::new();
         let mut queue = Vec::with_capacity(layouts.len());
         for layout in &layouts {
@@ -73,12 +87,15 @@ impl Search<'_> {
         // The bits of the `top` best times, which sort as the times do.
         let mut best = BinaryHeap::new();
         for (bound_ns, layout) in queue {
-            if best.len() >= top && best.peek().is_some_and(|&bits| f64::from_bits(bits) < bound_ns) {
+            let to_beat_ns =
+                best.peek().filter(|_| best.len() >= top).map_or(f64::INFINITY, |&bits| f64::from_bits(bits));
+            if to_beat_ns < bound_ns {
                 break;
             }
             let pricing = &pricings[&BlockShape::of(layout)];
             for mut estimate in self.variants(pricing, layout) {
-                if offered.insert(estimate.layout.clone()) {
+                let may_place = to_beat_ns.is_infinite() || pricing.bound_ns(&estimate.layout) <= to_beat_ns;
+                if may_place && offered.insert(estimate.layout.clone()) {
                     pricing.add_time(&mut estimate);
                     best.push(estimate.step_ns().to_bits());
                     results.push(found(&estimate));
@@ -104,7 +121,7 @@ impl Search<'_> {
     }
 
     /// Every legal layout in the space, without recompute or a split.
-    fn layouts(&self, widest: u32) -> Vec<Layout> {
+    fn layouts(&self, widest: u32) -> Result<Vec<Layout>, Refusal> {
         let (workload, space, model) = (self.workload, self.space, &self.workload.model);
         let (devices, layers) = (workload.cluster.devices, model.num_layers.unwrap_or(0));
         // Our own bounds give way to the user's.
@@ -125,10 +142,13 @@ impl Search<'_> {
                         grids.push(workload.fill(Layout { tp, cp, pp, vpp, ..Layout::default() }));
                     }
                 }
+                within_limit(grids.len())?;
             }
         }
-        let mut layouts = Vec::new();
+        let (mut layouts, mut tried) = (Vec::new(), 0);
         for grid in grids.into_iter().filter(|grid| space.dp.contains(grid.dp)) {
+            let divides = |mbs: &u32| workload.global_batch_size.is_multiple_of(mbs.saturating_mul(grid.dp));
+            let batches: Vec<_> = batches.iter().copied().filter(divides).collect();
             let sharding_helps = grid.dp * grid.cp > 1
                 || !space.dist_opt.contains(false)
                 || workload.switches.has("--swap-optimizer");
@@ -137,16 +157,15 @@ impl Search<'_> {
                 if !wanted || (sp && grid.tp == 1) || (dist_opt && !sharding_helps) {
                     continue;
                 }
-                for &mbs in batches
-                    .iter()
-                    .filter(|&&mbs| workload.global_batch_size.is_multiple_of(mbs.saturating_mul(grid.dp)))
-                {
+                tried += batches.len() * experts.len();
+                within_limit(layouts.len().max(tried / TRIES_A_LAYOUT))?;
+                for &mbs in &batches {
                     let all = experts.iter().map(|&ep| Layout { sp, dist_opt, mbs, ep, ..grid.clone() });
                     layouts.extend(all.filter(|layout| workload.check_startup(layout).is_ok()));
                 }
             }
         }
-        layouts
+        Ok(layouts)
     }
 
     /// The splits and recompute settings of a layout that fit, with their memory estimated.

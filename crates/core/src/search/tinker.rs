@@ -6,23 +6,38 @@ use crate::strategy::{Layout, Workload, divisors, even_split};
 
 const RESULTS_A_LAYOUT: usize = 5;
 
-/// Every layout that fits, with its lower-memory alternatives.
-pub fn search_tinker(model: &TinkerModel, workload: &Workload, space: &Space, limit_bytes: f64) -> Outcome {
+/// Every layout that fits, and the lower-memory alternatives of those that may be among the `top` fastest.
+pub fn search_tinker(
+    model: &TinkerModel,
+    workload: &Workload,
+    space: &Space,
+    limit_bytes: f64,
+    top: usize,
+) -> Outcome {
     let layouts = layouts(model, workload, space);
     let priced = || layouts.iter().filter_map(|layout| Some((layout, model.stages(workload, layout).ok()?)));
+    let fastest = priced().filter_map(|(layout, costs)| {
+        let split = match space.even_stages {
+            true => even_split(costs.layers(), layout.pp),
+            false => fastest_split(&costs, limit_bytes)?,
+        };
+        Some((summarize(workload, layout, &costs, split), layout, costs))
+    });
+    let fastest: Vec<_> = fastest.filter(|(result, ..)| result.memory_bytes < limit_bytes).collect();
+    let mut times: Vec<_> = fastest.iter().map(|(result, ..)| result.step_ns).collect();
+    times.sort_by(f64::total_cmp);
+    // An alternative is never faster than its layout's first split, but for the transfers between unlike layers.
+    let slowest_shown_ns = times.get(top).map_or(f64::INFINITY, |ns| 1.01 * ns);
     let mut found = Vec::new();
-    for (layout, costs) in priced() {
-        if space.even_stages {
-            let result = summarize(workload, layout, &costs, even_split(costs.layers(), layout.pp));
-            found.extend(Some(result).filter(|result| result.memory_bytes < limit_bytes));
-            continue;
-        }
-        let mut limit_bytes = limit_bytes;
-        for _ in 0..RESULTS_A_LAYOUT {
-            let Some(split) = fastest_split(&costs, limit_bytes) else { break };
-            let result = summarize(workload, layout, &costs, split);
-            limit_bytes = result.memory_bytes;
-            found.push(result);
+    for (first, layout, costs) in fastest {
+        let count = if space.even_stages || first.step_ns > slowest_shown_ns { 1 } else { RESULTS_A_LAYOUT };
+        let smaller = |last: &Found| {
+            Some(summarize(workload, layout, &costs, fastest_split(&costs, last.memory_bytes)?))
+        };
+        found.push(first);
+        for _ in 1..count {
+            let Some(next) = found.last().and_then(smaller) else { break };
+            found.push(next);
         }
     }
     let smallest = priced()

@@ -267,7 +267,9 @@ impl Workload {
 
 /// The divisors of `whole` up to `most`, rising.
 pub fn divisors(whole: u32, most: u32) -> impl Iterator<Item = u32> + Clone {
-    (1..=whole.min(most)).filter(move |&part| whole.is_multiple_of(part))
+    let small: Vec<_> = (1..=whole.isqrt().min(most)).filter(|&part| whole.is_multiple_of(part)).collect();
+    let large: Vec<_> = small.iter().rev().map(|part| whole / part).collect();
+    small.into_iter().chain(large.into_iter().filter(move |&part| part > whole.isqrt() && part <= most))
 }
 
 /// `layers` over `parts`, as evenly as possible. The earlier parts take the remainder.

@@ -71,7 +71,9 @@ proptest! {
             flight_ns: if depth > 1 { flight.into() } else { 0.0 },
         };
         let chunks: Vec<_> = times[..stages * depth].iter().map(chunk).collect();
-        let finish = Pipeline { chunks: &chunks, stages }.finish_ns(micro_batches as u32);
+        let pipeline = Pipeline { chunks: &chunks, stages };
+        let finish = pipeline.finish_ns(micro_batches as u32);
+        prop_assert!(pipeline.least_finish_ns(micro_batches as u32) <= finish[0]);
         prop_assert_eq!(finish, simulate(&chunks, stages, micro_batches));
     }
 }

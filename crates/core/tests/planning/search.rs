@@ -66,8 +66,10 @@ proptest! {
     ) {
         let (profile, workload) = (profile(&weights), gpt(weights.len() as u32, devices, batch));
         let (model, limit) = (TinkerModel { profile: &profile }, f64::from(limit) * GIB);
-        let outcome = search_tinker(&model, &workload, &Space::default(), limit);
+        let outcome = search_tinker(&model, &workload, &Space::default(), limit, usize::MAX);
         check(&model, &workload, &outcome.results, limit);
+        let top = search_tinker(&model, &workload, &Space::default(), limit, 4);
+        prop_assert!(top.results.iter().take(4).eq(outcome.results.iter().take(4)));
         prop_assert!(outcome.closest.is_none_or(|closest| closest.memory_bytes >= limit));
     }
 

@@ -1,7 +1,7 @@
 //! Fitting the parameters: first to measured blocks, then to whole runs.
 
 use super::architecture::Architecture;
-use super::likeness::{Point, memory_weight};
+use super::likeness::Point;
 use super::parameters::{Footprints, Parameters, Prior, Speeds};
 use super::placed::{Chunks, Placed};
 use super::regression::{Posterior, Problem, Scatter, Usual};
@@ -100,7 +100,8 @@ impl<'a> Prepared<'a> {
     }
 
     fn stage_point(&self, sizes: &Footprints, stage: u32) -> Point {
-        let weight = memory_weight(&self.placed().memory(sizes, stage, self.chunks.of(stage)));
+        let (placed, chunks) = (self.placed(), self.chunks.of(stage));
+        let weight = placed.memory_weight(sizes, stage, chunks, &placed.memory(sizes, stage, chunks));
         self.point.on_stage(stage == 0, self.placed().is_last(stage)).weighted(weight)
     }
 

@@ -2,7 +2,6 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use crate::cost::MemoryTerms;
 use crate::strategy::{Layout, Workload};
 
 /// A run's place in the space of layouts.
@@ -26,12 +25,6 @@ pub(super) struct Point {
     /// The same for each part of the scatter: what runs share that have the same kernels, the same
     /// sharding, or nearness in every dimension.
     parts: [f64; 3],
-}
-
-/// Weights and optimizer state can be counted, so a peak is as uncertain as the rest of it is large.
-pub(super) fn memory_weight(terms: &MemoryTerms) -> f64 {
-    let counted = terms.weights + terms.gradients + terms.optimizer;
-    0.5 + 2.0 * (1.0 - counted / (terms.total() - terms.correction))
 }
 
 fn squared_distance<const N: usize>(a: [f64; N], b: [f64; N]) -> f64 {

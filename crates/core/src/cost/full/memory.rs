@@ -36,6 +36,28 @@ impl Placed<'_> {
         MemoryTerms { reserve: sizes.reserve * allocated.total() + sizes.logits_again * logits, ..allocated }
     }
 
+    /// How much of the usual scatter a peak has. Weights and optimizer state can be counted, so it
+    /// grows with the rest, and most with the gathered inputs: what stays of those is the allocator's whim.
+    pub fn memory_weight(
+        &self,
+        sizes: &Footprints,
+        stage: u32,
+        chunks: &[Range<u32>],
+        terms: &MemoryTerms,
+    ) -> f64 {
+        let total = terms.total() - terms.correction;
+        let counted = terms.weights + terms.gradients + terms.optimizer;
+        let layers = &self.shaped.parts.layers;
+        let gathered: f64 = chunks
+            .iter()
+            .map(|chunk| layers.sum(self.recomputed(chunk).1, |layer| layer.work.gathered))
+            .sum();
+        let in_flight = chunks_in_flight(stage, self.layout.pp, self.layout.vpp, self.micro_batches());
+        let at_stake =
+            if sizes.gathered > 0.0 { gathered * f64::from(in_flight) / chunks.len() as f64 } else { 0.0 };
+        0.5 + 1.5 * (1.0 - counted / total) + 8.0 * at_stake / (total + at_stake)
+    }
+
     /// The layers that a trainer which balances arithmetic gives a stage beyond an even share.
     fn moved_layers(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> f64 {
         let ([own], true) = (chunks, sizes.balancing > 0.0 && self.layout.num_layer_list.is_empty()) else {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::FullModel;
 use super::kernels::calls;
-use super::likeness::{Point, memory_weight};
+use super::likeness::Point;
 use super::parameters::{Footprints, Speeds};
 use super::placed::{Chunks, Placed};
 use super::shaped::{Part, Passes, Shaped};
@@ -28,11 +28,23 @@ pub struct Pricing<'a> {
     model: &'a FullModel,
     workload: &'a Workload,
     shaped: Shaped,
+    /// These depend on the shape alone, and a search asks for them with every layout.
+    host_bound: f64,
+    work_ns: f64,
 }
 
 impl<'a> Pricing<'a> {
     pub(super) fn new(model: &'a FullModel, workload: &'a Workload, shaped: Shaped) -> Self {
-        Self { model, workload, shaped }
+        let layout = shaped.shape.layout();
+        let timed = |speeds| {
+            Timed::new(
+                Placed { shaped: &shaped, workload, layout: &layout },
+                model.machine.network(speeds, workload),
+            )
+        };
+        let (host_bound, work_ns) =
+            (timed(&model.time.prior.centre).host_bound(), timed(&model.time.best).least_work_ns());
+        Self { model, workload, shaped, host_bound, work_ns }
     }
 
     fn placed(&'a self, layout: &'a Layout) -> Placed<'a> {
@@ -82,10 +94,9 @@ impl<'a> Pricing<'a> {
         if machine.operators.is_empty() || machine.profile.find(shape).is_some() {
             return Vec::new();
         }
-        let whole_ns = self.timed(&shape.layout(), &self.model.time.best).least_work_ns();
         let missing = calls(&self.shaped.model, shape).into_iter().filter_map(|(kernel, count)| {
             let time = machine.operators.get(&kernel).filter(|time| !time.is_measured)?;
-            Some((kernel, count * time.ns / whole_ns))
+            Some((kernel, count * time.ns / self.work_ns))
         });
         missing.collect()
     }
@@ -94,7 +105,13 @@ impl<'a> Pricing<'a> {
     pub fn least_step_ns(&self, layout: &Layout) -> f64 {
         let slots =
             f64::from(self.workload.micro_batches(layout)) + f64::from(layout.pp - 1) / f64::from(layout.vpp);
-        slots * self.timed(layout, &self.model.time.best).least_work_ns() / f64::from(layout.pp)
+        slots * self.work_ns / f64::from(layout.pp)
+    }
+
+    /// A bound under the step time of a layout with its split, unless it was timed.
+    pub fn bound_ns(&self, layout: &Layout) -> f64 {
+        let least = self.timed(layout, &self.model.time.best).least_step_ns(&self.placed(layout).chunks());
+        least * self.time_correction(layout)
     }
 
     /// The layout's memory, with the terms of time left at zero. Enough for [`Estimate::fits`].
@@ -123,7 +140,12 @@ impl<'a> Pricing<'a> {
         let fullest = (0..layout.pp).max_by(|a, b| bytes(a).total_cmp(&bytes(b))).unwrap_or(0);
         let point = Point::new(self.workload, layout)
             .on_stage(fullest == 0, placed.is_last(fullest))
-            .weighted(memory_weight(&stages[fullest as usize].memory));
+            .weighted(placed.memory_weight(
+                &model.memory.best,
+                fullest,
+                chunks.of(fullest),
+                &stages[fullest as usize].memory,
+            ));
         let variance =
             model.memory.variance(&point, |sizes| placed.memory(sizes, fullest, chunks.of(fullest)).total());
         let deviation = (variance
@@ -166,8 +188,7 @@ impl<'a> Pricing<'a> {
     }
 
     fn time_point(&self, layout: &Layout) -> Point {
-        Point::new(self.workload, layout)
-            .paced(self.timed(layout, &self.model.time.prior.centre).host_bound())
+        Point::new(self.workload, layout).paced(self.host_bound)
     }
 
     pub fn estimate(&self, layout: &Layout) -> Estimate {
@@ -202,7 +223,10 @@ impl FullStages<'_> {
         let place = if stage == 0 { 0 } else { 1 + usize::from(self.placed.is_last(stage)) };
         let terms = self.placed.memory(self.sizes, stage, chunks);
         MemoryTerms {
-            correction: terms.total() * (self.corrections[place].powf(memory_weight(&terms)) - 1.0),
+            correction: terms.total()
+                * (self.corrections[place]
+                    .powf(self.placed.memory_weight(self.sizes, stage, chunks, &terms))
+                    - 1.0),
             ..terms
         }
     }

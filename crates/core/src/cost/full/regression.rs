@@ -256,12 +256,16 @@ impl<P: Problem> Fit<'_, P> {
         });
         let scored: Vec<_> = scored.collect();
         let best = scored.iter().map(|(_, score)| *score).fold(f64::NEG_INFINITY, f64::max);
-        let mean = |of: fn(&Scatter) -> f64| {
+        let mean = |of: &dyn Fn(&Scatter) -> f64| {
             scored.iter().map(|(scatter, score)| of(scatter) * (score - best).exp()).sum::<f64>()
         };
-        let total = mean(|_| 1.0);
-        self.scatter =
-            Scatter { discrepancy: mean(|s| s.discrepancy) / total, noise: mean(|s| s.noise) / total };
+        let total = mean(&|_| 1.0);
+        // With few runs the noise's mean is nearly geometric, or its prior's long tail would decide it.
+        let power = size as f64 / (size as f64 + 4.0);
+        self.scatter = Scatter {
+            discrepancy: mean(&|s| s.discrepancy) / total,
+            noise: (mean(&|s| s.noise.powf(power)) / total).powf(1.0 / power),
+        };
         best + total.ln()
     }
 }

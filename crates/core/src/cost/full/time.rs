@@ -190,10 +190,19 @@ impl<'a> Timed<'a> {
 
     /// Close to [`Self::step_ns`] and far cheaper, for its slopes.
     pub fn rough_step_ns(&self, chunks: &Chunks) -> f64 {
+        self.first_stage_ns(chunks, |pipeline, count| pipeline.rough_finish_ns(count))
+    }
+
+    /// No more than [`Self::step_ns`], and far cheaper.
+    pub fn least_step_ns(&self, chunks: &Chunks) -> f64 {
+        self.first_stage_ns(chunks, |pipeline, count| pipeline.least_finish_ns(count))
+    }
+
+    fn first_stage_ns(&self, chunks: &Chunks, finish_ns: fn(Pipeline, u32) -> f64) -> f64 {
         let costs = self.chunk_costs(chunks);
         let times: Vec<_> = costs.iter().map(|cost| cost.times).collect();
         let pipeline = Pipeline { chunks: &times, stages: self.placed.layout.pp as usize };
-        pipeline.rough_finish_ns(self.placed.micro_batches())
+        finish_ns(pipeline, self.placed.micro_batches())
             + self.sync_ns(0, chunks, &costs)
             + self.optimizer_ns(0, chunks)
             + self.network.speeds.step_ns
