@@ -13,7 +13,8 @@ COMMAND = str(ROOT / "target/release/profile-agent")
 CAPTURE = min((ROOT / "tests/fixtures/capture-v1").glob("*.pacap")).read_bytes()
 SCRIPT = (ROOT / "examples/train.sh").read_text()
 LAYOUTS = "num_layers,hidden_size,num_attention_heads,vocab_size,seq_length,devices,devices_per_node,"
-LAYOUTS += "global_batch_size,tp,pp,dp,micro_batch_size,ffn_hidden_size\n"
+LAYOUTS += "global_batch_size,tp,pp,dp,micro_batch_size,ffn_hidden_size,swiglu,untied_embeddings,"
+LAYOUTS += "flash_attention,sp,dist_opt,recompute\n"
 KERNELS = "Type,Accelerator Core,Input Shapes,Output Shapes,Input Data Types,Duration(us)\n"
 
 
@@ -30,7 +31,7 @@ def capture(calls: int) -> list[str]:
 
 
 def layouts(rows: int) -> list[str]:
-    lines = (f"32,4096,32,32000,4096,8,8,{8 * (row + 1)},2,2,2,1,11008\n" for row in range(rows))
+    lines = (f"32,4096,32,32000,4096,8,8,{8 * (row + 1)},2,2,2,1,11008,1,1,1,1,1,0\n" for row in range(rows))
     return ["predict", file("a.csv", LAYOUTS + "".join(lines)), "--json"]
 
 
