@@ -3,10 +3,18 @@
 //! `ffi` (through `trainer`) and `python` are the two ways in. Both drive `agent`, which owns a `recorder` while a window
 //! is open, which reads a `device`.
 
-pub mod agent;
-pub mod device;
+#![deny(unsafe_code)]
+
+mod agent;
+#[allow(unsafe_code)]
+mod device;
+#[allow(unsafe_code)]
 mod ffi;
-pub mod interpreter;
+#[allow(unsafe_code)]
+mod interpreter;
+#[allow(unsafe_code)]
 mod python;
-pub mod recorder;
+mod recorder;
+#[allow(unsafe_code)]
+mod system;
 mod trainer;

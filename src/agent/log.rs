@@ -11,7 +11,7 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::signals::without_write_signals;
+use crate::system::without_write_signals;
 
 /// What follows from a failure is not worth a second line.
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);

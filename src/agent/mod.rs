@@ -5,7 +5,6 @@ mod launch;
 pub mod log;
 mod proposal;
 mod session;
-mod signals;
 
 use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
@@ -15,8 +14,8 @@ use once_cell::sync::OnceCell;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use profile_agent_core::settings::Settings;
 
-use crate::interpreter;
 use crate::recorder::{Fault, Outcome};
+use crate::{interpreter, system};
 pub use session::Session;
 
 /// Where the agent stands. `_runtime/phase.py` has the same numbers.
@@ -140,7 +139,6 @@ fn watch_for_fork() {
         FORKED.store(true, Ordering::Relaxed);
         PHASE.store(Phase::Off as u8, Ordering::Relaxed);
     }
-    static REGISTERED: OnceCell<i32> = OnceCell::new();
-    // SAFETY: the handler only stores to atomics, which is allowed between fork and exec.
-    REGISTERED.get_or_init(|| unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    static REGISTERED: OnceCell<()> = OnceCell::new();
+    REGISTERED.get_or_init(|| system::after_fork(in_child));
 }

@@ -12,7 +12,7 @@ use profile_agent_core::search::next::{Question, propose};
 use serde_json::json;
 
 use super::injection;
-use super::signals::without_write_signals;
+use crate::system::without_write_signals;
 
 /// Enough for a small folder, so that `next.json` is there when the step returns. A large one is
 /// read while the job goes on.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use profile_agent_core::capture::{
-    DeviceInfo, Header, Job, MAX_BYTES, Module, OutOfMemory, Record, StepKind, Timing, Trigger, Writer,
+    DeviceInfo, Header, Job, Module, OutOfMemory, Record, StepKind, Timing, Trigger, Writer,
 };
 use profile_agent_core::settings::Settings;
 
@@ -13,6 +13,7 @@ use super::proposal::Proposal;
 use super::{Phase, launch};
 use crate::device::select::Choice;
 use crate::recorder::{Entry, Fault, Outcome, Recorder};
+use crate::system::largest_file;
 
 /// Between windows, the trigger file is looked at no more often than this.
 const TRIGGER_INTERVAL: Duration = Duration::from_millis(200);
@@ -291,12 +292,4 @@ impl Session {
             timed_steps: trigger.timed_steps.unwrap_or(self.settings.timed_steps),
         });
     }
-}
-
-/// Writing past `ulimit -f` would end the job with SIGXFSZ.
-fn largest_file() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: MAX_BYTES, rlim_max: MAX_BYTES };
-    // SAFETY: `limit` is a valid place for the result, and stays as it is on failure.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    limit.rlim_cur
 }

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use profile_agent_core::capture::{Call, Module, ModuleKind, Pass, Record, Step, Timing, Writer};
 
 use crate::device::{Device, DeviceError, EventId, Memory};
+use crate::system::{monotonic_ns, this_thread};
 pub use scope::{Entry, Scope};
 use step::OpenStep;
 
@@ -49,15 +50,6 @@ struct Unresolved {
     events: (EventId, EventId),
     /// The backward scopes whose time includes this recomputation.
     within: Vec<u64>,
-}
-
-/// `Instant` would add a third to the cost of the clock, which is read twice for each call.
-#[inline]
-fn monotonic_ns() -> u64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `now` is a valid place for the result.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
 pub struct Recorder {
@@ -127,7 +119,7 @@ impl Recorder {
     /// The innermost open scope of a module, in backward or not: this thread's, else any thread's.
     #[inline]
     pub fn find(&self, module: u32, backward: bool) -> Option<usize> {
-        let thread = scope::this_thread();
+        let thread = this_thread();
         let matches = |s: &Scope| s.entry.module == module && (s.entry.pass == Pass::Backward) == backward;
         let own = self.scopes.iter().rposition(|scope| matches(scope) && scope.thread == thread);
         own.or_else(|| self.scopes.iter().rposition(matches))

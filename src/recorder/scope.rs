@@ -3,6 +3,7 @@
 use profile_agent_core::capture::{Call, Pass};
 
 use crate::device::{EventId, Memory};
+use crate::system::this_thread;
 
 /// What the caller says about a scope.
 #[derive(Clone, Copy, Debug, Default)]
@@ -77,10 +78,4 @@ impl Scope {
             prior_peak_bytes: above(self.at_entry.peak_allocated, entry_bytes),
         }
     }
-}
-
-#[inline]
-pub(super) fn this_thread() -> usize {
-    // SAFETY: `pthread_self` has no preconditions.
-    unsafe { libc::pthread_self() as usize }
 }

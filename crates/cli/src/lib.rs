@@ -1,5 +1,7 @@
 //! Everything behind the `profile-agent` command that the training process has no use for.
 
+#![deny(unsafe_code)]
+
 pub mod commands;
 pub mod formats;
 pub mod launch;

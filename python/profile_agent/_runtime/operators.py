@@ -21,7 +21,7 @@ class Operators:
         self._scratch = ""
 
     def start(self, device: torch.device) -> None:
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             _native.warn("no operators are recorded, since the job's own profiler is running")
         else:
             self._attempt(lambda: self._start(device.type))

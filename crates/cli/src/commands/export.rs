@@ -12,7 +12,7 @@ use profile_agent_core::settings::Settings;
 
 use super::captures::Captures;
 use crate::formats::folder::Export;
-use crate::formats::{csv, json, mindspeed, tinker, trace};
+use crate::formats::{csv, json, mindspeed, tinker};
 use crate::report::html;
 use crate::{output, report};
 
@@ -93,7 +93,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
                 run.ranks.iter().any(|rank| wanted(rank.header.rank)),
                 "none of those ranks has a capture"
             );
-            deliver(path, |out| trace::write(&run, &wanted, out))?;
+            deliver(path, |out| report::trace::write(&run, &wanted, out))?;
         }
         Format::Mindspeed => deliver_folder(path, &mindspeed::export(&one_run()?)?)?,
         Format::Tinker => {

@@ -12,6 +12,7 @@ mod completions;
 mod diff;
 mod doctor;
 mod export;
+mod layout_flags;
 mod next;
 mod next_candidate;
 mod ops;

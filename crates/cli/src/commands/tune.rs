@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use serde_json::json;
 
-use super::script::assignment;
+use crate::operators::Database;
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, Problem, Request, describe};
-use crate::script::{Dialect, Inputs};
+use crate::script::Dialect;
 use crate::tune::{Budget, Campaign, Course, Method, Setup};
 
 const EXAMPLE: &str =
@@ -68,18 +68,12 @@ pub struct Arguments {
     /// Whose flags to write for uneven stages [default: the script's].
     #[arg(long, value_enum)]
     dialect: Option<Dialect>,
-    /// A variable for the script's environment.
-    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = assignment)]
-    variables: Vec<(String, String)>,
     /// Print the next trial's script, and run and write nothing.
     #[arg(long)]
     dry_run: bool,
     /// Print the document that is kept as tune.json.
     #[arg(long)]
     json: bool,
-    /// The script's own arguments.
-    #[arg(last = true)]
-    arguments: Vec<String>,
     #[command(flatten)]
     bounds: Bounds,
 }
@@ -108,9 +102,12 @@ fn minutes(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let inputs =
-        Inputs { variables: arguments.variables.into_iter().collect(), arguments: arguments.arguments };
+    let inputs = arguments.request.inputs.clone();
     let request = Request { inputs: inputs.clone().in_this_environment(), ..arguments.request };
+    if let Some(database) = arguments.record_operators.as_ref().filter(|_| !arguments.dry_run) {
+        // Before any trial is spent, and so that --db may name it too.
+        Database::create(database)?;
+    }
     let given = plan::load_captures(&request.profiles)?;
     let problem = Problem::with_captures(&request, &given)?;
     let script = problem.script.as_ref().context("give --script")?;

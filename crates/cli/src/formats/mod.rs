@@ -7,4 +7,3 @@ pub mod json;
 pub mod mindspeed;
 pub mod runs;
 pub mod tinker;
-pub mod trace;

@@ -63,8 +63,7 @@ pub struct Request {
     /// The layers that a layer list adds up to, for when nothing else tells.
     #[arg(skip)]
     pub listed_layers: Option<u32>,
-    /// What the script is started with.
-    #[arg(skip)]
+    #[command(flatten)]
     pub inputs: Inputs,
 }
 

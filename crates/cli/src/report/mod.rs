@@ -7,3 +7,4 @@ pub mod memory;
 pub mod proposal;
 pub mod run;
 pub mod timeline;
+pub mod trace;

@@ -58,14 +58,13 @@ impl Script {
 
     /// The script with its node rank and master address taken from a trial's environment.
     pub(super) fn meeting_as_told(&self) -> Result<Self> {
-        let told = |name: &str| (format!("${{{name}}}"), self.inputs.variables[name].clone());
+        let told = |name: &str| (format!("${{{name}}}"), self.inputs.get(name).unwrap_or_default());
         let (rank, master) = (told(NODE_RANK_VARIABLE), told(MASTER_VARIABLE));
-        let mut script = self.with_option("--node-rank", &rank.0, &rank.1)?;
-        script = script.with_option("--master-addr", &master.0, &master.1)?;
+        let mut script = self.with_option("--node-rank", &rank.0, rank.1)?;
+        script = script.with_option("--master-addr", &master.0, master.1)?;
         if let Some((_, endpoint)) = script.option("--rdzv-endpoint") {
             let port = shown(&endpoint).rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-            let [code, value] =
-                [&master.0, &master.1].map(|host| format!("{host}:{}", port.unwrap_or(29400)));
+            let [code, value] = [&master.0, master.1].map(|host| format!("{host}:{}", port.unwrap_or(29400)));
             script = script.with_option("--rdzv-endpoint", &code, &value)?;
         }
         Ok(script)

@@ -58,7 +58,7 @@ impl Script {
     fn in_folder(&self, file: &str) -> (String, String) {
         (
             format!("${{{FOLDER_VARIABLE}}}/{file}"),
-            format!("{}/{file}", self.inputs.variables[FOLDER_VARIABLE]),
+            format!("{}/{file}", self.inputs.get(FOLDER_VARIABLE).unwrap_or_default()),
         )
     }
 

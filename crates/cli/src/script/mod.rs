@@ -17,6 +17,7 @@ mod dependents;
 mod document;
 mod edits;
 mod flags;
+mod inputs;
 mod launch;
 mod launcher;
 mod logs;
@@ -31,7 +32,6 @@ mod stages;
 mod substitute;
 mod trial;
 
-use std::collections::BTreeMap;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
@@ -41,6 +41,7 @@ use profile_agent_core::strategy::{Layout, ModelSizes, Switches};
 
 use document::Document;
 use flags::{Flags, Values};
+pub use inputs::Inputs;
 use launch::Launch;
 pub use launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE};
 pub use logs::FOLDER_VARIABLE;
@@ -52,30 +53,6 @@ use settings::GBS;
 use shell::{MAIN_FILE, Trace};
 use stages::Stages;
 pub use trial::Trial;
-
-/// What a script is given when it is started.
-#[derive(Clone, Debug, Default)]
-pub struct Inputs {
-    /// Its environment. Each also stands in where the script would give that variable an unknown value.
-    pub variables: BTreeMap<String, String>,
-    /// `$1`, `$2` and so on.
-    pub arguments: Vec<String>,
-}
-
-impl Inputs {
-    /// With this process's variables, as a script that it starts would have them.
-    pub fn in_this_environment(mut self) -> Self {
-        const SET_BY_THE_SHELL: [&str; 4] = ["PWD", "OLDPWD", "SHLVL", "_"];
-        for (name, value) in std::env::vars_os() {
-            if let (Ok(name), Ok(value)) = (name.into_string(), value.into_string())
-                && !SET_BY_THE_SHELL.contains(&name.as_str())
-            {
-                self.variables.entry(name).or_insert(value);
-            }
-        }
-        self
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct ApplyOptions {

@@ -1,7 +1,6 @@
 //! One node's part of a trial. A launcher need pass on nothing but the command line: all else is in
 //! the trial's folder, which the nodes share.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::ToSocketAddrs;
 use std::os::unix::process::ExitStatusExt;
@@ -39,7 +38,7 @@ pub struct Orders {
     /// The training program's file name.
     pub program: String,
     pub arguments: Vec<String>,
-    pub variables: BTreeMap<String, String>,
+    pub variables: Vec<(String, String)>,
 }
 
 pub fn folder_of_node(trial: &Path, rank: u32) -> PathBuf {
@@ -59,7 +58,7 @@ pub fn run(trial: &Path) -> Result<ExitCode> {
     let log = File::create_new(folder.join("output.log"))?;
     let mut command = Command::new("bash");
     command.arg(trial.join(SCRIPT)).args(&orders.arguments).current_dir(&orders.working_folder);
-    command.env_remove(settings::variable("ranks")).envs(&orders.variables);
+    command.env_remove(settings::variable("ranks")).envs(orders.variables.clone());
     command.env(settings::variable("output"), trial).env(NODE_RANK_VARIABLE, rank.to_string());
     command.env(MASTER_VARIABLE, master_address(trial, rank, &orders, &family)?);
     command.env(FOLDER_VARIABLE, &folder).envs([("WANDB_DIR", &folder), ("SWANLAB_LOG_DIR", &folder)]);

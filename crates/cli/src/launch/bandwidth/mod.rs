@@ -5,14 +5,11 @@ use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use profile_agent_core::io::{read_json, write_whole};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use super::family::{Family, POLL};
 use crate::formats::bandwidth::Measurement;
 
 const PROGRAM: &str = include_str!("measure.py");
@@ -73,21 +70,15 @@ fn local_launcher(python: &Path, program: &Path) -> Result<Command> {
     Ok(command)
 }
 
-/// Runs the launcher with its output among the logs. A signal to this process ends it too.
-fn run(command: &mut Command) -> std::io::Result<ExitStatus> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, Arc::clone(&stop))?;
-    }
+/// Runs the launcher with its output among the logs. A signal to this process ends its ranks too.
+fn run(command: &mut Command) -> Result<ExitStatus> {
+    let family = Family::adopt()?;
     let mut child = command.stdin(Stdio::null()).stdout(std::io::stderr()).spawn()?;
-    loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
-        }
-        if stop.swap(false, Ordering::Relaxed) {
-            // SAFETY: `kill` takes no pointers, and the child has not been reaped, so the id is still its own.
-            unsafe { libc::kill(child.id() as libc::pid_t, SIGTERM) };
-        }
-        std::thread::sleep(Duration::from_millis(20));
+    let mut status = None;
+    while status.is_none() && family.signal().is_none() {
+        std::thread::sleep(POLL);
+        status = child.try_wait()?;
     }
+    family.end();
+    status.context("it was interrupted; nothing was written")
 }

@@ -1,5 +1,7 @@
 //! The CANN installation, and the probe that calls bare ACL as a C++ trainer would.
 
+#![allow(unsafe_code)]
+
 use std::ffi::{CStr, c_char, c_void};
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -123,7 +123,7 @@ impl Shell<'_> {
 
     /// What the user gave for a variable whose value would be unknown.
     fn supplied(&self, name: &str, text: &[Cell]) -> Option<Text> {
-        let value = self.inputs.variables.get(name)?;
+        let value = self.inputs.get(name)?;
         first_unknown(text).map(|_| computed(value))
     }
 

@@ -7,8 +7,8 @@ use profile_agent_core::capture::{Capture, ModuleKind, StepKind};
 use profile_agent_core::profile::Run;
 use serde_json::{Value, json};
 
-use crate::report::memory::{self, Level};
-use crate::report::timeline::{StepView, end_ns, module_name};
+use super::memory::{self, Level};
+use super::timeline::{StepView, end_ns, module_name};
 
 struct Slice {
     name: String,
