@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::{RankProfile, communication, median};
+use super::{ModuleProfile, PassProfile, RankProfile, communication, median};
 use crate::capture::{self, Capture, Error, Extent, ModuleKind, OutOfMemory};
 use crate::strategy::{Layout, ModelSizes};
 
@@ -182,17 +182,19 @@ fn split_repeats(ranks: Vec<RankProfile>) -> Vec<Vec<RankProfile>> {
     runs
 }
 
-/// The time that a micro-batch spends in a rank's blocks, less that in blocking collectives.
+/// The time that a micro-batch spends in a rank's blocks and loss, less that in blocking collectives.
 fn computing_ns(rank: &RankProfile) -> Option<f64> {
-    let in_block = |module: &super::ModuleProfile| {
+    let in_module = |module: &ModuleProfile| {
+        let a_call = |calls: usize| calls as f64 / module.forward.calls.max(1) as f64;
+        let usual = |pass: &PassProfile| pass.ns.map_or(0.0, |ns| ns.median);
         let own = rank.communication.iter().filter(|c| c.example.module == Some(module.info.id));
-        let blocked: f64 = own
-            .filter_map(|c| Some(c.ns?.median * c.calls as f64 / module.forward.calls.max(1) as f64))
-            .sum();
-        Some((module.forward.ns?.median + module.backward.ns.map_or(0.0, |ns| ns.median) - blocked).max(0.0))
+        let blocked: f64 = own.filter_map(|c| Some(c.ns?.median * a_call(c.calls))).sum();
+        let recomputed = usual(&module.recompute) * a_call(module.recompute.calls);
+        Some((module.forward.ns?.median + usual(&module.backward) + recomputed - blocked).max(0.0))
     };
+    let modules = rank.blocks().chain(rank.of_kind(ModuleKind::Loss));
     // The warm-up step alone says nothing about speed.
-    rank.blocks().filter_map(in_block).reduce(|a, b| a + b).filter(|_| rank.steps.len() > 1)
+    modules.filter_map(in_module).reduce(|a, b| a + b).filter(|_| rank.steps.len() > 1)
 }
 
 fn outliers(times: &[(u32, f64)]) -> impl Iterator<Item = (u32, f64)> {
