@@ -12,7 +12,7 @@ import pytest
 
 from conftest import COMMAND, cli, environment
 
-FLAGS = """--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --vocab-size 64 \
+FLAGS = """--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 \
     --micro-batch-size 1 --global-batch-size 8 --load /no/checkpoint"""
 # A grandchild that leaves its session, as torchrun's workers do, and lets the script end first.
 LINGERING = """

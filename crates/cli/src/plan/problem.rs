@@ -15,6 +15,9 @@ use super::{DEFAULT_LIMIT_BYTES, operators, settle_limit};
 use crate::formats::{runs, tinker};
 use crate::script::{Dialect, Inputs, Script};
 
+/// Between the 32,000 of older tokenizers and the 128,000 or more of newer ones.
+const USUAL_VOCABULARY: u32 = 65536;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum CostModelName {
@@ -261,10 +264,16 @@ fn workload(request: &Request, script: Option<&Script>, found: &mut Found) -> Re
     {
         found.notes.push(format!("{name} is {own} in the script and {profiled} in the profile"));
     }
-    let sizes = match request.cost_model {
+    let mut sizes = match request.cost_model {
         CostModelName::Full => scripted.or(measured),
         CostModelName::Tinker => measured.or(&scripted),
     };
+    if script.is_some() && sizes.vocab_size.is_none() && found.evidence.profile.sets.is_empty() {
+        sizes.vocab_size = Some(USUAL_VOCABULARY);
+        found.notes.push(format!(
+            "the script leaves the vocabulary to its tokenizer, so it is taken as {USUAL_VOCABULARY} until a run shows it"
+        ));
+    }
     let layers = request.num_layers.or(scripted.num_layers).or(measured.num_layers).or(request.listed_layers);
     let missing = |what: &str, flag: &str| format!("nothing here tells {what}: give {flag}");
     let captured_nodes = job.map(|job| job.cluster.devices.div_ceil(job.cluster.devices_per_node));

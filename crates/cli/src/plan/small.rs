@@ -86,6 +86,9 @@ impl Planner {
 
     /// Whether the evidence has this run already.
     pub fn has_run(&self, run: &SmallRun) -> bool {
-        self.problem.evidence.runs.iter().any(|known| run.is_like(&known.workload, &known.layout))
+        // A script's own layout may be among them only because it is taken to fit.
+        let mut made =
+            self.problem.evidence.runs.iter().filter(|known| known.step_ns.is_some() || known.out_of_memory);
+        made.any(|known| run.is_like(&known.workload, &known.layout))
     }
 }

@@ -31,7 +31,7 @@ pub use text::{Cell, MAIN_FILE, Span, Text, extent, first_unknown, is_placeholde
 const MAX_STEPS: usize = 50_000;
 const MAX_DEPTH: usize = 100;
 /// Characters that all expansions together may produce.
-const MAX_EXPANDED: usize = 4 << 20;
+const MAX_EXPANDED: usize = 1 << 20;
 const STACK_BYTES: usize = 256 << 20;
 /// The unknown that stands for the folder in which the script starts.
 const START_FOLDER: usize = 0;
