@@ -30,7 +30,8 @@ const SHOWN: usize = 8;
 #[derive(clap::Args)]
 #[command(
     after_help = EXAMPLE,
-    mut_arg("profiles", |profiles| profiles.required_unless_present_any(["script", "runs", "candidates"]))
+    // Unlike `mut_arg`, this keeps the positional arguments in their order.
+    mut_args(|arg| if arg.get_id() == "profiles" { arg.required_unless_present("candidates") } else { arg })
 )]
 pub struct Arguments {
     #[command(flatten)]

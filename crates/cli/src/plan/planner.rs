@@ -106,6 +106,10 @@ impl Planner {
         if workload.pads_stages() && layout.num_layer_list.is_empty() && layout.pp <= layers {
             layout.num_layer_list = even_split(layers, layout.pp);
         }
+        if self.full.is_some() && layout.pp <= layers {
+            // Asked to recompute more layers than a chunk has, it recomputes them all.
+            layout.recompute_layers = workload.usual_form(&layout).recompute_layers;
+        }
         layout
     }
 

@@ -104,3 +104,13 @@ fn bounds_hold_and_losers_are_explained() {
         assert!(why[index].as_str().unwrap().contains(expected), "{}", why[index]);
     }
 }
+
+#[test]
+fn a_script_may_leave_the_vocabulary_to_its_tokenizer_and_recompute_more_layers_than_it_has() {
+    let desk = Desk::new();
+    desk.write("train.sh", llama_script("").replace("--vocab-size 32000", ""));
+    let simulate = "simulate --script train.sh --tp 1 --pp 2 --recompute 1";
+    let document = desk.json(&format!("{simulate} --recompute-layers 20"));
+    assert!(document["notes"].to_string().contains("taken as 65536"));
+    assert_eq!(document["results"], desk.json(simulate)["results"]);
+}

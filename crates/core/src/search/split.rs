@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use crate::cost::StageCosts;
+use crate::cost::{StageCosts, stage_ranges};
+use crate::strategy::even_split;
 
 /// The split whose slowest stage is fastest, with every stage strictly under the limit.
 pub fn fastest_split(costs: &impl StageCosts, limit_bytes: f64) -> Option<Vec<u32>> {
@@ -51,8 +52,28 @@ fn deal(stages: u32, layers: u32, cost: impl Fn(u32, u32) -> Option<f64>) -> Opt
     Some(split)
 }
 
+/// Where each stage starts when all from the last one on take every layer that they can.
+fn earliest_starts(stages: u32, layers: u32, cost: impl Fn(u32, Range<u32>) -> Option<f64>) -> Vec<u32> {
+    let mut starts = vec![layers; stages as usize + 1];
+    for stage in (0..stages).rev() {
+        let end = starts[stage as usize + 1];
+        let possible = (0..end).rev().take_while(|&start| cost(stage, start..end).is_some());
+        starts[stage as usize] = possible.last().unwrap_or(end);
+    }
+    starts
+}
+
 /// Dynamic programming over where each stage ends.
 fn cut(stages: usize, layers: usize, cost: impl Fn(u32, Range<u32>) -> Option<f64>) -> Option<Vec<u32>> {
+    // No stage of the best split costs more than the even split's worst, which leaves few places to cut.
+    let even = even_split(layers as u32, stages as u32);
+    let bound =
+        stage_ranges(&even).map(|(stage, own)| cost(stage, own).unwrap_or(f64::INFINITY)).fold(0.0, f64::max);
+    let cost = |stage, layers| cost(stage, layers).filter(|cost| *cost <= bound);
+    let earliest = earliest_starts(stages as u32, layers as u32, cost);
+    if earliest[0] > 0 {
+        return None;
+    }
     // `worst[end]` is the best worst cost of the stages so far when they hold layers `0..end`.
     let mut worst = vec![f64::INFINITY; layers + 1];
     worst[0] = 0.0;
@@ -60,7 +81,7 @@ fn cut(stages: usize, layers: usize, cost: impl Fn(u32, Range<u32>) -> Option<f6
     for (stage, starts) in starts.iter_mut().enumerate() {
         let mut next = vec![f64::INFINITY; layers + 1];
         let latest_end = layers - (stages - 1 - stage);
-        let earliest_end = if stage + 1 == stages { layers } else { stage + 1 };
+        let earliest_end = (earliest[stage + 1] as usize).max(stage + 1);
         for end in earliest_end..=latest_end {
             for start in (stage..end).rev().filter(|&start| worst[start].is_finite()) {
                 match cost(stage as u32, start as u32..end as u32) {
