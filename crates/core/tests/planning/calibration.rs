@@ -121,3 +121,14 @@ fn an_outlier_does_not_wreck_it() {
         assert!(mean(&errors) < 0.06, "run {disturbed} times {factor}: {errors:?}");
     }
 }
+
+#[test]
+fn a_ring_of_short_blocks_is_slower_than_data_parallelism() {
+    let mut workload = gpt(16, 8, 64);
+    (workload.model.flash_attention, workload.model.seq_length) = (Some(true), Some(8192));
+    let step_ns = |cp| {
+        let layout = Layout { cp, mbs: cp, dist_opt: true, ..Layout::default() };
+        uncalibrated(&workload, layout, DeviceClass::Meshed).step_ns()
+    };
+    assert!(step_ns(1) < step_ns(2) && 1.5 * step_ns(1) < step_ns(8));
+}

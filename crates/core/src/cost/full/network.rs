@@ -63,8 +63,13 @@ impl Network<'_> {
         if crosses_nodes { self.between_ns(bytes) } else { self.within_ns(bytes, 1) }
     }
 
-    /// Every member sending `bytes` to the next. Neighbours pool their shares of the network.
-    pub fn shift_ns(&self, bytes: f64, group: Group) -> f64 {
+    /// Every member sending `bytes` to the next, point to point, and so over one link.
+    pub fn pass_on_ns(&self, bytes: f64, group: Group) -> f64 {
+        self.send_ns(bytes, self.nodes(group) > 1)
+    }
+
+    /// The same as a step of a collective, in which neighbours pool their links and shares of the network.
+    fn shift_ns(&self, bytes: f64, group: Group) -> f64 {
         let neighbours = self.neighbours(group);
         let within = if neighbours > 1 { self.within_ns(bytes, neighbours - 1) } else { 0.0 };
         let share = bytes * self.crowding(group) / f64::from(neighbours);

@@ -199,7 +199,7 @@ impl Shaped {
             // Each send hides behind one block of attention.
             true => {
                 f64::from(ring.size - 1)
-                    * (network.shift_ns(bytes, ring) - attention / f64::from(ring.size)).max(0.0)
+                    * (network.pass_on_ns(bytes, ring) - attention / f64::from(ring.size)).max(0.0)
             }
             false => 0.0,
         };

@@ -204,6 +204,10 @@ impl<'a> Counter<'a> {
         work.key_values = tokens * key_values * element;
         work.attention_tensors = work.key_values + tokens * (queries + outputs) * element;
         work.traffic += 2.0 * work.attention_tensors;
+        // Each further hop of a ring is a call and a send, and its output is merged into the sum in fp32.
+        let hops = f64::from(self.shape.cp / model.options.context.ulysses_size(self.shape.cp) - 1);
+        work.launches += 0.2 * hops;
+        work.traffic += hops * tokens * outputs * (element + 8.0);
         let scores = tokens * model.sequence * heads;
         let flops = 2.0 * scores * (model.key_width + model.value_width);
         if model.flash {
