@@ -6,7 +6,7 @@ use crate::strategy::{Layout, Workload, divisors, even_split};
 
 const RESULTS_A_LAYOUT: usize = 5;
 
-/// Every layout that fits, and the lower-memory alternatives of those that may be among the `top` fastest.
+/// The `top` fastest layouts that fit, lower-memory alternatives included; there may be more.
 pub fn search_tinker(
     model: &TinkerModel,
     workload: &Workload,
@@ -16,28 +16,25 @@ pub fn search_tinker(
 ) -> Outcome {
     let layouts = layouts(model, workload, space);
     let priced = || layouts.iter().filter_map(|layout| Some((layout, model.stages(workload, layout).ok()?)));
-    let fastest = priced().filter_map(|(layout, costs)| {
-        let split = match space.even_stages {
-            true => even_split(costs.layers(), layout.pp),
-            false => fastest_split(&costs, limit_bytes)?,
-        };
-        Some((summarize(workload, layout, &costs, split), layout, costs))
-    });
-    let fastest: Vec<_> = fastest.filter(|(result, ..)| result.memory_bytes < limit_bytes).collect();
-    let mut times: Vec<_> = fastest.iter().map(|(result, ..)| result.step_ns).collect();
-    times.sort_by(f64::total_cmp);
-    // An alternative is never faster than its layout's first split, but for the transfers between unlike layers.
-    let slowest_shown_ns = times.get(top).map_or(f64::INFINITY, |ns| 1.01 * ns);
-    let mut found = Vec::new();
-    for (first, layout, costs) in fastest {
-        let count = if space.even_stages || first.step_ns > slowest_shown_ns { 1 } else { RESULTS_A_LAYOUT };
-        let smaller = |last: &Found| {
-            Some(summarize(workload, layout, &costs, fastest_split(&costs, last.memory_bytes)?))
-        };
-        found.push(first);
-        for _ in 1..count {
-            let Some(next) = found.last().and_then(smaller) else { break };
-            found.push(next);
+    let bounded = priced().map(|(layout, costs)| (least_step_ns(workload, layout, &costs), layout, costs));
+    let mut queue: Vec<_> = bounded.collect();
+    queue.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut found: Vec<Found> = Vec::new();
+    for (bound_ns, layout, costs) in queue {
+        if found.len() >= top && found.iter().filter(|result| result.step_ns < bound_ns).count() >= top {
+            break;
+        }
+        if space.even_stages {
+            let result = summarize(workload, layout, &costs, even_split(costs.layers(), layout.pp));
+            found.extend(Some(result).filter(|result| result.memory_bytes < limit_bytes));
+            continue;
+        }
+        let mut limit_bytes = limit_bytes;
+        for _ in 0..RESULTS_A_LAYOUT {
+            let Some(split) = fastest_split(&costs, limit_bytes) else { break };
+            let result = summarize(workload, layout, &costs, split);
+            limit_bytes = result.memory_bytes;
+            found.push(result);
         }
     }
     let smallest = priced()
@@ -64,6 +61,13 @@ fn layouts(model: &TinkerModel, workload: &Workload, space: &Space) -> Vec<Layou
         }
     }
     layouts
+}
+
+/// With level stages, less a hundredth: transfers between unlike layers depend on the split.
+fn least_step_ns(workload: &Workload, layout: &Layout, costs: &impl StageCosts) -> f64 {
+    let split = even_split(costs.layers(), layout.pp);
+    let once_through: f64 = stage_ranges(&split).map(|(stage, layers)| costs.time_ns(stage, layers)).sum();
+    0.99 * once_through * (1.0 + f64::from(workload.micro_batches(layout) - 1) / f64::from(layout.pp))
 }
 
 fn summarize(workload: &Workload, layout: &Layout, costs: &impl StageCosts, split: Vec<u32>) -> Found {
