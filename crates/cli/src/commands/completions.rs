@@ -18,6 +18,8 @@ pub fn run(arguments: Arguments, mut command: clap::Command) -> Result<ExitCode>
     // The generator panics when it cannot write.
     let mut text = Vec::new();
     clap_complete::generate(arguments.shell, &mut command, "profile-agent", &mut text);
-    output::print(String::from_utf8_lossy(&text).trim_end())?;
+    // For bash, it spells a name with a hyphen in two ways, so that no subcommand would match.
+    let text = String::from_utf8_lossy(&text).replace("profile__subcmd__agent", "profile__agent");
+    output::print(text.trim_end())?;
     Ok(ExitCode::SUCCESS)
 }

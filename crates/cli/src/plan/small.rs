@@ -11,8 +11,8 @@ use serde::Serialize;
 use super::{Planner, Problem};
 use crate::script::{ApplyOptions, layout_flags, size_flags};
 
-/// Many layouts cut down to the same run. Past this many in a row, nothing new is left to learn.
-const REPEATS: usize = 64;
+/// Many layouts cut down to the same run. Each round looks past those that the last one found.
+const ROUNDS: usize = 4;
 
 /// A cut-down run, as `next` shows it.
 #[derive(Serialize)]
@@ -66,21 +66,20 @@ impl Planner {
         failed: &[Layout],
         mut wanted: impl FnMut(&SmallRun) -> bool,
     ) -> Result<(Advice, Option<SmallRun>)> {
-        let mut covered = Vec::new();
+        let (mut covered, mut rounds) = (Vec::new(), 0);
+        let mut run_for = |layout: &Layout| self.problem.cut_down(layout, room).ok().filter(&mut wanted);
         loop {
-            let mut advice = self.next_except(space, Excluded { failed, covered: &covered })?;
-            let Some(next) = advice.next.as_ref().filter(|_| covered.len() < REPEATS) else {
-                advice.next = None;
-                return Ok((advice, None));
-            };
-            let Ok(run) = self.problem.cut_down(&next.estimate.layout, room) else {
-                covered.push(next.estimate.layout.clone());
-                continue;
-            };
-            if wanted(&run) {
-                return Ok((advice, Some(run)));
+            let advice = self.next_except(space, Excluded { failed, covered: &covered })?;
+            let run = advice.next.as_ref().and_then(|next| run_for(&next.estimate.layout));
+            rounds += 1;
+            if run.is_some() {
+                return Ok((advice, run));
             }
-            covered.push(next.estimate.layout.clone());
+            if advice.next.is_none() || rounds == ROUNDS {
+                return Ok((Advice { next: None, ..advice }, None));
+            }
+            let layouts = advice.candidates.into_iter().map(|estimate| estimate.layout);
+            covered = layouts.filter(|layout| run_for(layout).is_none()).collect();
         }
     }
 
