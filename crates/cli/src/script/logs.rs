@@ -11,7 +11,7 @@ use super::{Script, rewrite};
 pub const FOLDER_VARIABLE: &str = "PROFILE_AGENT_TRIAL";
 
 /// The trainer's flags that name a place for logs, and the name of that place in a trial.
-const LOG_FLAGS: [(&str, &str); 10] = [
+const LOG_FLAGS: [(&str, &str); 15] = [
     ("--tensorboard-dir", "tensorboard"),
     ("--wandb-save-dir", "wandb"),
     ("--swanlab-save-dir", "swanlab"),
@@ -21,6 +21,11 @@ const LOG_FLAGS: [(&str, &str); 10] = [
     ("--output-dir", "output"),
     ("--config-logger-dir", "config"),
     ("--profile-save-path", "profile"),
+    ("--logits-save-dir", "logits"),
+    ("--ttp-dump-dir", "dumps"),
+    ("--flight-recorder-dump-path", "flight-recorder"),
+    ("--moe-routing-trace-path", "routing"),
+    ("--save-config-filepath", "config.yaml"),
     ("--memory-snapshot-path", "snapshot.pickle"),
 ];
 const LOG_OPTIONS: [(&str, &str); 3] =
@@ -36,6 +41,7 @@ impl Script {
         for (name, file) in LOG_FLAGS {
             script = script.with_log_flag(name, file)?;
         }
+        script = script.with_place_for_wandb()?;
         // Sinks keep their order, and one word in a loop or a function may be several of them.
         for index in self.logs() {
             script = script.with_log(index, &file_name(&self.trace.sinks[index].path))?;
@@ -112,15 +118,32 @@ impl Script {
         }
     }
 
+    /// Without a folder of its own, Megatron puts this tracker's files under `--save`, and fails without that.
+    fn with_place_for_wandb(self) -> Result<Self> {
+        const FOLDER: &str = "--wandb-save-dir";
+        if self.flags.get("--wandb-project").is_none() || self.flags.get(FOLDER).is_some() {
+            return Ok(self);
+        }
+        let (code, path) = self.in_folder("wandb");
+        let right = |after: &Self| after.is_with(&self, FOLDER, &path);
+        match self.append(&self.launch.program, &format!("{FOLDER}={code}"), right) {
+            Some(script) => Ok(script),
+            None => rewrite::remove_all(&self, "--wandb-project"),
+        }
+    }
+
+    /// Whether this is `before` but for one flag, which has `path` as its one word.
+    fn is_with(&self, before: &Self, name: &str, path: &str) -> bool {
+        let mut expected = before.flags.values();
+        expected.insert(name.to_owned(), path.to_owned());
+        let is_one_word = self.flags.get(name).is_some_and(|flag| flag.values.len() == 1);
+        before.starts_as(self) && is_one_word && self.flags.values() == expected
+    }
+
     fn with_log_flag(&self, name: &str, file: &str) -> Result<Self> {
         let Some(flag) = self.flags.get(name) else { return Ok(self.clone()) };
         let (code, path) = self.in_folder(file);
-        let mut expected = self.flags.values();
-        expected.insert(name.to_owned(), path);
-        let right = |after: &Self| {
-            let is_one_word = after.flags.get(name).is_some_and(|flag| flag.values.len() == 1);
-            self.starts_as(after) && is_one_word && after.flags.values() == expected
-        };
+        let right = |after: &Self| after.is_with(self, name, &path);
         match flag.values.first().and_then(|value| self.substitute(value, &code, right)) {
             Some(script) => Ok(script),
             // A string of flags cannot hold a path with a space. Then the trial goes without this log.

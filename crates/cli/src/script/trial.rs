@@ -15,11 +15,14 @@ use super::shell::MAIN_FILE;
 use super::{ApplyOptions, Dialect, Rewrite, Script, rewrite};
 
 /// Flags that read or write checkpoints, or need one.
-const CHECKPOINT_FLAGS: [&str; 14] = [
+const CHECKPOINT_FLAGS: [&str; 17] = [
     "--load",
     "--save",
     "--pretrained-checkpoint",
     "--lora-load",
+    "--ref-model",
+    "--moe-use-upcycling",
+    "--use-mp-args-from-checkpoint-args",
     "--ckpt-step",
     "--use-checkpoint-args",
     "--exit-on-missing-checkpoint",
@@ -32,10 +35,11 @@ const CHECKPOINT_FLAGS: [&str; 14] = [
     "--async-save",
 ];
 /// Flags that would end the job early, or make its first steps unlike the rest.
-const DISTURBING_FLAGS: [&str; 6] = [
+const DISTURBING_FLAGS: [&str; 7] = [
     "--exit-interval",
     "--exit-duration-in-mins",
     "--rampup-batch-size",
+    "--auto-settings",
     "--profile",
     "--use-pytorch-profiler",
     "--record-memory-history",
@@ -150,6 +154,8 @@ impl Script {
 fn is_unwanted(name: &str) -> bool {
     CHECKPOINT_FLAGS.contains(&name)
         || DISTURBING_FLAGS.contains(&name)
+        // Dumps of activations and gradients go beside the checkpoint.
+        || (name.starts_with("--save-") && name.ends_with("-interval") && name != "--save-interval")
         || name.starts_with("--non-persistent-")
         || (name.starts_with("--enable-") && name.ends_with("-convert"))
 }

@@ -153,6 +153,9 @@ torchrun --nproc_per_node 2 --log_dir $D pretrain.py {FLAGS} --tensorboard-dir \
     let spaced = trial(&script);
     assert!(spaced.value("--tensorboard-dir").unwrap().ends_with("(touch x)'/tensorboard"));
     assert_eq!(spaced.value("--wandb-save-dir"), None);
+    let tracked =
+        trial(format!("torchrun --nproc_per_node 2 pretrain.py {FLAGS} --wandb-project p --save /ckpt"));
+    assert!(tracked.value("--wandb-save-dir").unwrap().ends_with("(touch x)'/wandb"));
 }
 
 #[test]
