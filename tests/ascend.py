@@ -37,7 +37,7 @@ def compile_program(source, folder, *flags, link=True, acl=True):
     libraries = [LIBRARY] * link + ([standin() / "libascendcl.so"] if acl else [])
     paths = [f"-Wl,-rpath,{library.parent}" for library in libraries]
     includes = [f"-I{ROOT / 'include'}", f"-I{ROOT / 'tests/cann'}"]
-    linking = ["-Wl,--no-as-needed", *libraries, *paths, "-pthread", "-ldl"]
+    linking = ["-Wl,--no-as-needed", *libraries, *paths, "-pthread", "-ldl", *["-lstdc++"] * bool(RUNNER)]
     execute(*compiler, "-g", *WARNINGS, *flags, *includes, source, "-o", program, *linking)
     return program
 

@@ -15,6 +15,10 @@ static void steps(pa_module module, int count) {
   }
 }
 
+#if !__GLIBC_PREREQ(2, 33)
+#define mallinfo2 mallinfo
+#endif
+
 static size_t heap_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }
 
 int main(void) {
