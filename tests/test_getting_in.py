@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -107,7 +108,7 @@ def test_a_process_that_trains_nothing_is_left_alone(tmp_path, command):
 
 
 def test_the_library_needs_neither_python_nor_torch():
-    needed = execute("readelf", "--dynamic", LIBRARY).stdout
+    needed = " ".join(re.findall(r"NEEDED.*", execute("readelf", "--dynamic", LIBRARY).stdout))
     undefined = execute("nm", "--dynamic", "--undefined-only", LIBRARY).stdout
     assert "libc.so" in needed and "malloc" in undefined
     assert not any(word in needed + undefined for word in ("python", "torch", "c10", " Py", " _Py"))

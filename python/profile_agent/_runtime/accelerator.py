@@ -5,14 +5,13 @@ Methods answer with a tuple of whole numbers, where -1 is unknown, or with None 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
 from typing import Any
 
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING")
-# Kept for later windows: freeing one on a thread that is on another device would start that device.
-_events: dict[tuple[str, int], list[Any]] = {}
 
 
 class Accelerator:
@@ -26,7 +25,7 @@ class Accelerator:
         self._index = max(index, 0)
         # A module for one device, such as torch.mps, takes no index.
         self._device = (self._index,) if hasattr(module, "current_device") else ()
-        self._events = _events.setdefault((kind, self._index), [])
+        self._events: list[Any] = []
         self._is_capturing = getattr(module, "is_current_stream_capturing", bool)
         self.version = str(sys.modules.get(f"torch_{kind}", torch).__version__)
         self.has_counters = hasattr(module, "memory_stats") and hasattr(module, "reset_peak_memory_stats")
@@ -43,10 +42,12 @@ class Accelerator:
             }
         )
 
+    def _is_here(self) -> bool:
+        return not self._device or self._module.current_device() == self._index
+
     def _in_graph_capture(self) -> bool:
         # Asking on a thread that is on another device would start that device.
-        is_here = not self._device or self._module.current_device() == self._index
-        return is_here and bool(self._is_capturing())
+        return self._is_here() and bool(self._is_capturing())
 
     def synchronize(self) -> tuple[()] | None:
         if self._in_graph_capture():
@@ -80,7 +81,9 @@ class Accelerator:
             return None
         if place == len(self._events):
             self._events.append(self._module.Event(enable_timing=True))
-        self._events[place].record(self._module.current_stream(*self._device))
+        # Asking for a stream starts the thread's own device too.
+        with contextlib.nullcontext() if self._is_here() else self._module.device(self._index):
+            self._events[place].record(self._module.current_stream(*self._device))
         return ()
 
     def elapsed_ns(self, start: int, end: int) -> tuple[int]:
