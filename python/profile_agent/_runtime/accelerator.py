@@ -12,6 +12,8 @@ import sys
 from typing import Any
 
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING")
+# Kept for later windows: freeing one on a thread that is on another device would start that device.
+_events: dict[tuple[str, int], list[Any]] = {}
 
 
 class Accelerator:
@@ -25,7 +27,7 @@ class Accelerator:
         self._index = max(index, 0)
         # A module for one device, such as torch.mps, takes no index.
         self._device = (self._index,) if hasattr(module, "current_device") else ()
-        self._events: list[Any] = []
+        self._events = _events.setdefault((kind, self._index), [])
         self._is_capturing = getattr(module, "is_current_stream_capturing", bool)
         self.version = str(sys.modules.get(f"torch_{kind}", torch).__version__)
         self.has_counters = hasattr(module, "memory_stats") and hasattr(module, "reset_peak_memory_stats")
