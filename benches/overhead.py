@@ -1,7 +1,7 @@
 """What the agent costs a job outside module steps: start-up time, memory, and instructions a step.
 
 Each figure comes from the same command with and without the library. Counting instructions takes
-valgrind and some minutes.
+valgrind and over ten minutes.
 """
 
 from __future__ import annotations
