@@ -101,14 +101,10 @@ impl Problem {
         Self::with_captures(request, &load_captures(&request.profiles)?)
     }
 
-    /// Records that the job ran out of memory in this layout, where no capture says so.
-    pub fn add_out_of_memory(&mut self, layout: Layout) {
-        let run = MeasuredRun::new(self.workload.clone(), layout);
-        self.evidence.runs.push(MeasuredRun {
-            out_of_memory: true,
-            limit_bytes: Some(self.limit_bytes),
-            ..run
-        });
+    /// Records that a job, whole or cut down, ran out of memory in this layout, where no capture says so.
+    pub fn add_out_of_memory(&mut self, job: Workload, layout: Layout) {
+        let (run, limit_bytes) = (MeasuredRun::new(job, layout), Some(self.limit_bytes));
+        self.evidence.runs.push(MeasuredRun { out_of_memory: true, limit_bytes, ..run });
     }
 
     /// `captures` stand for those in the request's folders.

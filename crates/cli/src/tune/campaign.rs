@@ -88,7 +88,7 @@ impl Campaign<'_> {
         let mut refusals = Vec::new();
         while let Some(proposed) = self.course.propose(planner, records, avoided, is_last)? {
             let Proposed { run, record } = &proposed;
-            let layout = record.stands_for.as_ref().unwrap_or(&record.layout);
+            let layout = record.whole_layout();
             let folder = Store::place(&std::path::absolute(self.folder)?, record);
             match self.setup.script(self.script, &planner.problem.workload, run, &folder) {
                 Ok(script) => {
@@ -133,7 +133,7 @@ impl Campaign<'_> {
 
 fn failed(records: &[Record]) -> Vec<Layout> {
     let failures = records.iter().filter(|record| matches!(record.outcome, Some(Outcome::Failed { .. })));
-    failures.map(|record| record.stands_for.as_ref().unwrap_or(&record.layout).clone()).collect()
+    failures.map(|record| record.whole_layout().clone()).collect()
 }
 
 fn failures_in_a_row(records: &[Record]) -> usize {

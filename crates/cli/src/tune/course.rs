@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use profile_agent_core::cost::{Estimate, MeasuredRun};
+use profile_agent_core::cost::Estimate;
 use profile_agent_core::profile::Loaded;
 use profile_agent_core::search::Space;
 use profile_agent_core::search::cut_down::{Kinship, SmallRun, kinship, mindspeed_runs};
@@ -70,9 +70,7 @@ impl Course {
                 Some(_) => record.job.like(&problem.workload),
                 None => problem.workload.clone(),
             };
-            let run = MeasuredRun::new(workload, record.layout.clone());
-            let limit_bytes = Some(problem.limit_bytes);
-            problem.evidence.runs.push(MeasuredRun { out_of_memory: true, limit_bytes, ..run });
+            problem.add_out_of_memory(workload, record.layout.clone());
         }
         Ok(Planner::new(problem))
     }
@@ -105,7 +103,9 @@ impl Course {
                 .then(|| self.proposed(planner, records, run, Some(estimate), reason))
         };
         let own = || trial(&Self::own_layout(planner)?, "the script's own layout");
-        if let Some(own) = own().filter(|_| self.baseline) {
+        if self.baseline
+            && let Some(own) = own()
+        {
             return Ok(Some(own));
         }
         if self.method == Method::Mindspeed {

@@ -157,7 +157,7 @@ impl Summary {
 
 fn reported(trial: &Record) -> Trial {
     Trial {
-        layout: trial.stands_for.as_ref().unwrap_or(&trial.layout).clone(),
+        layout: trial.whole_layout().clone(),
         cut_down: trial.stands_for.is_some(),
         reason: trial.reason.clone(),
         predicted_time_ms: trial.predicted_time_ms,

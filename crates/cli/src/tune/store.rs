@@ -88,6 +88,11 @@ impl Record {
         }
     }
 
+    /// The layout of the whole job, also where a cut-down run stood for it.
+    pub fn whole_layout(&self) -> &Layout {
+        self.stands_for.as_ref().unwrap_or(&self.layout)
+    }
+
     /// Whether `run` would repeat this trial.
     pub fn is_of(&self, run: &SmallRun) -> bool {
         run.is_like(&self.job.like(&run.job), &self.layout)
@@ -161,12 +166,11 @@ impl Store {
     }
 
     /// Makes a trial's folder, in place of what an earlier attempt left.
-    pub fn start(&self, record: &Record) -> Result<PathBuf> {
+    pub fn start(&self, record: &Record) -> Result<()> {
         self.discard(record)?;
         let place = Self::place(&self.folder, record);
         fs::create_dir(&place).with_context(|| format!("cannot create {}", place.display()))?;
-        self.save(record)?;
-        Ok(place)
+        self.save(record)
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {

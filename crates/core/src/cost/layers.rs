@@ -14,12 +14,6 @@ impl<T> Layers<T> {
         Self { runs: vec![(0, value)] }
     }
 
-    /// Gives `value` to the layers from `first` on.
-    pub fn set_from(&mut self, first: u32, value: T) {
-        self.runs.retain(|(start, _)| *start < first);
-        self.runs.push((first, value));
-    }
-
     pub fn are_alike(&self) -> bool {
         self.runs.len() == 1
     }

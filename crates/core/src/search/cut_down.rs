@@ -177,10 +177,10 @@ impl SmallRun {
         };
         self.job.model.num_layers = Some(layers);
         let dense = u32::from(layers > pp);
-        if self.job.switches.number("--first-k-dense-replace").is_some_and(|count| count > 0.0) {
+        if starts_dense(&self.job.switches) {
             self.replace_switch("--first-k-dense-replace", dense);
         }
-        if self.job.switches.value("--moe-layer-freq").is_some_and(|value| !matches!(value, "1" | "-1")) {
+        if alternates_layers(&self.job.switches) {
             self.replace_switch("--moe-layer-freq", 1 + dense);
         }
     }
@@ -208,10 +208,15 @@ impl SmallRun {
 }
 
 fn mixes_layers(job: &Workload) -> bool {
-    let Workload { model, switches, .. } = job;
-    model.num_experts.is_some()
-        && (switches.number("--first-k-dense-replace").is_some_and(|dense| dense > 0.0)
-            || switches.value("--moe-layer-freq").is_some_and(|value| !matches!(value, "1" | "-1")))
+    job.model.num_experts.is_some() && (starts_dense(&job.switches) || alternates_layers(&job.switches))
+}
+
+fn starts_dense(switches: &Switches) -> bool {
+    switches.number("--first-k-dense-replace").is_some_and(|layers| layers > 0.0)
+}
+
+fn alternates_layers(switches: &Switches) -> bool {
+    switches.value("--moe-layer-freq").is_some_and(|value| !matches!(value, "1" | "-1"))
 }
 
 /// Megatron's default.
