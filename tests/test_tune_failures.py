@@ -66,6 +66,45 @@ def test_a_failure_behind_tee_shows_the_log_and_is_tried_again_once_mended(tmp_p
     assert "trial 1, after" in again.stderr and "another cause" in again.stderr
 
 
+TRAINER = """
+import sys, torch
+model = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(4)])
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for _ in range(12):
+    model(torch.randn(int(sys.argv[sys.argv.index("--micro-batch-size") + 1]), 8)).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_tune_in_the_users_own_folder_changes_none_of_their_files(tmp_path):
+    command = tune(tmp_path, TRAINER, "--ckpt-dir ckpt > notes.txt\nrm -r ckpt")
+    command[command.index("out")] = "."
+    script = tmp_path / "train.sh"
+    script.write_text("rm -rf ckpt; mkdir -p ckpt\nsource lib.sh\n" + script.read_text())
+    (tmp_path / "lib.sh").write_text("date >> notes.txt\n")
+    (tmp_path / "ckpt").mkdir()
+    for name in ("ckpt/model.pt", "notes.txt", "best.sh", "tune.json", "report.html"):
+        (tmp_path / name).write_text("precious")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    done = cli(*command, "--budget", 1, "--json", cwd=tmp_path)
+    assert done.stderr.index("train.sh:1: left out: rm -rf ckpt") < done.stderr.index("trial 1")
+    result = json.loads(done.stdout)
+    assert result["confirmed"] and "rm -rf ckpt; mkdir" in (tmp_path / result["script"]).read_text()
+    again = json.loads(cli(*command, "--budget", 1, "--json", cwd=tmp_path).stdout)
+    assert again["script"] == result["script"] == "./best-2.sh"
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_failed_trial_lists_again_what_it_left_out(tmp_path):
+    command = tune(tmp_path, "open('data')")
+    script = tmp_path / "train.sh"
+    script.write_text("cp pretrain.py data\n" + script.read_text())
+    done = cli(*command, "--budget", 1, cwd=tmp_path, status=1)
+    assert "train.sh:1: left out: cp pretrain.py data" in done.stderr.split("No such file")[-1]
+    done = cli(*command, "--budget", 1, "--run-line", 1, cwd=tmp_path, status=1)
+    assert "No such file" not in done.stderr and (tmp_path / "data").exists()
+
+
 def test_out_of_memory_before_the_first_step_is_evidence(tmp_path):
     command = tune(tmp_path, "import torch\ntorch.empty(1 << 60, dtype=torch.uint8)")
     result = json.loads(cli(*command, "--budget", 2, "--json", cwd=tmp_path).stdout)

@@ -19,7 +19,7 @@ use super::simulate::{View, simulate};
 use crate::formats::tinker::{ModelLabel, file_name_part};
 use crate::output;
 use crate::plan::{CostModelName, Problem, Request};
-use crate::script::Inputs;
+use crate::script::{Inputs, Permission, RunLine};
 use crate::tune::tinker::Sweep;
 use crate::tune::{self, Setup};
 
@@ -69,6 +69,12 @@ enum Mode {
 struct Flags {
     #[arg(short, long, value_enum, default_value_t = Mode::All)]
     mode: Mode,
+    /// Let a line of the script run that trials would leave out, as for `tune`.
+    #[arg(long, alias = "run-line", value_name = "N", value_delimiter = ',')]
+    run_line: Vec<RunLine>,
+    /// Let trials run every command of the script, as for `tune`.
+    #[arg(long, alias = "as-written", conflicts_with = "run_line")]
+    as_written: bool,
     /// JSON with a section of defaults for each mode (-config).
     #[arg(long, value_name = "FILE")]
     config_path: Option<PathBuf>,
@@ -262,7 +268,9 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
     let [name, size, task] = [&wanted.model_name, &wanted.model_size, &task].map(|part| file_name_part(part));
     let folder = wanted.save_path.join(format!("profiled-data-{name}-{size}-{task}"));
     let script = problem.script.as_ref().context("give -sh SCRIPT")?;
-    tune::tinker::profile(script, &problem.workload, &sweep, &Setup::default(), &folder)?;
+    let setup =
+        Setup { permission: Permission::new(flags.as_written, flags.run_line.clone()), ..Setup::default() };
+    tune::tinker::profile(script, &problem.workload, &sweep, &setup, &folder)?;
     output::note(format_args!("wrote {}", folder.display()));
     Ok(folder)
 }

@@ -9,14 +9,14 @@ use clap::value_parser;
 use serde_json::json;
 
 use crate::operators::Database;
-use crate::output::{self, printable};
+use crate::output;
 use crate::plan::{self, Bounds, Problem, Request, describe};
-use crate::script::Dialect;
+use crate::script::{Dialect, Permission, RunLine};
 use crate::tune::{Budget, Campaign, Course, Method, Setup};
 
 const EXAMPLE: &str =
-    "A trial runs a copy of the script for a few steps, with no checkpoint and with its logs in its own
-folder. All else in the script runs as written: see it first with --dry-run.
+    "A trial runs a copy of the script for a few steps, with no checkpoint. It runs only the training and what
+is known to be harmless, and writes only to its own folder. --dry-run lists what is left out, by line.
 
 Examples:
   profile-agent tune --script train.sh -o out
@@ -68,6 +68,12 @@ pub struct Arguments {
     /// Whose flags to write for uneven stages [default: the script's].
     #[arg(long, value_enum)]
     dialect: Option<Dialect>,
+    /// Let a line run as written that trials would leave out or redirect. FILE:N names one of a sourced file.
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    run_line: Vec<RunLine>,
+    /// Let trials run every command of the script, also those that delete files or stop processes.
+    #[arg(long, conflicts_with = "run_line")]
+    as_written: bool,
     /// Print the next trial's script, and run and write nothing.
     #[arg(long)]
     dry_run: bool,
@@ -123,6 +129,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         launcher: arguments.launcher.map(|words| words.0).unwrap_or_default(),
         inputs,
         dialect: arguments.dialect,
+        permission: Permission::new(arguments.as_written, arguments.run_line),
         module_steps: arguments.module_steps.unwrap_or(if is_fixed { 5 } else { 3 }),
         timed_steps: arguments.timed_steps,
         time_limit: arguments.trial_minutes,
@@ -155,16 +162,17 @@ fn preview(campaign: &Campaign, json: bool) -> Result<ExitCode> {
     let next = campaign.preview()?;
     match &next {
         Some((next, script)) => {
-            script.notes.iter().for_each(|note| output::note(printable(note)));
+            campaign.setup.list_changes(&script.changes);
             let (number, layout) = (next.record.number, describe(&next.run.layout));
             output::note(format_args!("trial {number} would be {layout} ({})", next.record.reason));
         }
         None => output::note("no further run is worth its cost"),
     }
+    let changes = next.as_ref().map(|(_, script)| &script.changes);
     let script = next.as_ref().map(|(_, script)| String::from_utf8_lossy(&script.bytes));
     match (json, &script) {
         (true, _) => output::print_json(
-            &json!({"next": next.as_ref().map(|(next, _)| &next.record), "script": script}),
+            &json!({"next": next.as_ref().map(|(next, _)| &next.record), "script": script, "changes": changes}),
         )?,
         (false, Some(script)) => output::print(script.trim_end())?,
         (false, None) => {}

@@ -28,6 +28,8 @@ pub struct Document {
     pub chars: Vec<char>,
     /// How each `\n` of `chars` is saved, in order.
     line_ends: Vec<&'static str>,
+    /// For each line, its number before any edit.
+    original_lines: Vec<usize>,
     encoding: Encoding,
     has_mark: bool,
 }
@@ -62,7 +64,8 @@ impl Document {
             chars.push(line_end.map_or(c, |_| '\n'));
             line_ends.extend(line_end);
         }
-        Ok(Self { chars, line_ends, encoding, has_mark: body.len() < text.len() })
+        let original_lines = (1..=line_ends.len() + 1).collect();
+        Ok(Self { chars, line_ends, original_lines, encoding, has_mark: body.len() < text.len() })
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -93,7 +96,8 @@ impl Document {
         let encoding =
             if let Encoding::Utf16 { .. } = self.encoding { Encoding::Utf8 } else { self.encoding };
         let line_ends = text.matches('\n').map(|_| "\n").collect();
-        Self { chars: text.chars().collect(), line_ends, encoding, has_mark: false }
+        let original_lines = (1..=text.split('\n').count()).collect();
+        Self { chars: text.chars().collect(), line_ends, original_lines, encoding, has_mark: false }
     }
 
     /// A copy with `range` replaced. New lines end as the edited one does.
@@ -102,6 +106,10 @@ impl Document {
         let line_end = self.line_ends.get(first).or(self.line_ends.last()).copied().unwrap_or("\n");
         let mut copy = self.clone();
         copy.line_ends.splice(first..last, text.matches('\n').map(|_| line_end));
+        // Where whole lines go, what is left is the line after them.
+        let keeps_last = range.start == self.line_start(range.start) && text.is_empty();
+        let number = self.original_lines[if keeps_last { last } else { first }];
+        copy.original_lines.splice(first..=last, text.split('\n').map(|_| number));
         copy.chars.splice(range, text.chars());
         copy
     }
@@ -109,6 +117,11 @@ impl Document {
     /// The line of a position, from 1.
     pub fn line(&self, at: usize) -> usize {
         1 + self.chars.iter().take(at).filter(|c| **c == '\n').count()
+    }
+
+    /// The line that a position had before any edit, which is the one that the user can look up.
+    pub fn original_line(&self, at: usize) -> usize {
+        self.original_lines[self.line(at) - 1]
     }
 
     pub fn line_start(&self, at: usize) -> usize {

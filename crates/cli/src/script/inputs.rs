@@ -1,5 +1,7 @@
 //! What a script is given when it is started.
 
+use super::shell::Workspace;
+
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Inputs {
     /// A variable of the script's environment, or one whose value only running it would tell.
@@ -8,6 +10,9 @@ pub struct Inputs {
     /// The script's own arguments.
     #[arg(last = true)]
     pub arguments: Vec<String>,
+    /// Set while a script is prepared to be run.
+    #[arg(skip)]
+    pub workspace: Option<Workspace>,
 }
 
 impl Inputs {

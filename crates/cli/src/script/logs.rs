@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use super::edits::Edit;
 use super::launch::shown;
-use super::shell::{Feeder, Sink, Text, string};
+use super::shell::{Feeder, Sink, Span, Text, string, trail_of};
 use super::{Script, rewrite};
 
 /// A trial's script finds its node's folder here.
@@ -32,8 +32,9 @@ const LOG_OPTIONS: [(&str, &str); 3] =
     [("--log-dir", "launcher-logs"), ("--output", "launcher.out"), ("--error", "launcher.err")];
 
 impl Script {
-    pub(super) fn logging_to_its_folder(&self) -> Result<Self> {
-        let mut script = self.expanding_sinks_once();
+    /// Points the launcher's and the trainer's own options for logs into the trial's folder.
+    pub(super) fn with_log_options_in_folder(&self) -> Result<Self> {
+        let mut script = self.clone();
         for (name, file) in LOG_OPTIONS.into_iter().filter(|(name, _)| self.option(name).is_some()) {
             let (code, path) = self.in_folder(file);
             script = script.with_option(name, &code, &path)?;
@@ -41,7 +42,22 @@ impl Script {
         for (name, file) in LOG_FLAGS {
             script = script.with_log_flag(name, file)?;
         }
-        script = script.with_place_for_wandb()?;
+        script.with_place_for_wandb()
+    }
+
+    /// The options that [`Self::with_log_options_in_folder`] changes, and where each is written.
+    pub(super) fn log_options(&self) -> Vec<(&'static str, Span)> {
+        let options = LOG_OPTIONS.iter().filter_map(|(name, _)| {
+            let (at, _) = self.option(name)?;
+            Some((*name, *trail_of(&self.launch.launcher[at]).first()?))
+        });
+        let flags = LOG_FLAGS.iter().filter_map(|(name, _)| Some((*name, self.flags.get(name)?.place()?)));
+        options.chain(flags).collect()
+    }
+
+    /// Points the redirections that write logs into the trial's folder.
+    pub(super) fn with_logs_in_folder(&self) -> Result<Self> {
+        let mut script = self.expanding_sinks_once();
         // Sinks keep their order, and one word in a loop or a function may be several of them.
         for index in self.logs() {
             script = script.with_log(index, &file_name(&self.trace.sinks[index].path))?;
@@ -50,7 +66,7 @@ impl Script {
     }
 
     /// Writes `&> file` for `>& file`, which would run a `$(...)` in the folder's name.
-    fn expanding_sinks_once(&self) -> Self {
+    pub(super) fn expanding_sinks_once(&self) -> Self {
         let twice = |script: &Self| script.trace.sinks.iter().filter(|sink| sink.is_expanded_twice).count();
         let pairs = self.trace.document().chars.windows(2).enumerate();
         pairs.filter(|(_, pair)| pair == &['>', '&']).fold(self.clone(), |script, (at, _)| {
@@ -61,7 +77,7 @@ impl Script {
     }
 
     /// A file of the trial's folder as shell code, and as the path that this comes to.
-    fn in_folder(&self, file: &str) -> (String, String) {
+    pub(super) fn in_folder(&self, file: &str) -> (String, String) {
         (
             format!("${{{FOLDER_VARIABLE}}}/{file}"),
             format!("{}/{file}", self.inputs.get(FOLDER_VARIABLE).unwrap_or_default()),
@@ -152,8 +168,8 @@ impl Script {
     }
 }
 
-/// The log's own name where that is plain and known.
-fn file_name(path: &Text) -> String {
+/// A file's own name where that is plain and known.
+pub fn file_name(path: &Text) -> String {
     let plain = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '_' };
     let path = shown(path);
     let name: String = path.rsplit('/').next().unwrap_or_default().chars().map(plain).take(100).collect();

@@ -12,6 +12,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod confine;
 mod deepspeed;
 mod dependents;
 mod document;
@@ -30,6 +31,7 @@ mod settings;
 mod shell;
 mod stages;
 mod substitute;
+mod training;
 mod trial;
 
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -39,6 +41,7 @@ use anyhow::{Result, anyhow, bail};
 use profile_agent_core::io::write_whole;
 use profile_agent_core::strategy::{Layout, ModelSizes, Switches};
 
+pub use confine::{Action, Change, RunLine, Supplies, is_output_option, is_output_variable};
 use document::Document;
 use flags::{Flags, Values};
 pub use inputs::Inputs;
@@ -52,7 +55,8 @@ pub use settings::Dialect;
 use settings::GBS;
 use shell::{MAIN_FILE, Trace};
 use stages::Stages;
-pub use trial::Trial;
+pub use training::{TrainingCommand, UnknownWord, Word};
+pub use trial::{Permission, Trial, TrialScript, is_left_out_of_trials};
 
 #[derive(Clone, Debug, Default)]
 pub struct ApplyOptions {

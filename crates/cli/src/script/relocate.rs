@@ -1,14 +1,18 @@
 //! A copy of a script that bash can run from another folder.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 
 use super::Script;
 use super::document::Document;
 
 const ORIGIN: &str = "ORIGINAL_SCRIPT";
-/// Each way in which a script names itself, and how the same expansion of another variable starts.
-const OWN_NAMES: [(&str, &str); 5] =
-    [("${BASH_SOURCE[0]", "${"), ("${BASH_SOURCE", "${"), ("$BASH_SOURCE", "$"), ("${0", "${"), ("$0", "$")];
+/// Each way in which a script names its own file, and how the same expansion of another variable starts.
+const FILE_NAMES: [(&str, &str); 3] =
+    [("${BASH_SOURCE[0]", "${"), ("${BASH_SOURCE", "${"), ("$BASH_SOURCE", "$")];
+/// The same for the script that was started, which in a sourced file is another.
+const STARTED_NAMES: [(&str, &str); 2] = [("${0", "${"), ("$0", "$")];
 /// Elsewhere `$0` is a usage text, awk's, or the script submitting itself.
 const LOCATORS: [&str; 4] = ["dirname", "realpath", "readlink", "%/*"];
 
@@ -21,15 +25,13 @@ impl Script {
             notes.push("saved with Unix line ends and without a byte order mark, as bash needs".into());
         }
         let text = document.whole();
-        let mut lines: Vec<String> = text.split('\n').map(pinned).collect();
+        let mut lines: Vec<String> = text.split('\n').map(|line| pinned(line, ORIGIN, ORIGIN)).collect();
         if lines.iter().eq(text.split('\n').collect::<Vec<_>>().iter()) {
             return Ok(document.for_bash(&text).bytes());
         }
         let original = std::path::absolute(self.path())?;
+        insert_after_header(&mut lines, assignment(ORIGIN, &original));
         let original = original.to_string_lossy();
-        // Slurm reads its options up to the first command.
-        let header = lines.iter().take_while(|line| line.trim().is_empty() || line.trim().starts_with('#'));
-        lines.insert(header.count(), format!("{ORIGIN}='{}'", original.replace('\'', "'\\''")));
         let moved: Document = document.for_bash(&lines.join("\n"));
         let bytes = moved.bytes();
         let after = Self::evaluate(self.path(), moved, self.inputs.clone(), self.mode)?;
@@ -48,11 +50,46 @@ impl Script {
     }
 }
 
-fn pinned(line: &str) -> String {
-    if line.trim_start().starts_with('#') || !LOCATORS.iter().any(|word| line.contains(word)) {
-        return line.to_owned();
+/// A file that a script reads or calls, made to run from another folder. `number` tells it from other such files.
+pub fn pinned_copy(
+    document: &Document,
+    number: usize,
+    original: &Path,
+    started_as: &Path,
+) -> Result<Document> {
+    let file_variable = format!("ORIGINAL_FILE_{number}");
+    let started_variable = format!("{ORIGIN}_{number}");
+    let text = document.whole();
+    let mut lines: Vec<String> =
+        text.split('\n').map(|line| pinned(line, &file_variable, &started_variable)).collect();
+    for (variable, path) in [(file_variable, original), (started_variable, started_as)] {
+        if lines.iter().any(|line| line.contains(&variable)) {
+            insert_after_header(&mut lines, assignment(&variable, &std::path::absolute(path)?));
+        }
     }
-    OWN_NAMES
-        .iter()
-        .fold(line.to_owned(), |line, (own, start)| line.replace(own, &format!("{start}{ORIGIN}")))
+    Ok(document.for_bash(&lines.join("\n")))
+}
+
+fn assignment(variable: &str, path: &Path) -> String {
+    format!("{variable}='{}'", path.to_string_lossy().replace('\'', "'\\''"))
+}
+
+/// Slurm reads its options up to the first command.
+fn insert_after_header(lines: &mut Vec<String>, line: String) {
+    let header = lines.iter().take_while(|line| line.trim().is_empty() || line.trim().starts_with('#'));
+    lines.insert(header.count(), line);
+}
+
+fn pinned(line: &str, file_variable: &str, started_variable: &str) -> String {
+    let mut line = line.to_owned();
+    if line.trim_start().starts_with('#') || !LOCATORS.iter().any(|word| line.contains(word)) {
+        return line;
+    }
+    for (own, start) in FILE_NAMES {
+        line = line.replace(own, &format!("{start}{file_variable}"));
+    }
+    for (own, start) in STARTED_NAMES {
+        line = line.replace(own, &format!("{start}{started_variable}"));
+    }
+    line
 }

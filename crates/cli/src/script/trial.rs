@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use profile_agent_core::strategy::{Layout, ModelSizes, Workload};
 
+use super::confine::{Action, Change, Confinement, RunLine, Supplies};
 use super::edits::Edit;
-use super::launch::base_name;
+use super::launch::{base_name, shown};
 use super::launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE};
 use super::logs::FOLDER_VARIABLE;
 use super::resize::resized;
 use super::settings::number;
-use super::shell::MAIN_FILE;
 use super::{ApplyOptions, Dialect, Rewrite, Script, rewrite};
 
 /// Flags that read or write checkpoints, or need one.
@@ -56,10 +56,36 @@ pub struct Trial<'a> {
     /// Something else starts the script on each node, and says which node that is.
     pub is_launched: bool,
     pub dialect: Option<Dialect>,
+    /// Where the script will be started.
+    pub start_folder: &'a Path,
+    pub permission: &'a Permission,
+}
+
+/// What a trial may run of the user's script.
+#[derive(Clone, Debug)]
+pub enum Permission {
+    /// What is known to be harmless, and these lines.
+    Harmless(Vec<RunLine>),
+    /// Everything but checkpoints, their conversion and logs.
+    AsWritten,
+}
+
+impl Permission {
+    pub fn new(as_written: bool, run_lines: Vec<RunLine>) -> Self {
+        if as_written { Self::AsWritten } else { Self::Harmless(run_lines) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct TrialScript {
+    pub bytes: Vec<u8>,
+    /// What is left out or redirected, by file and line.
+    pub changes: Vec<Change>,
+    pub supplies: Supplies,
 }
 
 impl Script {
-    pub fn for_trial(&self, trial: &Trial) -> Result<Rewrite> {
+    pub fn for_trial(&self, trial: &Trial) -> Result<TrialScript> {
         let told = [
             (FOLDER_VARIABLE, &*trial.folder.to_string_lossy()),
             // Values that the script cannot have by itself, so that each is known to come from its variable.
@@ -68,18 +94,30 @@ impl Script {
         ];
         let mut inputs = self.inputs.clone();
         inputs.variables.extend(told.map(|(name, value)| (name.to_owned(), value.to_owned())));
-        let mut script = Self::evaluate(self.path(), self.trace.document().clone(), inputs, self.mode)?;
-        let mut notes = Vec::new();
-
-        script = script.without_conversions(&mut notes)?;
-        let unwanted: Vec<String> =
-            script.flags.values().into_keys().filter(|name| is_unwanted(name)).collect();
-        for name in &unwanted {
-            script = rewrite::remove_all(&script, name)?;
+        let script = Self { inputs, ..self.clone() }.started_in(trial.start_folder.to_owned())?;
+        let run_lines = match trial.permission {
+            Permission::Harmless(lines) => lines.as_slice(),
+            Permission::AsWritten => &[],
+        };
+        let mut confinement = Confinement::new(script, run_lines)?;
+        confinement.drop_checkpoints_and_move_logs()?;
+        confinement.script = confinement.script.running(trial, trial.dialect.or(self.dialect()))?;
+        // This comes after the layout, which may lead the script into other branches.
+        match trial.permission {
+            Permission::Harmless(_) => confinement.confine()?,
+            Permission::AsWritten => confinement.leave_out_conversions()?,
         }
-        notes.extend((!unwanted.is_empty()).then(|| format!("trials run without {}", unwanted.join(", "))));
-        script = script.logging_to_its_folder()?;
+        confinement.move_remaining_logs()?;
+        confinement.use_copies()?;
 
+        let Confinement { script, mut changes, supplies, .. } = confinement;
+        changes.sort();
+        Ok(TrialScript { bytes: script.runnable(&mut Vec::new())?, changes, supplies })
+    }
+
+    /// The script with a trial's sizes, steps, layout and launcher.
+    fn running(&self, trial: &Trial, dialect: Option<Dialect>) -> Result<Self> {
+        let mut script = self.clone();
         let mut values = match trial.job.model == *trial.whole {
             true => script.flags.values(),
             false => resized(script.flags.values(), trial.whole, trial.job),
@@ -88,13 +126,12 @@ impl Script {
             values.insert("--train-iters".into(), trial.steps.to_string());
         }
         script = rewrite::rewrite(&script, &values, &mut Vec::new())?;
-        script =
-            script.for_job(trial.job, trial.layout, trial.dialect.or(self.dialect()), &mut Vec::new())?;
+        script = script.for_job(trial.job, trial.layout, dialect, &mut Vec::new())?;
         let meets_elsewhere = trial.is_launched || self.nodes().is_some_and(|nodes| nodes > 1);
         if meets_elsewhere && !self.starts_its_nodes() {
             script = script.meeting_as_told()?;
         }
-        Ok(Rewrite { bytes: script.runnable(&mut Vec::new())?, notes })
+        Ok(script)
     }
 
     /// The whole job under `layout`, on the job's devices, to be run from any folder.
@@ -122,36 +159,69 @@ impl Script {
         };
         self.launching(job.cluster)?.with_layout(layout, &options, notes)
     }
+}
+
+impl Confinement<'_> {
+    fn drop_checkpoints_and_move_logs(&mut self) -> Result<()> {
+        let mut names: Vec<String> = self.script.flags.values().into_keys().collect();
+        names.retain(|name| is_left_out_of_trials(name));
+        for name in names {
+            let place = self.script.flags.get(&name).and_then(|flag| flag.place());
+            self.note(place.unwrap_or(self.script.launch.place), Action::LeftOut, &name);
+            self.script = rewrite::remove_all(&self.script, &name)?;
+        }
+        let after = self.script.with_log_options_in_folder()?;
+        let kept = after.log_options();
+        for (name, place) in self.script.log_options() {
+            let is_kept = kept.iter().any(|(other, _)| *other == name);
+            self.note(place, if is_kept { Action::Redirected } else { Action::LeftOut }, name);
+        }
+        self.script = after;
+        Ok(())
+    }
+
+    /// Logs go to the trial's folder even from a line that runs as written, since trials are judged by them.
+    fn move_remaining_logs(&mut self) -> Result<()> {
+        let after = self.script.with_logs_in_folder()?;
+        for (old, new) in self.script.trace.sinks.clone().iter().zip(&after.trace.sinks) {
+            if shown(&old.path) != shown(&new.path) {
+                self.note(old.place, Action::Redirected, shown(&old.path));
+            }
+        }
+        self.script = after;
+        Ok(())
+    }
 
     /// Turns each command that converts a checkpoint into one that does nothing.
-    fn without_conversions(&self, notes: &mut Vec<String>) -> Result<Self> {
-        let converts = |script: &Self| {
+    fn leave_out_conversions(&mut self) -> Result<()> {
+        let is_converter = |name: &String| name.contains("convert") && name.ends_with(".py");
+        loop {
+            let script = &self.script;
             let mut calls = script.trace.invocations.iter().filter(|call| call.place != script.launch.place);
-            let is_converter = |name: String| name.contains("convert") && name.ends_with(".py");
-            calls
-                .find(|call| call.words.iter().any(|word| is_converter(base_name(word))))
-                .map(|call| call.place)
-        };
-        let mut script = self.clone();
-        while let Some(place) = converts(&script) {
+            let conversion = calls.find_map(|call| {
+                let program = call.words.iter().map(|word| base_name(word)).find(is_converter)?;
+                Some((call.place, program))
+            });
+            let Some((place, program)) = conversion else { return Ok(()) };
             let edit = Edit { range: place.start..place.start, text: ": ".into() };
-            let after = (place.file == MAIN_FILE).then(|| script.reread(&edit)).flatten().filter(|after| {
+            let after = script.reread_files([(place.file, &edit)]).filter(|after| {
                 after.trace.invocations.len() < script.trace.invocations.len()
                     && after.flags.values() == script.flags.values()
             });
-            let name = script.trace.name(place);
-            ensure!(
-                after.is_some(),
-                "{name}: a trial would convert a checkpoint here; take this command out"
-            );
-            notes.push(format!("trials skip the conversion at {name}"));
-            script = after.unwrap_or(script);
+            let Some(after) = after else {
+                bail!(
+                    "{}: a trial would convert a checkpoint here; take this command out",
+                    script.trace.name(place)
+                )
+            };
+            self.note(place, Action::LeftOut, program);
+            self.script = after;
         }
-        Ok(script)
     }
 }
 
-fn is_unwanted(name: &str) -> bool {
+/// Whether a flag reads or writes checkpoints, or would disturb a short run.
+pub fn is_left_out_of_trials(name: &str) -> bool {
     CHECKPOINT_FLAGS.contains(&name)
         || DISTURBING_FLAGS.contains(&name)
         // Dumps of activations and gradients go beside the checkpoint.

@@ -20,14 +20,14 @@ use serde_json::{Value, json};
 use super::logs::Logs;
 use super::node::{self, Orders};
 use super::outcome::{Outcome, captured, judge};
-use super::store::{Record, Store, write_json};
+use super::store::{PROGRAM, Record, Store, write_json};
 use super::watch::{Ending, watch};
 use crate::launch::family::Family;
 use crate::launch::preload;
 use crate::operators::{Database, Environment};
 use crate::output::{self, printable};
 use crate::plan::describe;
-use crate::script::{Dialect, Inputs, Rewrite, Script, Trial};
+use crate::script::{Change, Dialect, Inputs, Permission, Script, Trial, TrialScript};
 
 /// When this many fail before any has run, the layouts are not to blame.
 const FIRST_FAILURES: usize = 2;
@@ -40,6 +40,7 @@ pub struct Setup {
     /// The variables and arguments that the user gave for the script.
     pub inputs: Inputs,
     pub dialect: Option<Dialect>,
+    pub permission: Permission,
     pub module_steps: u64,
     pub timed_steps: u64,
     pub time_limit: Duration,
@@ -60,8 +61,8 @@ pub struct Bench<'a> {
     family: Family,
     /// The trials that have been judged, oldest first.
     pub records: Vec<Record>,
-    /// What has been said about the trials' scripts.
-    said: Vec<String>,
+    /// The changes to the trials' scripts that the user has been told of.
+    said: Vec<Change>,
 }
 
 impl Default for Setup {
@@ -70,6 +71,7 @@ impl Default for Setup {
             launcher: Vec::new(),
             inputs: Inputs::default(),
             dialect: None,
+            permission: Permission::Harmless(Vec::new()),
             module_steps: 5,
             timed_steps: 1,
             time_limit: Duration::from_secs(30 * 60),
@@ -91,7 +93,7 @@ impl Setup {
         whole: &Workload,
         run: &SmallRun,
         folder: &Path,
-    ) -> Result<Rewrite> {
+    ) -> Result<TrialScript> {
         let (job, is_launched) = (&run.job, !self.launcher.is_empty());
         ensure!(
             !(is_launched && script.starts_its_nodes()),
@@ -106,7 +108,23 @@ impl Setup {
             folder: &node::folder_of_node(folder, 0),
             is_launched,
             dialect: self.dialect,
+            start_folder: &env::current_dir()?,
+            permission: &self.permission,
         })
+    }
+
+    /// Tells the user what a trial leaves out or redirects.
+    pub fn list_changes(&self, changes: &[Change]) {
+        if changes.is_empty() {
+            return;
+        }
+        let remedy = match self.permission {
+            Permission::Harmless(_) => " (--run-line N lets a line run as written)",
+            Permission::AsWritten => "",
+        };
+        let lines: String =
+            changes.iter().map(|change| format!("\n  {}", printable(&change.to_string()))).collect();
+        output::note(format_args!("trials differ from the script{remedy}:{lines}"));
     }
 
     /// Fails where nothing would start the other nodes of a job.
@@ -154,20 +172,18 @@ impl<'a> Bench<'a> {
     pub fn run(
         &mut self,
         mut record: Record,
-        script: Rewrite,
+        script: TrialScript,
         time_left: Duration,
     ) -> Result<Option<&Record>> {
         if let Some(signal) = self.family.signal() {
             bail!(Interrupted(signal));
         }
         let folder = Store::place(self.folder(), &record);
-        let Rewrite { bytes, notes } = script;
-        for note in notes {
-            if !self.said.contains(&note) {
-                output::note(printable(&note));
-                self.said.push(note);
-            }
-        }
+        let TrialScript { bytes, changes, supplies } = script;
+        let unsaid: Vec<Change> =
+            changes.iter().filter(|change| !self.said.contains(change)).cloned().collect();
+        self.setup.list_changes(&unsaid);
+        self.said.extend(unsaid);
         let cut = if record.stands_for.is_some() { ", cut down" } else { "" };
         output::note(format_args!(
             "trial {}{cut}: {} ({})",
@@ -177,6 +193,7 @@ impl<'a> Bench<'a> {
         ));
         self.store.start(&record)?;
         write_whole(&folder.join(node::SCRIPT), &bytes, self.script.mode() & 0o750)?;
+        node::store_supplies(&folder, &supplies)?;
         write_json(&folder.join(node::ORDERS), &self.orders(&record)?)?;
 
         let (started, limit) = (Instant::now(), self.setup.time_limit.min(time_left));
@@ -200,6 +217,9 @@ impl<'a> Bench<'a> {
         record.outcome = Some(outcome);
         self.store.save(&record)?;
         report(&record, &folder);
+        if has_failed {
+            self.setup.list_changes(&changes);
+        }
         if let Some(database) = &self.setup.database {
             import_operators(&folder, database)?;
         }
@@ -260,7 +280,7 @@ impl<'a> Bench<'a> {
 fn identity(script: &Script, job: &Workload) -> BTreeMap<String, Value> {
     let mut identity: BTreeMap<String, Value> =
         serde_json::from_value(json!(script.model())).unwrap_or_default();
-    identity.insert("the program".into(), script.program().into());
+    identity.insert(PROGRAM.into(), script.program().into());
     identity.insert("the global batch size".into(), job.global_batch_size.into());
     identity.insert("the number of devices".into(), job.cluster.devices.into());
     identity

@@ -15,7 +15,7 @@ use super::store::{Record, Store};
 use crate::formats::mindspeed;
 use crate::output::{self, printable};
 use crate::plan::{Planner, describe};
-use crate::script::{Rewrite, Script};
+use crate::script::{Script, TrialScript};
 
 /// A script that cannot be given this many layouts in a row cannot be given any.
 const REFUSALS: usize = 12;
@@ -39,7 +39,7 @@ pub struct Campaign<'a> {
 
 impl Campaign<'_> {
     /// The next trial and its script. Nothing is run or written.
-    pub fn preview(&self) -> Result<Option<(Proposed, Rewrite)>> {
+    pub fn preview(&self) -> Result<Option<(Proposed, TrialScript)>> {
         let mut records = Store::records_in(self.folder)?;
         records.retain(|record| record.outcome.is_some());
         let planner = self.course.learn(self.folder, &records)?;
@@ -82,7 +82,7 @@ impl Campaign<'_> {
         planner: &Planner,
         records: &[Record],
         avoided: &mut Vec<Layout>,
-    ) -> Result<Option<(Proposed, Rewrite)>> {
+    ) -> Result<Option<(Proposed, TrialScript)>> {
         let is_last =
             records.len() + 1 >= self.budget.runs || self.time_left(records) < 2 * usual_time(records);
         let mut refusals = Vec::new();

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use profile_agent_core::capture::EXTENSION;
 use profile_agent_core::units::parse_size;
 
+use super::node::SUPPLIES;
 use crate::output::printable;
 
 /// How much of each log's end is searched. Every rank adds its own trace after a failure.
@@ -46,7 +47,7 @@ impl Logs {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             let (path, Ok(file)) = (entry.path(), entry.metadata()) else { continue };
             let extension = path.extension().unwrap_or_default();
-            if file.is_dir() && depth < MAX_DEPTH {
+            if file.is_dir() && depth < MAX_DEPTH && entry.file_name() != SUPPLIES {
                 self.walk(&path, depth + 1);
             } else if file.is_file() {
                 self.bytes += file.len();

@@ -1,5 +1,6 @@
 //! The loop of trials: propose a layout, run it under the agent, learn, and repeat.
 
+mod answers;
 mod bench;
 mod campaign;
 mod course;

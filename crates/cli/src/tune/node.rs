@@ -13,14 +13,20 @@ use anyhow::{Context, Result, ensure};
 use profile_agent_core::io::{DATA_MODE, read_json, write_whole};
 use profile_agent_core::settings;
 use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
 
+use crate::formats::folder::prepare;
 use crate::launch::family::{Family, POLL};
 use crate::launch::preload::preload;
-use crate::script::{FOLDER_VARIABLE, MASTER_VARIABLE, NODE_RANK_VARIABLE};
+use crate::script::{FOLDER_VARIABLE, MASTER_VARIABLE, NODE_RANK_VARIABLE, Supplies};
 
 pub const ORDERS: &str = "node.json";
 pub const SCRIPT: &str = "train.sh";
 const MASTER: &str = ".master";
+/// What each node's folder starts with.
+pub const SUPPLIES: &str = "supplies";
+/// Copies of scripts may be run, and may hold secrets.
+const SUPPLY_MODE: u32 = 0o700;
 
 const RANK_VARIABLES: [&str; 6] =
     ["SLURM_NODEID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID"];
@@ -45,6 +51,37 @@ pub fn folder_of_node(trial: &Path, rank: u32) -> PathBuf {
     trial.join(format!("node-{rank}"))
 }
 
+pub fn store_supplies(trial: &Path, supplies: &Supplies) -> Result<()> {
+    let root = trial.join(SUPPLIES);
+    for name in &supplies.folders {
+        prepare(&root.join(name))?;
+    }
+    for (name, content) in &supplies.files {
+        let path = root.join(name);
+        prepare(path.parent().unwrap_or(&root))?;
+        write_whole(&path, content, SUPPLY_MODE)?;
+    }
+    Ok(())
+}
+
+/// Each node gets its own copy, since its script may change the files.
+fn take_supplies(trial: &Path, folder: &Path) -> Result<()> {
+    let root = trial.join(SUPPLIES);
+    if !root.exists() {
+        return Ok(());
+    }
+    for entry in WalkDir::new(&root).min_depth(1) {
+        let entry = entry?;
+        let copy = folder.join(entry.path().strip_prefix(&root)?);
+        if entry.file_type().is_dir() {
+            prepare(&copy)?;
+        } else {
+            fs::copy(entry.path(), &copy).with_context(|| format!("cannot write {}", copy.display()))?;
+        }
+    }
+    Ok(())
+}
+
 pub fn run(trial: &Path) -> Result<ExitCode> {
     let orders: Orders = read_json(&trial.join(ORDERS))
         .context("every node must see the output folder of `tune` under the same path")?;
@@ -55,6 +92,7 @@ pub fn run(trial: &Path) -> Result<ExitCode> {
     }
     let rank = claim_rank(trial, orders.nodes)?;
     let folder = folder_of_node(trial, rank);
+    take_supplies(trial, &folder)?;
     let log = File::create_new(folder.join("output.log"))?;
     let mut command = Command::new("bash");
     command.arg(trial.join(SCRIPT)).args(&orders.arguments).current_dir(&orders.working_folder);

@@ -9,17 +9,16 @@ use profile_agent_core::strategy::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use serde::Serialize;
 
+use super::answers::{Answers, BEST_SCRIPT, DOCUMENT};
 use super::campaign::Campaign;
 use super::course::Course;
 use super::outcome::Outcome;
 use super::store::{Record, write_json};
 use crate::output::{self, printable};
 use crate::plan::{Entry, Planner, describe, nothing_fits};
-use crate::report::html::{PlanReport, Trial, TrialResult};
+use crate::report::html::{self, PlanReport, Trial, TrialResult};
 use crate::script::Rewrite;
 
-const BEST_SCRIPT: &str = "best.sh";
-const DOCUMENT: &str = "tune.json";
 /// The layouts that are tried, best first, when the script cannot be given one.
 const FALLBACKS: usize = 50;
 const REPORTED: usize = 1000;
@@ -79,11 +78,19 @@ impl Summary {
             None => first.map(|first| write(first).map(|script| (first, script))).transpose()?,
         };
 
-        let path = campaign.folder.join(BEST_SCRIPT);
+        let mut answers = Answers::open(campaign.folder)?;
         let mut notes = problem.notes.clone();
+        let [path, page, document] = [BEST_SCRIPT, html::FILE_NAME, DOCUMENT].map(|name| {
+            let place = answers.place(name);
+            if !place.ends_with(name) {
+                notes.push(format!("{name} is your own file and stays; tune's is {}", place.display()));
+            }
+            place
+        });
         match &chosen {
             Some((_, script)) => {
                 campaign.script.write(script, &path)?;
+                answers.claim(&path)?;
                 notes.extend(script.notes.iter().map(|note| format!("{BEST_SCRIPT}: {note}")));
             }
             None if path.exists() => notes.push(format!("{} is from an earlier start", path.display())),
@@ -99,7 +106,8 @@ impl Summary {
             chosen: best.map(|best| &best.layout),
             trials: &trials.iter().map(reported).collect::<Vec<_>>(),
         };
-        report.write_in(campaign.folder)?;
+        html::save(&page, &report.render()?)?;
+        answers.claim(&page)?;
         let summary = Self {
             best: best.map(entry),
             script: best.map(|_| path),
@@ -111,7 +119,8 @@ impl Summary {
             trials,
             notes,
         };
-        write_json(&campaign.folder.join(DOCUMENT), &summary)?;
+        write_json(&document, &summary)?;
+        answers.claim(&document)?;
         summary.notes.iter().for_each(|note| output::note(printable(note)));
         Ok(summary)
     }

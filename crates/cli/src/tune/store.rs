@@ -16,9 +16,11 @@ use serde_json::Value;
 use super::outcome::Outcome;
 use crate::formats::folder;
 
-const TRIALS: &str = "trials";
+pub const TRIALS: &str = "trials";
 const RECORD: &str = "trial.json";
 const JOB: &str = "job.json";
+/// The one key that every job's identity has.
+pub const PROGRAM: &str = "the program";
 
 /// A workload without its flags, which may hold secrets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,6 +113,12 @@ impl Store {
         let folder = std::path::absolute(folder)?;
         let trials = folder.join(TRIALS);
         ensure!(!trials.is_symlink(), "{} is a symbolic link: remove it", trials.display());
+        let is_ours = |job: BTreeMap<String, Value>| job.contains_key(PROGRAM);
+        ensure!(
+            !trials.join(JOB).exists() || read_json(&trials.join(JOB)).is_ok_and(is_ours),
+            "{} was not written by tune, and would be replaced: choose another folder",
+            trials.join(JOB).display()
+        );
         folder::prepare(&trials)?;
         let path = trials.join(".lock");
         let mut options = OpenOptions::new();
@@ -179,6 +187,12 @@ impl Store {
 
     pub fn discard(&self, record: &Record) -> Result<()> {
         let place = Self::place(&self.folder, record);
+        let has_files = place.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        ensure!(
+            !has_files || place.join(RECORD).exists(),
+            "{} was not written by tune, and would be replaced: move it, or choose another folder",
+            place.display()
+        );
         match fs::remove_dir_all(&place) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
                 Err(error).with_context(|| format!("cannot remove {}", place.display()))

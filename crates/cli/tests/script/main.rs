@@ -3,6 +3,7 @@
 mod applying;
 mod bash;
 mod command;
+mod confinement;
 mod reading;
 mod samples;
 mod trials;

@@ -124,7 +124,10 @@ fn unknown_values_can_be_supplied() {
     let folder = Folder::new();
     let path = folder.file("a.sh", format!("TP=$(nproc)\nPP=$1{LAUNCH}--tp $TP --pp $PP --ep ${{EP:-1}}"));
     let variables = [("TP".into(), "4".into()), ("EP".into(), "8".into())].into();
-    let flags = shown(&Script::read_with(&path, Inputs { variables, arguments: vec!["2".into()] }).unwrap());
+    let flags = shown(
+        &Script::read_with(&path, Inputs { variables, arguments: vec!["2".into()], workspace: None })
+            .unwrap(),
+    );
     assert_eq!([&flags["--tp"], &flags["--pp"], &flags["--ep"]], ["4", "2", "8"]);
 }
 

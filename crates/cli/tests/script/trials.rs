@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use profile_agent_cli::script::{Script, Trial};
+use profile_agent_cli::script::{Permission, Script, Trial, TrialScript};
 use profile_agent_core::search::cut_down::cut_down;
 use profile_agent_core::strategy::{Cluster, Layout, Workload};
 
 use crate::bash::{Folder, samples};
 
-const FLAGS: &str = "--num-layers 8 --hidden-size 64 --num-attention-heads 8 --seq-length 32 --vocab-size 64 \
+pub const FLAGS: &str = "--num-layers 8 --hidden-size 64 --num-attention-heads 8 --seq-length 32 --vocab-size 64 \
                      --tensor-model-parallel-size 2 --micro-batch-size 1 --global-batch-size 64";
 /// Each launcher prints something for the logs, and records its words.
 const STAND_INS: &str = r#"
@@ -24,7 +25,7 @@ export -f record torchrun msrun deepspeed python exec nohup scontrol srun
 bash "$0" 9>&1 | cat
 "#;
 
-fn job(script: &Script) -> Workload {
+pub fn job(script: &Script) -> Workload {
     let cluster =
         Cluster { devices: script.devices().unwrap(), devices_per_node: script.devices_per_node().unwrap() };
     let global_batch_size = script.global_batch_size().unwrap();
@@ -38,6 +39,20 @@ fn files(folder: &Path) -> BTreeSet<String> {
         false => BTreeSet::from([path.file_name().unwrap().to_str().unwrap().to_owned()]),
     };
     entries.flat_map(within).collect()
+}
+
+/// Lays out a node's folder as `tune` does.
+pub fn supply(trial: &TrialScript, folder: &Path) {
+    fs::create_dir_all(folder).unwrap();
+    for name in &trial.supplies.folders {
+        fs::create_dir_all(folder.join(name)).unwrap();
+    }
+    for (name, content) in &trial.supplies.files {
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).unwrap();
+    }
 }
 
 struct Ran {
@@ -73,8 +88,12 @@ fn trial_in(name: &str, content: &[u8], room: Option<u32>) -> anyhow::Result<Ran
         folder: &own,
         is_launched: room.is_none() && !script.starts_its_nodes(),
         dialect: None,
+        start_folder: &source.path(""),
+        permission: &Permission::Harmless(Vec::new()),
     };
-    let path = output.file("trial.sh", script.for_trial(&trial)?.bytes);
+    let trial = script.for_trial(&trial)?;
+    supply(&trial, &own);
+    let path = output.file("trial.sh", trial.bytes);
     let before = files(&source.path(""));
     let ran = Command::new("bash")
         .args(["-c", STAND_INS])
@@ -120,11 +139,12 @@ fn every_kind_of_log_goes_to_the_trials_folder() {
 }
 
 #[test]
-fn a_file_that_the_job_reads_stays_where_it_is() {
+fn a_file_that_the_job_reads_follows_it_into_the_trials_folder() {
     let ran = trial(format!(
         "echo localhost | tee hosts\necho '{{}}' > ds.json\ntorchrun --nproc_per_node 2 pretrain.py {FLAGS} --hosts hosts"
     ));
-    assert_eq!(ran.stray_files, ["hosts".into(), "ds.json".into()].into());
+    assert!(ran.value("--hosts").unwrap().ends_with("(touch x)'/hosts"));
+    assert_eq!((ran.own_files, ran.stray_files), (["hosts".into(), "ds.json".into()].into(), [].into()));
 }
 
 #[test]
@@ -172,12 +192,12 @@ fn the_launcher_says_which_node_it_is_and_where_they_meet() {
 }
 
 #[test]
-fn a_log_in_a_sourced_file_is_refused_with_its_line() {
+fn a_log_in_a_sourced_file_goes_to_the_trials_folder_too() {
     let folder = Folder::new();
     let other = folder.file("logging.sh", "\nexec > all.log\n");
     let script = format!("source {}\ntorchrun --nproc_per_node 2 pretrain.py {FLAGS}", other.display());
-    let refusal = trial_in("own", script.as_bytes(), None).err().unwrap().to_string();
-    assert!(refusal.contains("logging.sh:2") && refusal.contains("all.log"), "{refusal}");
+    let ran = trial_in("own", format!("unset -f exec\n{script}").as_bytes(), None).unwrap();
+    assert!(ran.own_files.contains("all.log") && ran.stray_files.is_empty());
 }
 
 #[test]
@@ -192,11 +212,7 @@ fn every_sample_has_a_whole_and_a_cut_down_trial() {
             let ran =
                 trial_in("own", &fs::read(&path).unwrap(), room).unwrap_or_else(|e| panic!("{name}: {e}"));
             assert_eq!((ran.value("--load"), ran.value("--save")), (None, None), "{name}");
-            assert!(
-                ran.stray_files.iter().all(|file| file.ends_with(".json")),
-                "{name}: {:?}",
-                ran.stray_files
-            );
+            assert_eq!(ran.stray_files, [].into(), "{name}");
             if room.is_some() {
                 let width =
                     ["--nproc-per-node", "--local-worker-num", "--num-gpus"].map(|name| ran.value(name));

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::environments::names_environment_tool;
 use super::state::Flow;
 use super::text::{Cell, Text, computed, first_unknown, joined, string};
 use super::{SUCCESS, Shell, Status, placeholder};
@@ -76,10 +77,10 @@ impl Shell<'_> {
 
     fn eval(&mut self, code: Text) -> Result<Status> {
         let Some(unknown) = code.first().and_then(Cell::unknown).filter(|_| code.len() == 1) else {
-            return self.run_code(code);
+            return self.run_new_code(code);
         };
         let cause = &self.trace.unknowns[unknown].cause;
-        if !["conda", "mamba", "pyenv", "modulecmd", "ssh-agent"].iter().any(|tool| cause.contains(tool)) {
+        if !names_environment_tool(cause) {
             self.skip_code(format!("the code that `eval` takes from {cause}"));
         }
         Ok(Status::Unknown(unknown))
@@ -92,7 +93,7 @@ impl Shell<'_> {
         };
         match (self.key(name, index)?, self.state.variables.get_mut(name)) {
             (Ok(key), Some(variable)) => {
-                std::rc::Rc::make_mut(&mut variable.elements).retain(|(k, _)| *k != key)
+                std::sync::Arc::make_mut(&mut variable.elements).retain(|(k, _)| *k != key)
             }
             (Err(unknown), _) => self.forget_array(name, unknown),
             _ => {}

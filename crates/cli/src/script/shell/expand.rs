@@ -34,17 +34,17 @@ pub fn flatten(parts: Vec<Part>) -> Text {
 }
 
 /// A word's cells, addressed by the byte offsets that the parser reports.
-struct Written<'w> {
+pub struct Written<'w> {
     cells: &'w [Cell],
     offsets: Vec<usize>,
 }
 
 impl<'w> Written<'w> {
-    fn new(cells: &'w [Cell], text: &str) -> Self {
+    pub fn new(cells: &'w [Cell], text: &str) -> Self {
         Self { cells, offsets: text.char_indices().map(|(offset, _)| offset).collect() }
     }
 
-    fn of(&self, piece: &WordPieceWithSource) -> &'w [Cell] {
+    pub fn of(&self, piece: &WordPieceWithSource) -> &'w [Cell] {
         let index = |offset| self.offsets.partition_point(|start| *start < offset);
         &self.cells[index(piece.start_index)..index(piece.end_index)]
     }
@@ -151,11 +151,11 @@ impl Shell<'_> {
                     return shell.parameter(expression, cells, quoted);
                 }
                 WordPiece::CommandSubstitution(_) => shell.output_of(inner(cells, 2, 1).to_vec())?,
-                WordPiece::BackquotedCommandSubstitution(code) => shell.output_of(computed(code))?,
+                WordPiece::BackquotedCommandSubstitution(_) => shell.output_of(backquoted(cells))?,
                 WordPiece::ArithmeticExpression(expression) => {
                     shell.arithmetic_text(&computed(&expression.value))?
                 }
-                _ => placeholder(shell.unknown("the home folder")),
+                _ => shell.home_folder(cells),
             };
             Ok(vec![Part::expanded(text, quoted)])
         })?;
@@ -174,8 +174,19 @@ impl Shell<'_> {
         Ok(parts)
     }
 
+    /// What `~` stands for. It is known only for a script that is about to run here.
+    fn home_folder(&mut self, tilde: &[Cell]) -> Text {
+        match self.inputs.get("HOME") {
+            Some(home) if self.is_recording() && tilde.len() == 1 => computed(home),
+            _ => placeholder(self.unknown("the home folder")),
+        }
+    }
+
     fn output_of(&mut self, code: Text) -> Result<Text> {
         if string(&code).trim_start().starts_with('<') {
+            if self.is_recording() {
+                self.isolated(|shell| shell.run_code(code))?;
+            }
             return Ok(placeholder(self.unknown("the content of a file")));
         }
         let outer = self.state.output.replace(Text::new());
@@ -187,7 +198,18 @@ impl Shell<'_> {
     }
 }
 
-fn inner(cells: &[Cell], before: usize, after: usize) -> &[Cell] {
+/// The code between backquotes, where a backslash escapes only itself, `$` and a backquote.
+pub fn backquoted(cells: &[Cell]) -> Text {
+    let mut code = Text::new();
+    let mut rest = inner(cells, 1, 1).iter().peekable();
+    while let Some(cell) = rest.next() {
+        let escaped = rest.next_if(|next| cell.ch == '\\' && matches!(next.ch, '\\' | '$' | '`'));
+        code.push(escaped.unwrap_or(cell).clone());
+    }
+    code
+}
+
+pub fn inner(cells: &[Cell], before: usize, after: usize) -> &[Cell] {
     cells.get(before..cells.len().saturating_sub(after)).unwrap_or_default()
 }
 

@@ -5,6 +5,7 @@ mod arithmetic;
 mod builtins;
 mod conditions;
 mod control;
+mod environments;
 mod expand;
 mod parameters;
 mod pattern;
@@ -13,6 +14,8 @@ mod simple;
 mod sinks;
 mod source;
 mod state;
+mod steps;
+mod survey;
 mod text;
 
 use std::collections::BTreeMap;
@@ -23,9 +26,12 @@ use anyhow::{Result, anyhow};
 
 use super::Inputs;
 use super::document::Document;
-pub use sinks::{Feeder, Sink};
+pub use environments::{is_known_environment, names_environment_tool};
+pub use sinks::{Feeder, Sink, is_stream};
 use source::Source;
-use state::{Flow, State};
+use state::{Flow, State, Variable};
+pub use steps::{Record, Step, Trail, Workspace, trail_of};
+pub use survey::{Site, survey};
 pub use text::{Cell, MAIN_FILE, Span, Text, extent, first_unknown, is_placeholder, joined, string};
 
 const MAX_STEPS: usize = 50_000;
@@ -34,7 +40,7 @@ const MAX_DEPTH: usize = 100;
 const MAX_EXPANDED: usize = 1 << 20;
 const STACK_BYTES: usize = 256 << 20;
 /// The unknown that stands for the folder in which the script starts.
-const START_FOLDER: usize = 0;
+pub const START_FOLDER: usize = 0;
 
 /// A piece of text that only running the script could tell.
 #[derive(Clone, Debug, Default)]
@@ -54,6 +60,15 @@ pub struct Unknown {
 pub struct Invocation {
     pub words: Vec<Text>,
     pub place: Span,
+    pub folder: Text,
+    exported: Vec<(String, Variable)>,
+}
+
+impl Invocation {
+    /// The variables that the program gets.
+    pub fn environment(&self) -> impl Iterator<Item = (&str, &Text)> {
+        self.exported.iter().filter_map(|(name, variable)| Some((name.as_str(), variable.get("0")?)))
+    }
 }
 
 /// All that was learnt from a script.
@@ -70,12 +85,14 @@ pub struct Trace {
     pub warnings: Vec<(Span, String)>,
     /// The `exit` that ended the script.
     pub exit: Option<Span>,
+    pub record: Record,
 }
 
 impl Trace {
-    /// `file:line`.
+    /// `file:line`, with the line that the place had before any edit.
     pub fn name(&self, place: Span) -> String {
-        format!("{}:{}", self.files[place.file].0.display(), self.line(place))
+        let (path, document) = &self.files[place.file];
+        format!("{}:{}", path.display(), document.original_line(place.start))
     }
 
     pub fn line(&self, place: Span) -> usize {
@@ -126,6 +143,8 @@ struct Shell<'a> {
     wrapper: Vec<Text>,
     /// The command at work.
     place: Span,
+    /// Where its name is written.
+    site: Trail,
     /// Fingerprints of the variables read by the command or expansion at work.
     reads: Vec<u64>,
     substitution_depth: usize,
@@ -135,10 +154,14 @@ struct Shell<'a> {
 }
 
 pub fn evaluate(path: &Path, document: Document, inputs: &Inputs) -> Result<Trace> {
-    // The parser recurses, and may panic on text that is no shell code.
+    with_large_stack(path, || Shell::run(path, document, inputs))
+}
+
+/// The parser recurses, and may panic on text that is no shell code.
+fn with_large_stack<T: Send>(path: &Path, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let reader = std::thread::Builder::new().stack_size(STACK_BYTES);
-        let outcome = reader.spawn_scoped(scope, || Shell::run(path, document, inputs))?.join();
+        let outcome = reader.spawn_scoped(scope, work)?.join();
         outcome.unwrap_or_else(|_| Err(anyhow!("{}: cannot be parsed as a shell script", path.display())))
     })
 }
@@ -153,6 +176,7 @@ impl<'a> Shell<'a> {
             departed: Vec::new(),
             wrapper: Vec::new(),
             place: Span::default(),
+            site: Trail::new(),
             reads: Vec::new(),
             substitution_depth: 0,
             depth: 0,
@@ -160,7 +184,7 @@ impl<'a> Shell<'a> {
             expanded: 0,
         };
         shell.unknown("the folder in which the script is started");
-        shell.run_code(code)?;
+        shell.run_new_code(code)?;
         if let Flow::Exit(place) = shell.state.flow {
             shell.trace.exit = Some(place);
         }

@@ -5,25 +5,15 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::Result;
 
 use super::arithmetic::decimal;
+use super::environments::{is_known_environment, is_named_like_environment};
+use super::source::Source;
 use super::state::{State, Variable};
+use super::steps::Load;
 use super::text::{self, Cell, MAIN_FILE, Text, computed, first_unknown, joined, string};
 use super::{Invocation, START_FOLDER, SUCCESS, Shell, Status, placeholder};
 use crate::script::document::Document;
 use crate::script::launch::{base_name, starts_programs};
 
-/// Files that set up tools and search paths, and say nothing about a model.
-const ENVIRONMENT_FILES: [&str; 10] = [
-    "set_env.sh",
-    "set_env.bash",
-    "setenv.bash",
-    "activate",
-    "conda.sh",
-    ".bashrc",
-    ".bash_profile",
-    ".profile",
-    "profile",
-    "modules.sh",
-];
 const MAX_SEQUENCE: i64 = 2000;
 
 impl Shell<'_> {
@@ -41,7 +31,13 @@ impl Shell<'_> {
             Some(at) if at == 0 || starts_programs(&words[0]) => self.child_shell(words, at, input)?,
             _ if starts_programs(&words[0]) => {
                 let words = [self.wrapper.as_slice(), words].concat();
-                self.trace.invocations.push(Invocation { words, place: self.place });
+                let exported = self.state.variables.iter().filter(|(_, variable)| variable.exported);
+                self.trace.invocations.push(Invocation {
+                    words,
+                    place: self.place,
+                    folder: self.state.folder.clone(),
+                    exported: exported.map(|(name, variable)| (name.clone(), variable.clone())).collect(),
+                });
             }
             _ if string(&words[0]).starts_with("--") => {
                 let warning = format!("{name} is run as a command: the `\\` chain above it is broken");
@@ -118,8 +114,7 @@ impl Shell<'_> {
         let is_new =
             |path: &PathBuf| path.canonicalize().ok() != self.trace.files[MAIN_FILE].0.canonicalize().ok();
         let Some(path) = self.find_file(&words[0]).filter(is_new) else { return Ok(()) };
-        let Ok(document) = Document::read(&path) else { return Ok(()) };
-        let code = self.add_file(path, document);
+        let Ok(code) = self.load_file(&words[0], path, false) else { return Ok(()) };
         self.child(code, words)
     }
 
@@ -146,7 +141,7 @@ impl Shell<'_> {
         };
         let (parent, departed, place) =
             (std::mem::replace(&mut self.state, child), self.departed.len(), self.place);
-        self.run_code(code)?;
+        self.run_new_code(code)?;
         self.departed.truncate(departed);
         (self.state, self.place) = (parent, place);
         Ok(())
@@ -156,7 +151,14 @@ impl Shell<'_> {
         let [name, arguments @ ..] = arguments else { return Ok(Status::Known(false)) };
         let found = self.find_file(name);
         let is_beside = found.is_some() && !string(name).starts_with('/');
-        if !is_beside && ENVIRONMENT_FILES.contains(&base_name(name).as_str()) {
+        let is_environment = !is_beside && is_named_like_environment(&base_name(name));
+        if self.is_recording() && is_known_environment(&string(name)) {
+            return Ok(SUCCESS);
+        }
+        if is_environment {
+            if let Some(path) = found.filter(|_| self.is_recording()) {
+                self.record_unread(name, path);
+            }
             return Ok(SUCCESS);
         }
         let Some(path) = found else {
@@ -165,8 +167,7 @@ impl Shell<'_> {
                 self.skip_code(format!("the sourced file {name}, which was not found")),
             ));
         };
-        let document = Document::read(&path).map_err(|error| self.error(format_args!("{error:#}")))?;
-        let code = self.add_file(path, document);
+        let code = self.load_file(name, path, true).map_err(|error| self.error(format_args!("{error:#}")))?;
         let command = self.trace.sourced_at.get(&self.place.file).copied().unwrap_or(self.place);
         self.trace.sourced_at.insert(self.trace.files.len() - 1, command);
 
@@ -174,7 +175,7 @@ impl Shell<'_> {
         let outer_arguments =
             (!arguments.is_empty()).then(|| std::mem::replace(&mut self.state.arguments, arguments.to_vec()));
         let mark = self.departed.len();
-        let status = self.run_code(code)?;
+        let status = self.run_new_code(code)?;
         self.end_function(mark);
         self.state.restore([("BASH_SOURCE".to_owned(), outer_name)]);
         if let Some(arguments) = outer_arguments {
@@ -192,11 +193,28 @@ impl Shell<'_> {
         unknown
     }
 
-    fn add_file(&mut self, path: PathBuf, document: Document) -> Text {
+    /// The code of the file that `word` names.
+    fn load_file(&mut self, word: &Text, path: PathBuf, is_sourced: bool) -> Result<Text> {
+        let document = match self.edited_file(&path) {
+            Some(edited) => edited.clone(),
+            None => Document::read(&path)?,
+        };
+        let file = self.trace.files.len();
+        let code = text::written(file, &document.chars);
         self.expanded += document.chars.len();
-        let code = text::written(self.trace.files.len(), &document.chars);
         self.trace.files.push((path, document));
-        code
+        self.trace.record.loads.push(Load { word: word.clone(), file, is_sourced });
+        Ok(code)
+    }
+
+    /// Records the code of a file such as `~/.bashrc`. It says nothing about the model, so it is not
+    /// followed, but a trial would run it.
+    fn record_unread(&mut self, word: &Text, path: PathBuf) {
+        if let Ok(code) = self.load_file(word, path, true)
+            && Source::parse(code.clone()).is_ok()
+        {
+            self.record_code(&code);
+        }
     }
 
     pub(super) fn absolute(&self, path: &[Cell]) -> Text {
@@ -206,7 +224,7 @@ impl Shell<'_> {
         }
     }
 
-    /// Where the script is started is unknown, so the likely folders are tried, its own first.
+    /// Unless it is known where the script is started, the likely folders are tried, its own first.
     pub(super) fn find_file(&self, name: &[Cell]) -> Option<PathBuf> {
         let path = self.absolute(name);
         let (first, rest) = path.split_first().filter(|_| !name.is_empty())?;
@@ -218,7 +236,9 @@ impl Shell<'_> {
             Some(START_FOLDER) => {
                 let script = &self.trace.files[MAIN_FILE].0;
                 let relative = PathBuf::from(string(rest).trim_start_matches('/'));
-                let mut folders = vec![script.parent()?.to_owned()];
+                let start = self.inputs.workspace.as_ref().map(|workspace| workspace.start_folder.clone());
+                let mut folders = Vec::from_iter(start);
+                folders.push(script.parent()?.to_owned());
                 // `examples/env.sh` is written for a start from a folder above the script's.
                 let above = std::path::absolute(script).ok()?;
                 let holds_script = |folder: &&Path| {
@@ -239,7 +259,7 @@ impl Shell<'_> {
             }
             Some(_) => Vec::new(),
         };
-        candidates.into_iter().find(|path| path.is_file())
+        candidates.into_iter().find(|path| path.is_file() || self.edited_file(path).is_some())
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::Result;
 use brush_parser::ast::{self, CommandPrefixOrSuffixItem as Item, IoRedirect};
 
 use super::source::Source;
 use super::state::{Flow, Variable};
+use super::steps::trail_of;
 use super::text::{Cell, Span, Text, first_unknown, string};
 use super::{Feeder, SUCCESS, Shell, Status, placeholder};
 
@@ -30,7 +32,13 @@ impl Shell<'_> {
                 self.assign(source, assignment, word)?;
             }
             // The status is that of the last `$(...)`.
-            return Ok(self.state.last_status.unwrap_or(SUCCESS));
+            let status = self.state.last_status.unwrap_or(SUCCESS);
+            for item in prefix {
+                if let Item::IoRedirect(redirect) = item {
+                    self.note_redirect(source, redirect, Feeder::Command(0..0))?;
+                }
+            }
+            return Ok(status);
         };
         let first = source.word(name);
         let place = first.iter().flat_map(Cell::trail).next().unwrap_or(self.place);
@@ -73,7 +81,9 @@ impl Shell<'_> {
         self.place = Span { end, ..place };
         let output = if redirected { self.state.output.take() } else { None };
         let (place, calls) = (self.place, self.trace.invocations.len());
-        let status = self.dispatch(&words, input)?;
+        self.site = trail_of(&first);
+        let is_function = words.first().is_some_and(|name| self.state.functions.contains_key(&string(name)));
+        let status = self.recorded(&words, is_function, |shell| shell.dispatch(&words, input))?;
         self.place = place;
         let feeder = match words.as_slice() {
             [only] if string(only) == "exec" => Feeder::Stream,
@@ -170,10 +180,10 @@ impl Shell<'_> {
         }
         let variable = self.state.variables.entry(name.to_owned()).or_default();
         if !assignment.append {
-            (variable.elements, variable.open_ended) = (Rc::default(), None);
+            (variable.elements, variable.open_ended) = (Arc::default(), None);
         }
         variable.open_ended = variable.open_ended.or(open_ended);
-        let elements = Rc::make_mut(&mut variable.elements);
+        let elements = Arc::make_mut(&mut variable.elements);
         for (key, value) in added {
             let last = elements.last().and_then(|(key, _)| key.parse::<i64>().ok());
             elements.push((

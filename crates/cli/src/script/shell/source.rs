@@ -10,7 +10,7 @@ const MAX_BRACKET_DEPTH: usize = 32;
 pub struct Source {
     text: Text,
     /// By position.
-    words: Vec<Token>,
+    tokens: Vec<Token>,
     pub program: ast::Program,
 }
 
@@ -35,10 +35,9 @@ impl Source {
             })?;
         match brush_parser::parse_tokens(&tokens, &options) {
             Ok(program) => {
-                let mut words = tokens;
-                words.retain(|token| matches!(token, Token::Word(..)));
-                words.sort_by_key(start);
-                Ok(Self { text, words, program })
+                let mut tokens = tokens;
+                tokens.sort_by_key(start);
+                Ok(Self { text, tokens, program })
             }
             Err(ParseError::ParsingNear(position)) => Err(error(position.index, "syntax error".into())),
             Err(cause) => Err(error(usize::MAX, cause.to_string())),
@@ -51,9 +50,31 @@ impl Source {
 
     /// The words between the brackets of `name=(...)`, which the syntax tree gives no place.
     pub fn array_elements(&self, assignment: &SourceSpan) -> Vec<Text> {
-        let first = self.words.partition_point(|word| start(word) <= assignment.start.index);
-        let words = self.words[first..].iter().take_while(|word| start(word) < assignment.end.index);
+        let tokens = self.tokens_after(assignment).take_while(|token| start(token) < assignment.end.index);
+        let words = tokens.filter(|token| matches!(token, Token::Word(..)));
         words.map(|token| self.locate(token.to_str(), Some(token.location()))).collect()
+    }
+
+    fn tokens_after(&self, span: &SourceSpan) -> impl Iterator<Item = &Token> {
+        let first = self.tokens.partition_point(|token| start(token) <= span.start.index);
+        self.tokens[first..].iter()
+    }
+
+    /// The last character of the pipeline in which a command stands, unless it goes to the background.
+    pub fn pipeline_end(&self, name: &ast::Word) -> Option<&Cell> {
+        let mut end = name.loc.as_ref()?.end.index;
+        let mut brackets = 0;
+        for token in self.tokens_after(name.loc.as_ref()?) {
+            match (matches!(token, Token::Operator(..)), token.to_str()) {
+                (true, "(") => brackets += 1,
+                (true, ")") if brackets > 0 => brackets -= 1,
+                (true, "&") if brackets == 0 => return None,
+                (true, "\n" | ";" | ";;" | "&&" | "||" | ")") if brackets == 0 => break,
+                _ => {}
+            }
+            end = token.location().end.index;
+        }
+        self.text.get(end.checked_sub(1)?)
     }
 
     /// Finds each character of `value` in the code. The parser has dropped `\` line breaks from it,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::Result;
 use brush_parser::ast;
@@ -18,9 +19,9 @@ const VARIABLES_A_STEP: usize = 20;
 /// A scalar is an array with the one key `0`, as in bash.
 pub type Elements = Vec<(String, Text)>;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Variable {
-    pub elements: Rc<Elements>,
+    pub elements: Arc<Elements>,
     pub exported: bool,
     pub integer: bool,
     pub associative: bool,
@@ -30,7 +31,7 @@ pub struct Variable {
 
 impl Variable {
     pub fn scalar(text: Text) -> Self {
-        Self { elements: Rc::new(vec![("0".into(), text)]), ..Self::default() }
+        Self { elements: Arc::new(vec![("0".into(), text)]), ..Self::default() }
     }
 
     pub fn get(&self, key: &str) -> Option<&Text> {
@@ -111,7 +112,7 @@ impl Shell<'_> {
         let text = self.supplied(name, &text).unwrap_or(text);
         let variable = self.state.variables.entry(name.to_owned()).or_default();
         variable.exported |= self.state.export_all;
-        let elements = Rc::make_mut(&mut variable.elements);
+        let elements = Arc::make_mut(&mut variable.elements);
         match elements.iter_mut().find(|(known, _)| known == key) {
             Some(element) => element.1 = text,
             None => elements.push((key.to_owned(), text)),
@@ -191,7 +192,7 @@ impl Shell<'_> {
         for name in names {
             let ours = self.state.variables.get(&name).cloned().unwrap_or_default();
             let theirs = other.variables.get(&name).cloned().unwrap_or_default();
-            if !Rc::ptr_eq(&ours.elements, &theirs.elements) {
+            if !Arc::ptr_eq(&ours.elements, &theirs.elements) {
                 let merged = self.merge_variable(&name, ours, theirs, cause);
                 self.state.variables.insert(name, merged);
             }
@@ -217,7 +218,7 @@ impl Shell<'_> {
         }
         if mine.len().max(others.len()) == 1 {
             let text = self.either(&joined(&mine), &joined(&others), cause);
-            merged.elements = Rc::new(vec![("0".into(), self.supplied(name, &text).unwrap_or(text))]);
+            merged.elements = Arc::new(vec![("0".into(), self.supplied(name, &text).unwrap_or(text))]);
             return merged;
         }
         // A flag stays with its value, so that the choice is known to be about that flag.
@@ -227,7 +228,7 @@ impl Shell<'_> {
         let rest = self.choice(joined(&mine[same..]), joined(&others[same..]), cause);
         let mut elements = ours.elements[..same].to_vec();
         elements.push((same.to_string(), placeholder(rest)));
-        Variable { elements: Rc::new(elements), open_ended: Some(rest), ..merged }
+        Variable { elements: Arc::new(elements), open_ended: Some(rest), ..merged }
     }
 
     /// Text that is one of two. The flags that both start with stay known.

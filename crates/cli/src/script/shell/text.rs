@@ -7,7 +7,7 @@ use std::sync::Arc;
 pub const MAIN_FILE: usize = 0;
 
 /// Characters of one file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Span {
     pub file: usize,
     pub start: usize,
