@@ -1,0 +1,12 @@
+//! Every `aclnn` operator, through two functions that know no signature.
+
+mod catalog;
+mod entry;
+mod execute;
+mod handles;
+mod legacy;
+mod view;
+mod workspace;
+
+pub use handles::{Handles, Operand};
+pub use view::{Values, View};

@@ -1,0 +1,38 @@
+//! An estimate of the scratch memory that the real operator would ask for.
+//!
+//! An `aclnn` operator is a short chain of kernels: it makes its tensors contiguous, casts them to one type,
+//! computes, and casts the result. The tensors between those kernels lie in its workspace. What a kernel needs
+//! within itself is not published, and only attention's is counted.
+
+use null_cann::Dtype;
+
+use super::catalog::Operator;
+use super::{Operand, View};
+use crate::kernels::Kernel;
+
+/// What CANN's kernels take for their own use, whatever their shapes.
+const SYSTEM_BYTES: usize = 16 << 20;
+
+pub fn estimate(operator: &Operator, operands: &[Operand]) -> u64 {
+    let tensors = || operands.iter().flat_map(Operand::tensors).map(|view| &**view);
+    let multiplies_matrices =
+        ["Mm", "mm", "Matmul", "MatMul"].iter().any(|word| operator.stem.contains(word));
+    let is_copied = |view: &&View| !(view.is_contiguous() || multiplies_matrices && is_transposed(view));
+    let mut bytes: usize = tensors().filter(is_copied).map(View::bytes).sum();
+
+    if let Some(Kernel::Binary(_) | Kernel::Scaled(_) | Kernel::Reduce(_)) = operator.kernel {
+        let widest = tensors().map(|view| view.dtype.bytes()).max().unwrap_or(0);
+        let narrower = tensors().filter(|view| view.dtype.bytes() < widest && view.dtype != Dtype::Bool);
+        bytes += narrower.map(|view| view.elements() * widest).sum::<usize>();
+    }
+    if operator.stem.starts_with("FlashAttention") && operator.stem.contains("Grad") {
+        // The gradients of the query, the key and the value are summed in 32 bits.
+        bytes += tensors().take(3).map(|view| view.elements() * Dtype::Float32.bytes()).sum::<usize>();
+    }
+    (bytes + SYSTEM_BYTES) as u64
+}
+
+/// A matrix multiplication reads a transposed matrix in place.
+fn is_transposed(view: &View) -> bool {
+    view.is_dense() && matches!(view.strides[..], [.., 1, _])
+}
