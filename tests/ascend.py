@@ -1,4 +1,4 @@
-"""What the Ascend and C tests share: the stand-in CANN, a compiler, and the real torch_npu wheel."""
+"""What the Ascend and C tests share: the stand-in CANN, the null driver, a compiler, and torch_npu."""
 
 import functools
 import json
@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from conftest import LIBRARY, ROOT, environment, execute
+from conftest import LIBRARY, RELEASE, ROOT, environment, execute
 
 MIB = 1 << 20
 CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 # Goes before a C program that was built for another processor or glibc.
 RUNNER = shlex.split(os.environ.get("TEST_RUNNER", ""))
+NULL_DRIVER = LIBRARY.with_name("libprofile_agent_null.so")
 NPU_VERSION = os.environ.get("TORCH_NPU_VERSION", "2.13.0")
 NPU_WHEEL = ROOT / ".env" / f"torch_npu-{NPU_VERSION}"
 _OWN_PYTHON = ROOT / ".env" / f"npu-{NPU_VERSION}" / "bin" / "python"
@@ -29,6 +30,12 @@ def standin(wheel=None):
     folder = LIBRARY.parent.parent / "cann" / (wheel.name if wheel else "bare")
     execute(ROOT / "tests/cann/build", folder, *([wheel / "torch_npu"] if wheel else []))
     return folder
+
+
+def null_cann(folder, *arguments, **variables):
+    """Lays the null driver out in a folder, and gives the variables under which a program uses it."""
+    done = execute(RELEASE / "lay-out-null-cann", NULL_DRIVER, folder, *arguments, **variables)
+    return dict(line.split("=", 1) for line in done.stdout.splitlines())
 
 
 def compile_program(source, folder, *flags, link=True, acl=True):

@@ -27,6 +27,8 @@ def profiles_the_example(prefix, tmp_path):
     assert rank["complete"] and rank["modules"]
     paths = json.loads(execute(command, "paths", "--json").stdout)
     assert paths == {"library": str(prefix / "lib/libprofile_agent.so"), "include": str(prefix / "include")}
+    # This fails unless the file is there and is the null driver.
+    execute(RELEASE / "lay-out-null-cann", prefix / "lib/libprofile_agent_null.so", tmp_path / "cann")
 
 
 def clean_python(tmp_path, requirement):

@@ -85,6 +85,13 @@ int aclrtMemcpy(void *to, size_t capacity, const void *from, size_t bytes, int) 
   return 0;
 }
 
+int aclrtMemsetAsync(void *memory, size_t capacity, int32_t value, size_t bytes, void *) {
+  STANDIN_ENTER();
+  if (bytes > capacity) return kBadParameter;
+  std::memset(memory, value, bytes);
+  return 0;
+}
+
 // Expandable segments. A reserved range is usable from the start, so a physical block only counts.
 
 int aclrtReserveMemAddress(void **range, size_t bytes, size_t, void *, uint64_t) {
