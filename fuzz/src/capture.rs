@@ -4,11 +4,11 @@
 
 use std::io::sink;
 
-use profile_agent_cli::formats::{csv, json, mindspeed};
-use profile_agent_cli::report;
 use profile_agent_core::capture::Capture;
 use profile_agent_core::profile::{RankProfile, Run};
-use profile_agent_core::search::next::{Question, propose};
+use profile_agent_formats::{csv, json, mindspeed};
+use profile_agent_planner::search::next::{Question, propose};
+use profile_agent_report as report;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(capture) = Capture::parse("fuzz.pacap".as_ref(), bytes) else { return };

@@ -5,8 +5,8 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use profile_agent_cli::script::{ApplyOptions, Script};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
+use profile_agent_script::{ApplyOptions, Script};
 use tempfile::TempDir;
 
 static FOLDER: LazyLock<TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());

@@ -5,8 +5,8 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use profile_agent_cli::formats::{runs, tinker};
-use profile_agent_cli::operators::Profile;
+use profile_agent_formats::{runs, tinker};
+use profile_agent_operators::Profile;
 use tempfile::TempDir;
 
 static FOLDER: LazyLock<TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());

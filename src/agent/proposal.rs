@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use profile_agent_core::io::{DATA_MODE, write_whole};
 use profile_agent_core::profile::{self, Run, same_model};
-use profile_agent_core::search::next::{Question, propose};
+use profile_agent_planner::search::next::{Question, propose};
 use serde_json::json;
 
 use super::injection;

@@ -7,9 +7,8 @@
 // cxx does not carry doc comments' safety sections over to the functions it generates.
 #![allow(clippy::missing_safety_doc)]
 
-pub use ffi::*;
-
 use super::{DeviceError, ascend};
+pub use ffi::*;
 
 #[cxx::bridge(namespace = "profile_agent")]
 mod ffi {

@@ -1,13 +1,10 @@
-//! Everything behind the `profile-agent` command that the training process has no use for.
+//! The `profile-agent` command: its arguments, and running other programs.
 
 #![deny(unsafe_code)]
 
 pub mod commands;
-pub mod formats;
 pub mod launch;
-pub mod operators;
 pub mod output;
 pub mod plan;
-pub mod report;
-pub mod script;
+mod script_options;
 mod tune;

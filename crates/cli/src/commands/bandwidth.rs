@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use profile_agent_core::units::{GIB, MIB, format_bytes, format_ns, parse_size};
+use profile_agent_formats::bandwidth::Measurement;
+use profile_agent_formats::{folder, tinker};
 
-use crate::formats::bandwidth::Measurement;
-use crate::formats::{folder, tinker};
 use crate::launch::bandwidth::{Request, measure};
 use crate::output;
 

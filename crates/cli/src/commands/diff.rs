@@ -5,10 +5,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use profile_agent_core::profile::Run;
+use profile_agent_report::diff::{Thresholds, compare};
 
 use super::captures::Captures;
 use crate::output::{self, printable};
-use crate::report::diff::{Thresholds, compare};
 
 const TIME_THRESHOLD: f64 = 0.10;
 const MEMORY_THRESHOLD: f64 = 0.02;

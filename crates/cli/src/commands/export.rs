@@ -6,15 +6,16 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use profile_agent_core::capture::find_captures;
-use profile_agent_core::cost::Links;
 use profile_agent_core::profile::Run;
 use profile_agent_core::settings::Settings;
+use profile_agent_formats::folder::Export;
+use profile_agent_formats::{csv, json, mindspeed, tinker};
+use profile_agent_planner::cost::Links;
+use profile_agent_report as report;
+use profile_agent_report::html;
 
 use super::captures::Captures;
-use crate::formats::folder::Export;
-use crate::formats::{csv, json, mindspeed, tinker};
-use crate::report::html;
-use crate::{output, report};
+use crate::output;
 
 /// Writes a run as a report, a timeline, or for other programs.
 #[derive(clap::Args)]

@@ -1,7 +1,7 @@
 //! The flags that state one layout.
 
 use clap::{Args, value_parser};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 
 #[derive(Args)]
 pub struct LayoutFlags {

@@ -5,15 +5,15 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result};
 use profile_agent_core::profile::Loaded;
-use profile_agent_core::search::Space;
-use profile_agent_core::search::next::{Question, propose, states_its_model};
+use profile_agent_planner::search::Space;
+use profile_agent_planner::search::next::{Question, propose, states_its_model};
+use profile_agent_report as report;
+use profile_agent_script::{ApplyOptions, layout_flags};
 use serde_json::json;
 
 use super::next_candidate;
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, CutDown, Entry, Planner, Problem, Request};
-use crate::report;
-use crate::script::{ApplyOptions, layout_flags};
 
 const EXAMPLE: &str =
     "A plain PyTorch loop states no model, so only its micro-batch size and recompute vary, and

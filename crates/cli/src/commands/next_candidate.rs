@@ -4,12 +4,12 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use profile_agent_core::cost::{CostModel, Estimate};
-use profile_agent_core::search::choose_run;
-use profile_agent_core::strategy::Workload;
+use profile_agent_core::job::Workload;
+use profile_agent_formats::runs::{read_layouts, read_runs};
+use profile_agent_planner::cost::{CostModel, Estimate};
+use profile_agent_planner::search::choose_run;
 use serde::Serialize;
 
-use crate::formats::runs::{read_layouts, read_runs};
 use crate::output;
 use crate::plan::{self, Calibration, Entry};
 

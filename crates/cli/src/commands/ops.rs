@@ -7,11 +7,11 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
 use profile_agent_core::units::format_ns;
-use serde_json::json;
-
-use crate::operators::{
+use profile_agent_operators::{
     Database, Environment, Imported, Operator, Prediction, Profile, Record, Source, Tensor, find_profiles,
 };
+use serde_json::json;
+
 use crate::output::{self, printable};
 
 /// Keeps operators' times in a database, and predicts those of other shapes.

@@ -6,11 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use profile_agent_core::cost::{CostModel, unmodelled_flags};
 use profile_agent_core::units::{MIB, parse_size};
+use profile_agent_formats::runs::{read_layouts, read_runs};
+use profile_agent_planner::cost::{CostModel, unmodelled_flags};
 
 use super::simulate::View;
-use crate::formats::runs::{read_layouts, read_runs};
 use crate::output::{self, printable};
 use crate::plan::{self, Calibration, Document, Entry};
 

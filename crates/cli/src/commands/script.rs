@@ -5,11 +5,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand, value_parser};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
+use profile_agent_script::{ApplyOptions, Script};
 
 use super::layout_flags::LayoutFlags;
 use crate::output::{self, printable};
-use crate::script::{ApplyOptions, Dialect, Inputs, Script};
+use crate::script_options::{DialectOption, InputOptions};
 
 const SHOW_EXAMPLE: &str = "Example:
   profile-agent script show train.sh
@@ -47,7 +48,7 @@ struct Source {
     /// The launch script.
     script: PathBuf,
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: InputOptions,
 }
 
 #[derive(Args)]
@@ -64,7 +65,7 @@ struct Apply {
     devices: Option<u32>,
     /// Whose flags describe uneven stages [default: the script's, else mindspeed].
     #[arg(long)]
-    dialect: Option<Dialect>,
+    dialect: Option<DialectOption>,
     /// The new script.
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -72,7 +73,7 @@ struct Apply {
 
 impl Source {
     fn read(self) -> Result<Script> {
-        Script::read_with(&self.script, self.inputs)
+        Script::read_with(&self.script, self.inputs.into())
     }
 }
 
@@ -118,7 +119,7 @@ fn apply(arguments: Apply) -> Result<()> {
     let options = ApplyOptions {
         global_batch_size: arguments.global_batch_size,
         devices: arguments.devices,
-        dialect: arguments.dialect,
+        dialect: arguments.dialect.map(Into::into),
         like_tinker: false,
     };
     let script = arguments.source.read()?;

@@ -5,13 +5,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use profile_agent_core::search::{Allowed, Space};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
+use profile_agent_planner::search::{Allowed, Space};
+use profile_agent_report::html;
 
 use super::simulate::View;
 use crate::output::{self, printable};
+use crate::plan::page::PlanReport;
 use crate::plan::{self, Bounds, Document, Entry, Planner, Problem, Request};
-use crate::report::html::{self, PlanReport};
 
 const EXAMPLE: &str = "Examples:
   profile-agent search out --nodes 4 --devices-per-node 8 --global-batch-size 256

@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use profile_agent_report::run;
 
 use super::captures::{self, Captures};
 use crate::output;
-use crate::report::run;
 
 /// Prints a run's time and memory, module by module.
 #[derive(clap::Args)]

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 
 use super::layout_flags::LayoutFlags;
 use crate::output::{self, printable};

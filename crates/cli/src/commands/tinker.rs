@@ -9,17 +9,18 @@ use anyhow::{Context, Result, anyhow};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, ValueEnum, value_parser};
 use profile_agent_core::io::read_json;
-use profile_agent_core::search::{Allowed, Space};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 use profile_agent_core::units::parse_size;
+use profile_agent_formats::tinker::{ModelLabel, file_name_part};
+use profile_agent_planner::search::{Allowed, Space};
+use profile_agent_script::{Permission, RunLine};
 use serde_json::{Map, Value, json};
 
 use super::search::{Wanted, search};
 use super::simulate::{View, simulate};
-use crate::formats::tinker::{ModelLabel, file_name_part};
 use crate::output;
 use crate::plan::{CostModelName, Problem, Request};
-use crate::script::{Inputs, Permission, RunLine};
+use crate::script_options::InputOptions;
 use crate::tune::tinker::Sweep;
 use crate::tune::{self, Setup};
 
@@ -250,7 +251,7 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
         nodes: Some(1),
         devices_per_node: Some(wanted.max_npu),
         global_batch_size: flags.global_batch_size,
-        inputs: Inputs::default().in_this_environment(),
+        inputs: InputOptions::default().in_this_environment(),
         ..Request::default()
     })?;
     let sweep = Sweep {

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
+use profile_agent_operators::Database;
+use profile_agent_script::{Permission, RunLine};
 use serde_json::json;
 
-use crate::operators::Database;
 use crate::output;
 use crate::plan::{self, Bounds, Problem, Request, describe};
-use crate::script::{Dialect, Permission, RunLine};
+use crate::script_options::DialectOption;
 use crate::tune::{Budget, Campaign, Course, Method, Setup};
 
 const EXAMPLE: &str =
@@ -67,7 +68,7 @@ pub struct Arguments {
     record_operators: Option<PathBuf>,
     /// Whose flags to write for uneven stages [default: the script's].
     #[arg(long, value_enum)]
-    dialect: Option<Dialect>,
+    dialect: Option<DialectOption>,
     /// Let a line run as written that trials would leave out or redirect. FILE:N names one of a sourced file.
     #[arg(long, value_name = "N", value_delimiter = ',')]
     run_line: Vec<RunLine>,
@@ -127,8 +128,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let is_fixed = arguments.method == Method::Mindspeed;
     let setup = Setup {
         launcher: arguments.launcher.map(|words| words.0).unwrap_or_default(),
-        inputs,
-        dialect: arguments.dialect,
+        inputs: inputs.into(),
+        dialect: arguments.dialect.map(Into::into),
         permission: Permission::new(arguments.as_written, arguments.run_line),
         module_steps: arguments.module_steps.unwrap_or(if is_fixed { 5 } else { 3 }),
         timed_steps: arguments.timed_steps,

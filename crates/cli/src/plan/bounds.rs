@@ -1,7 +1,7 @@
 //! The flags that pin or bound the dimensions of a layout.
 
 use clap::Args;
-use profile_agent_core::search::{Allowed, Space};
+use profile_agent_planner::search::{Allowed, Space};
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Bounds, each as 2, 1,2,4, 2-8 or 4-")]

@@ -1,8 +1,8 @@
 //! The JSON that `simulate`, `search` and `predict` print.
 
-use profile_agent_core::cost::{Basis, Estimate};
-use profile_agent_core::strategy::{Layout, Workload};
+use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::units::{MIB, NS_PER_MS};
+use profile_agent_planner::cost::{Basis, Estimate};
 use serde::Serialize;
 use serde_json::{Map, Value};
 

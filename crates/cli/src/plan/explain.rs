@@ -1,10 +1,10 @@
 //! Why a layout lost, does not fit, or cannot run.
 
 use anyhow::Result;
-use profile_agent_core::cost::{Estimate, TimeTerms};
-use profile_agent_core::search::Space;
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 use profile_agent_core::units::NS_PER_MS;
+use profile_agent_planner::cost::{Estimate, TimeTerms};
+use profile_agent_planner::search::Space;
 
 use super::report::excess;
 use super::{Planner, describe};

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use profile_agent_core::io::DATA_MODE;
-use profile_agent_core::search::Found;
+use profile_agent_formats::tinker::ResultFolder;
+use profile_agent_planner::search::Found;
+use profile_agent_script::{ApplyOptions, layout_fragment};
 
 use super::{CostModelName, Planner};
-use crate::formats::tinker::ResultFolder;
-use crate::script::{ApplyOptions, layout_fragment};
 
 const SCRIPTS: usize = 10;
 

@@ -5,11 +5,14 @@ mod document;
 mod explain;
 mod folder;
 mod operators;
+pub mod page;
 mod planner;
 mod problem;
 mod report;
 mod small;
 mod tables;
+
+use profile_agent_core::units::MIB;
 
 pub use bounds::Bounds;
 pub use document::{Document, Entry};
@@ -20,8 +23,6 @@ pub use problem::{CostModelName, Problem, Request, load_captures};
 pub use report::{describe, details, nothing_fits, summary};
 pub use small::CutDown;
 pub use tables::{Calibration, settle_limit};
-
-use profile_agent_core::units::MIB;
 
 /// Tinker's, which leaves room on a device of 64 GiB.
 pub const DEFAULT_LIMIT_BYTES: f64 = 57000.0 * MIB;

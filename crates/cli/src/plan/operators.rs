@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use profile_agent_core::cost::{
+use profile_agent_core::job::Workload;
+use profile_agent_operators::{AttentionShape, DataType, Database, Environment, Operator, Processor, Source};
+use profile_agent_planner::cost::{
     AttentionCall, DeviceClass, Evidence, Kernel, KernelTime, OperatorTimes, kernels_needed,
 };
-use profile_agent_core::strategy::Workload;
-
-use crate::operators::{AttentionShape, DataType, Database, Environment, Operator, Processor, Source};
 
 const NS_PER_US: f64 = 1e3;
 

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 
 use anyhow::Result;
-use profile_agent_core::cost::{
+use profile_agent_core::job::{Illegal, Layout, Workload, even_split};
+use profile_agent_planner::cost::{
     CostModel, Estimate, FullModel, MeasuredRun, Refusal, TinkerModel, unmodelled_flags,
 };
-use profile_agent_core::search::next::Proposal;
-use profile_agent_core::search::{Advice, Excluded, Outcome, Space, advise, search_full, search_tinker};
-use profile_agent_core::strategy::{Illegal, Layout, Workload, even_split};
+use profile_agent_planner::search::next::Proposal;
+use profile_agent_planner::search::{Advice, Excluded, Outcome, Space, advise, search_full, search_tinker};
 
 use super::{CostModelName, Problem};
 

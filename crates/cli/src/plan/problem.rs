@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use profile_agent_core::capture::find_captures;
-use profile_agent_core::cost::{self, DeviceClass, Evidence, MeasuredRun};
+use profile_agent_core::job::{Cluster, Layout, ModelSizes, Switches, Workload};
 use profile_agent_core::profile::{self, Loaded};
-use profile_agent_core::search::cut_down::{are_cut_down, evidence_about};
-use profile_agent_core::strategy::{Cluster, Layout, ModelSizes, Switches, Workload};
 use profile_agent_core::units::parse_size;
+use profile_agent_formats::{runs, tinker};
+use profile_agent_planner::cost::{self, DeviceClass, Evidence, MeasuredRun};
+use profile_agent_planner::search::cut_down::{are_cut_down, evidence_about};
+use profile_agent_script::{Dialect, Script};
 use serde::Serialize;
 
 use super::{DEFAULT_LIMIT_BYTES, operators, settle_limit};
-use crate::formats::{runs, tinker};
-use crate::script::{Dialect, Inputs, Script};
+use crate::script_options::InputOptions;
 
 /// Between the 32,000 of older tokenizers and the 128,000 or more of newer ones.
 const USUAL_VOCABULARY: u32 = 65536;
@@ -67,7 +68,7 @@ pub struct Request {
     #[arg(skip)]
     pub listed_layers: Option<u32>,
     #[command(flatten)]
-    pub inputs: Inputs,
+    pub inputs: InputOptions,
 }
 
 #[derive(Clone, Debug)]
@@ -109,7 +110,8 @@ impl Problem {
 
     /// `captures` stand for those in the request's folders.
     pub fn with_captures(request: &Request, captures: &Loaded) -> Result<Self> {
-        let script = request.script.as_deref().map(|path| Script::read_with(path, request.inputs.clone()));
+        let script =
+            request.script.as_deref().map(|path| Script::read_with(path, request.inputs.clone().into()));
         let script = script.transpose()?;
         let mut found = read_profiles(&request.profiles, captures, script.as_ref())?;
         let script = script.or_else(|| profiled_script(&mut found));

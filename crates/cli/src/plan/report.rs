@@ -1,8 +1,8 @@
 //! Priced layouts for people.
 
-use profile_agent_core::cost::{Estimate, StageEstimate};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_planner::cost::{Estimate, StageEstimate};
 
 use super::Entry;
 use crate::output;

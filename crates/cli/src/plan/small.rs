@@ -3,13 +3,13 @@
 use std::fmt;
 
 use anyhow::Result;
-use profile_agent_core::search::cut_down::{SmallRun, cut_down};
-use profile_agent_core::search::{Advice, Excluded, Space};
-use profile_agent_core::strategy::{Cluster, Illegal, Layout, ModelSizes, Workload};
+use profile_agent_core::job::{Cluster, Illegal, Layout, ModelSizes, Workload};
+use profile_agent_planner::search::cut_down::{SmallRun, cut_down};
+use profile_agent_planner::search::{Advice, Excluded, Space};
+use profile_agent_script::{ApplyOptions, layout_flags, size_flags};
 use serde::Serialize;
 
 use super::{Planner, Problem};
-use crate::script::{ApplyOptions, layout_flags, size_flags};
 
 /// Many layouts cut down to the same run. Each round looks past those that the last one found.
 const ROUNDS: usize = 4;

@@ -1,7 +1,7 @@
 //! Learning from a table of runs, which may be of several models.
 
-use profile_agent_core::cost::{DeviceClass, Evidence, FullModel, MeasuredRun};
-use profile_agent_core::strategy::{ModelSizes, Workload};
+use profile_agent_core::job::{ModelSizes, Workload};
+use profile_agent_planner::cost::{DeviceClass, Evidence, FullModel, MeasuredRun};
 
 use super::DEFAULT_LIMIT_BYTES;
 

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use profile_agent_core::io::read_json;
+use profile_agent_report::html;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::store::{TRIALS, write_json};
-use crate::report::html;
 
 pub const BEST_SCRIPT: &str = "best.sh";
 pub const DOCUMENT: &str = "tune.json";

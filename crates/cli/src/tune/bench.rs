@@ -11,10 +11,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use profile_agent_core::io::write_whole;
-use profile_agent_core::search::cut_down::SmallRun;
+use profile_agent_core::job::Workload;
 use profile_agent_core::settings;
-use profile_agent_core::strategy::Workload;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_operators::{Database, Environment};
+use profile_agent_planner::search::cut_down::SmallRun;
+use profile_agent_script::{Change, Dialect, Inputs, Permission, Script, Trial, TrialScript};
 use serde_json::{Value, json};
 
 use super::logs::Logs;
@@ -24,10 +26,8 @@ use super::store::{PROGRAM, Record, Store, write_json};
 use super::watch::{Ending, watch};
 use crate::launch::family::Family;
 use crate::launch::preload;
-use crate::operators::{Database, Environment};
 use crate::output::{self, printable};
 use crate::plan::describe;
-use crate::script::{Change, Dialect, Inputs, Permission, Script, Trial, TrialScript};
 
 /// When this many fail before any has run, the layouts are not to blame.
 const FIRST_FAILURES: usize = 2;

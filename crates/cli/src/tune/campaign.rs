@@ -4,18 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use profile_agent_core::job::Layout;
 use profile_agent_core::profile::median;
-use profile_agent_core::strategy::Layout;
+use profile_agent_formats::mindspeed;
+use profile_agent_script::{Script, TrialScript};
 
 use super::bench::{Bench, Setup};
 use super::course::{Course, Method, Proposed};
 use super::outcome::{Outcome, captured};
 use super::result::{Stop, Summary};
 use super::store::{Record, Store};
-use crate::formats::mindspeed;
 use crate::output::{self, printable};
 use crate::plan::{Planner, describe};
-use crate::script::{Script, TrialScript};
 
 /// A script that cannot be given this many layouts in a row cannot be given any.
 const REFUSALS: usize = 12;

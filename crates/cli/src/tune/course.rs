@@ -3,16 +3,16 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use profile_agent_core::cost::Estimate;
+use profile_agent_core::job::{Cluster, Layout, ModelSizes};
 use profile_agent_core::profile::Loaded;
-use profile_agent_core::search::Space;
-use profile_agent_core::search::cut_down::{Kinship, SmallRun, kinship, mindspeed_runs};
-use profile_agent_core::strategy::{Cluster, Layout, ModelSizes};
 use profile_agent_core::units::{MIB, NS_PER_MS};
+use profile_agent_formats::mindspeed;
+use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::search::Space;
+use profile_agent_planner::search::cut_down::{Kinship, SmallRun, kinship, mindspeed_runs};
 
 use super::outcome::{Outcome, captured};
 use super::store::{Record, Sizes, Store};
-use crate::formats::mindspeed;
 use crate::plan::{Planner, Problem, Request};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -12,13 +12,13 @@ use std::{env, thread};
 use anyhow::{Context, Result, ensure};
 use profile_agent_core::io::{DATA_MODE, read_json, write_whole};
 use profile_agent_core::settings;
+use profile_agent_formats::folder::prepare;
+use profile_agent_script::{FOLDER_VARIABLE, MASTER_VARIABLE, NODE_RANK_VARIABLE, Supplies};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use crate::formats::folder::prepare;
 use crate::launch::family::{Family, POLL};
 use crate::launch::preload::preload;
-use crate::script::{FOLDER_VARIABLE, MASTER_VARIABLE, NODE_RANK_VARIABLE, Supplies};
 
 pub const ORDERS: &str = "node.json";
 pub const SCRIPT: &str = "train.sh";

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use profile_agent_core::cost;
+use profile_agent_core::job::Layout;
 use profile_agent_core::profile::{self, Run};
-use profile_agent_core::strategy::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS};
+use profile_agent_planner::cost;
 use serde::{Deserialize, Serialize};
 
 use super::logs::Logs;

@@ -4,9 +4,11 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use profile_agent_core::cost::Estimate;
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_planner::cost::Estimate;
+use profile_agent_report::html;
+use profile_agent_script::Rewrite;
 use serde::Serialize;
 
 use super::answers::{Answers, BEST_SCRIPT, DOCUMENT};
@@ -15,9 +17,8 @@ use super::course::Course;
 use super::outcome::Outcome;
 use super::store::{Record, write_json};
 use crate::output::{self, printable};
+use crate::plan::page::{PlanReport, Trial, TrialResult};
 use crate::plan::{Entry, Planner, describe, nothing_fits};
-use crate::report::html::{self, PlanReport, Trial, TrialResult};
-use crate::script::Rewrite;
 
 /// The layouts that are tried, best first, when the script cannot be given one.
 const FALLBACKS: usize = 50;

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use profile_agent_core::io::{DATA_MODE, read_json, write_whole};
-use profile_agent_core::search::cut_down::SmallRun;
-use profile_agent_core::strategy::{Cluster, Layout, ModelSizes, Workload};
+use profile_agent_core::job::{Cluster, Layout, ModelSizes, Workload};
+use profile_agent_formats::folder;
+use profile_agent_planner::search::cut_down::SmallRun;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::outcome::Outcome;
-use crate::formats::folder;
 
 pub const TRIALS: &str = "trials";
 const RECORD: &str = "trial.json";

@@ -4,20 +4,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use profile_agent_core::cost::Links;
 use profile_agent_core::io::{DATA_MODE, write_whole};
-use profile_agent_core::search::Allowed;
-use profile_agent_core::search::cut_down::tinker_run;
-use profile_agent_core::strategy::{Layout, Workload};
+use profile_agent_core::job::{Layout, Workload};
+use profile_agent_formats::tinker::{self, ModelLabel};
+use profile_agent_planner::cost::Links;
+use profile_agent_planner::search::Allowed;
+use profile_agent_planner::search::cut_down::tinker_run;
+use profile_agent_script::Script;
 use serde_json::Value;
 
 use super::bench::{Bench, Setup};
 use super::outcome::captured;
 use super::store::{Record, Store};
-use crate::formats::tinker::{self, ModelLabel};
 use crate::launch::bandwidth;
 use crate::output::{self, printable};
-use crate::script::Script;
 
 pub struct Sweep {
     pub tp: Allowed,

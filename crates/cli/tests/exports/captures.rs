@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use profile_agent_core::capture::*;
-use profile_agent_core::strategy::{Layout, ModelSizes};
+use profile_agent_core::job::{Layout, ModelSizes};
 use serde_json::Value;
 
 const MS: u64 = 1_000_000;

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use profile_agent_cli::formats::bandwidth::Measurement;
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
+use profile_agent_formats::bandwidth::Measurement;
 use serde_json::{Value, json};
 
 use crate::captures::{Trial, cli};

@@ -1,7 +1,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 use serde_json::{Value, json};
 
 use crate::captures::{Trial, cli, read_json};

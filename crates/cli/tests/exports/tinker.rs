@@ -1,6 +1,6 @@
 use std::fs;
 
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
 
 use crate::captures::{Trial, cli, read_json};
 

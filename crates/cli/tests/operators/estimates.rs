@@ -1,4 +1,4 @@
-use profile_agent_cli::operators::{
+use profile_agent_operators::{
     AttentionShape, DataType, Database, Environment, Operator, Predictor, Profile, Source,
 };
 

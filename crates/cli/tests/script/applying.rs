@@ -1,7 +1,7 @@
 //! Rewrites whose difficulty is in the script or in the layout.
 
-use profile_agent_cli::script::{ApplyOptions, layout_flags};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
+use profile_agent_script::{ApplyOptions, layout_flags};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

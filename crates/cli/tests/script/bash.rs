@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use profile_agent_cli::script::{ApplyOptions, Script};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
+use profile_agent_script::{ApplyOptions, Script};
 use tempfile::TempDir;
 
 pub type Flags = BTreeMap<String, String>;

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use profile_agent_cli::script::{Inputs, Permission, Script, Trial, TrialScript};
+use profile_agent_script::{Inputs, Permission, Script, Trial, TrialScript};
 use walkdir::WalkDir;
 
 use crate::bash::Folder;

@@ -1,6 +1,6 @@
 //! The shell's constructs against bash, and what cannot be known without it.
 
-use profile_agent_cli::script::{Inputs, Script};
+use profile_agent_script::{Inputs, Script};
 
 use crate::bash::{Folder, shown};
 

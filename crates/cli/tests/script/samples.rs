@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use profile_agent_cli::script::{ApplyOptions, Script};
-use profile_agent_core::strategy::Layout;
+use profile_agent_core::job::Layout;
+use profile_agent_script::{ApplyOptions, Script};
 use serde_json::{Map, Value};
 
 use crate::bash::{Flags, Folder, layout, samples, shown};

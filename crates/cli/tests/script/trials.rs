@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use profile_agent_cli::script::{Permission, Script, Trial, TrialScript};
-use profile_agent_core::search::cut_down::cut_down;
-use profile_agent_core::strategy::{Cluster, Layout, Workload};
+use profile_agent_core::job::{Cluster, Layout, Workload};
+use profile_agent_planner::search::cut_down::cut_down;
+use profile_agent_script::{Permission, Script, Trial, TrialScript};
 
 use crate::bash::{Folder, samples};
 

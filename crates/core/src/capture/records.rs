@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::strategy::{Layout, ModelSizes};
+use crate::job::{Layout, ModelSizes};
 
 /// The first record: who measured, where, and how.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use super::module::Sample;
 use super::stats::trend;
 use super::{Communication, ModuleProfile, Summary, communication};
 use crate::capture::{Capture, Header, Job, Module, ModuleKind, OutOfMemory, Pass, Step, StepKind};
-use crate::strategy::Layout;
+use crate::job::Layout;
 
 /// Below these changes over a window, a trend does not bear on planning.
 const TIME_DRIFT: f64 = 0.10;

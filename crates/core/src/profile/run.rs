@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{ModuleProfile, PassProfile, RankProfile, communication, median};
 use crate::capture::{self, Capture, Error, Extent, ModuleKind, OutOfMemory};
-use crate::strategy::{Layout, ModelSizes};
+use crate::job::{Layout, ModelSizes};
 
 /// A rank or stage is slow when it computes this much longer than the median of its peers.
 const SLOW_RATIO: f64 = 1.15;

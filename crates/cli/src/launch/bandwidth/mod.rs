@@ -8,9 +8,9 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use profile_agent_core::io::{read_json, write_whole};
+use profile_agent_formats::bandwidth::Measurement;
 
 use super::family::{Family, POLL};
-use crate::formats::bandwidth::Measurement;
 
 const PROGRAM: &str = include_str!("measure.py");
 

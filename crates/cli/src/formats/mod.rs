@@ -1,9 +1,0 @@
-//! Other programs' files.
-
-pub mod bandwidth;
-pub mod csv;
-pub mod folder;
-pub mod json;
-pub mod mindspeed;
-pub mod runs;
-pub mod tinker;

@@ -1,0 +1,167 @@
+//! Time and memory of a captured model at another micro-batch size or recompute setting.
+//!
+//! It needs no knowledge of the architecture, so it serves any PyTorch model. Everything else about
+//! the layout stays as it was captured.
+
+mod curve;
+mod observation;
+
+use std::collections::BTreeMap;
+
+use profile_agent_core::profile::Run;
+
+pub use super::Basis;
+use curve::Curve;
+use observation::{Moment, Observation};
+
+/// What this model varies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Setting {
+    pub mbs: u32,
+    pub recompute: bool,
+}
+
+/// One block's cost for one micro-batch, without recompute.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BlockCost {
+    pub path: String,
+    pub forward_ns: f64,
+    pub backward_ns: f64,
+    pub activation_bytes: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StageCost {
+    /// One micro-batch, forward and backward.
+    pub micro_batch_ns: f64,
+    pub optimizer_ns: f64,
+    /// Everything on the device at the worst moment of a step.
+    pub peak_bytes: Option<f64>,
+    pub blocks: Vec<BlockCost>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StepCost {
+    pub step_ns: f64,
+    pub stages: Vec<StageCost>,
+    pub basis: Basis,
+}
+
+impl StepCost {
+    pub fn peak_bytes(&self) -> Option<f64> {
+        self.stages.iter().filter_map(|stage| stage.peak_bytes).reduce(f64::max)
+    }
+}
+
+pub struct BlockModel {
+    /// For each captured stage, the newest observation of each setting.
+    stages: Vec<BTreeMap<Setting, Observation>>,
+    pp: u32,
+    vpp: u32,
+}
+
+impl BlockModel {
+    /// Fits runs, oldest first, that differ only in their [`Setting`]. `None` when none has a
+    /// finished step and a known micro-batch size.
+    pub fn fit(runs: &[&Run]) -> Option<Self> {
+        let mut stages: BTreeMap<u32, BTreeMap<Setting, Observation>> = BTreeMap::new();
+        for run in runs.iter().filter(|run| run.out_of_memory().is_none()) {
+            for (stage, ranks) in run.stages() {
+                let busiest = ranks.iter().max_by_key(|rank| (rank.steps.len(), rank.peak_bytes()));
+                let Some(seen) = busiest.and_then(|rank| Observation::of(rank)) else { continue };
+                let known = stages.entry(stage).or_default();
+                // A run cut short does not displace a whole one.
+                if seen.complete || known.get(&seen.setting).is_none_or(|old| !old.complete) {
+                    known.insert(seen.setting, seen);
+                }
+            }
+        }
+        let layout = runs.last()?.layout();
+        let stages: Vec<_> = stages.into_values().collect();
+        (!stages.is_empty()).then(|| Self { stages, pp: layout.pp.max(1), vpp: layout.vpp.max(1) })
+    }
+
+    pub fn measured(&self) -> Vec<Setting> {
+        self.stages[0].keys().copied().collect()
+    }
+
+    /// Whether there are layers that recompute would apply to.
+    pub fn has_layers(&self) -> bool {
+        self.stages.iter().flat_map(BTreeMap::values).any(Observation::has_layers)
+    }
+
+    pub fn predict(&self, setting: Setting, micro_batches: u32) -> StepCost {
+        let evidence: Vec<_> = self.stages.iter().map(|known| evidence(known, setting)).collect();
+        let stages: Vec<_> = evidence.iter().map(|seen| stage_cost(seen, setting)).collect();
+        // Module steps synchronize, and miss what happens between micro-batches. Whole timed steps
+        // correct for both.
+        let mut correction = Curve::default();
+        for seen in &evidence[0] {
+            let stages: Vec<_> = evidence.iter().map(|known| stage_cost(known, seen.setting)).collect();
+            let summed = self.step_ns(&stages, seen.micro_batches);
+            correction.add(seen.setting.mbs, if summed > 0.0 { seen.step_ns / summed } else { 1.0 });
+        }
+        let correction = correction.within(setting.mbs).unwrap_or(1.0);
+        let same_mode = || self.stages[0].keys().filter(|seen| seen.recompute == setting.recompute);
+        let basis = if self.stages[0].contains_key(&setting) {
+            Basis::Measured
+        } else if same_mode().any(|s| s.mbs < setting.mbs) && same_mode().any(|s| s.mbs > setting.mbs) {
+            Basis::Interpolated
+        } else {
+            Basis::Extrapolated
+        };
+        StepCost { step_ns: correction * self.step_ns(&stages, micro_batches), stages, basis }
+    }
+
+    fn step_ns(&self, stages: &[StageCost], micro_batches: u32) -> f64 {
+        let slots = f64::from(micro_batches) + f64::from(self.pp - 1) / f64::from(self.vpp);
+        stages.iter().map(|stage| slots * stage.micro_batch_ns + stage.optimizer_ns).fold(0.0, f64::max)
+    }
+}
+
+/// One observation for each micro-batch size. Those of the other recompute setting serve only until
+/// the wanted one has two.
+fn evidence(known: &BTreeMap<Setting, Observation>, wanted: Setting) -> Vec<&Observation> {
+    let alike = |seen: &&Observation| seen.setting.recompute == wanted.recompute;
+    let enough = known.values().filter(alike).count() >= 2;
+    let has_twin = |seen: &Observation| known.contains_key(&Setting { mbs: seen.setting.mbs, ..wanted });
+    known.values().filter(|seen| alike(seen) || !(enough || has_twin(seen))).collect()
+}
+
+fn stage_cost(evidence: &[&Observation], setting: Setting) -> StageCost {
+    let Setting { mbs, recompute } = setting;
+    let curve = |value: &dyn Fn(&Observation) -> Option<f64>| {
+        let mut curve = Curve::default();
+        evidence.iter().for_each(|seen| value(seen).into_iter().for_each(|v| curve.add(seen.setting.mbs, v)));
+        curve
+    };
+    let nearest = evidence.iter().min_by_key(|seen| seen.setting.mbs.abs_diff(mbs));
+    let blocks = nearest.into_iter().flat_map(|seen| &seen.blocks).map(|block| BlockCost {
+        path: block.path.clone(),
+        forward_ns: curve(&|seen| Some(seen.block(&block.path)?.forward_ns)).time(mbs),
+        backward_ns: curve(&|seen| Some(seen.block(&block.path)?.backward_ns)).time(mbs),
+        activation_bytes: curve(&|seen| seen.block(&block.path)?.activation_bytes).size(mbs, 0.0),
+    });
+    StageCost {
+        micro_batch_ns: curve(&|seen| Some(seen.micro_batch_ns(recompute))).time(mbs),
+        optimizer_ns: nearest.map_or(0.0, |seen| seen.optimizer_ns),
+        peak_bytes: nearest.and_then(|nearest| peak_bytes(evidence, nearest, setting)),
+        blocks: blocks.collect(),
+    }
+}
+
+/// Memory at each moment of a step is linear in the micro-batch size, but which moment is the worst
+/// changes: the optimizer at small sizes, the end of forward at large ones. So each moment has its
+/// own line, and the peak is their maximum.
+fn peak_bytes(evidence: &[&Observation], nearest: &Observation, setting: Setting) -> Option<f64> {
+    let mut lines: BTreeMap<&Moment, (Curve, f64)> = BTreeMap::new();
+    for seen in evidence {
+        for (moment, level) in &seen.levels {
+            let (curve, _) = lines.entry(moment).or_insert((Curve::default(), level.fixed));
+            curve.add(seen.setting.mbs, level.under(setting.recompute));
+        }
+    }
+    let worst =
+        lines.values().filter_map(|(curve, fixed)| curve.size(setting.mbs, *fixed)).reduce(f64::max)?;
+    Some(worst + nearest.unexplained_bytes)
+}

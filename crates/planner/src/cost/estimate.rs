@@ -1,0 +1,164 @@
+//! A layout's price, term by term.
+
+use profile_agent_core::job::{Layout, Workload};
+use serde::Serialize;
+
+/// Declares a struct of terms that add up, each known by its field's name.
+macro_rules! terms {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident),+ $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq)]
+        pub struct $name { $($(#[$field_doc])* pub $field: f64),+ }
+
+        impl $name {
+            pub fn named(&self) -> Vec<(&'static str, f64)> {
+                vec![$((stringify!($field), self.$field)),+]
+            }
+
+            pub fn total(&self) -> f64 {
+                0.0 $(+ self.$field)+
+            }
+        }
+    };
+}
+
+terms! {
+    /// Where a stage's time goes in one step, in nanoseconds.
+    TimeTerms {
+        forward,
+        backward,
+        recompute,
+        /// Tensor, sequence, context and expert communication, where a model tells it from compute.
+        collectives,
+        /// Between pipeline stages.
+        transfers,
+        /// Waiting for other stages.
+        bubble,
+        /// What overlap leaves of gradient reduction and parameter gathering.
+        gradient_sync,
+        optimizer,
+        /// What measured runs show beyond the other terms. It may be negative.
+        correction,
+    }
+}
+
+terms! {
+    /// What a stage holds at its peak, in bytes.
+    MemoryTerms {
+        weights,
+        gradients,
+        optimizer,
+        /// Of all micro-batches in flight.
+        activations,
+        /// The layer being recomputed.
+        recompute,
+        masks,
+        /// Short-lived tensors and communication buffers.
+        working,
+        /// Held by the allocator and not in use.
+        reserve,
+        /// What measured runs show beyond the other terms. It may be negative.
+        correction,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct StageEstimate {
+    pub time: TimeTerms,
+    pub memory: MemoryTerms,
+}
+
+/// What a figure rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Basis {
+    /// This very layout ran.
+    Measured,
+    /// Every dimension lies within what was measured.
+    Interpolated,
+    /// Some dimension lies outside what was measured, or nothing was.
+    Extrapolated,
+}
+
+/// How sure a model is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Confidence {
+    pub basis: Basis,
+    /// Of the step time.
+    pub time: Spread,
+    /// The part of that which a run would settle, as the rest differs from run to run.
+    pub learnable_time: Spread,
+    /// Of the fullest stage's memory.
+    pub memory: Spread,
+}
+
+/// The scale of the error in a figure's logarithm.
+///
+/// That scale is itself learnt from few runs, and some runs are disturbed, so errors are taken to
+/// follow Student's t with four degrees of freedom.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spread(pub f64);
+
+impl Spread {
+    /// The 90% interval around a predicted figure.
+    pub fn interval(self, predicted: f64) -> [f64; 2] {
+        [-2.132, 2.132].map(|side| predicted * (side * self.0).exp())
+    }
+
+    /// The chance that the real figure is below `bound`.
+    pub fn chance_below(self, predicted: f64, bound: f64) -> f64 {
+        let t = ((bound.max(0.0) / predicted).ln() / self.0).clamp(-1e6, 1e6);
+        let x = t / (4.0 + t * t).sqrt();
+        0.5 + 0.25 * x * (3.0 - x * x)
+    }
+
+    /// The expected amount by which the real figure's logarithm is below that of `bound`.
+    pub fn expected_shortfall(self, predicted: f64, bound: f64) -> f64 {
+        let t = (bound / predicted).ln() / self.0;
+        self.0 * (t * self.chance_below(predicted, bound) + 0.5 * (1.0 + t * t / 4.0).powf(-1.5))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Estimate {
+    /// With its layer list filled in.
+    pub layout: Layout,
+    pub stages: Vec<StageEstimate>,
+    /// What a device needs beside its allocator: the runtime and its communication buffers.
+    pub outside_bytes: f64,
+    /// Left free for what the model may have missed.
+    pub margin_bytes: f64,
+    /// The layout ran under this memory limit, which settles any limit as high.
+    pub ran_within_bytes: Option<f64>,
+    /// The layout ran out of memory under this limit, which settles any limit as low.
+    pub failed_within_bytes: Option<f64>,
+    pub confidence: Option<Confidence>,
+}
+
+impl Estimate {
+    pub fn step_ns(&self) -> f64 {
+        self.stages.iter().map(|stage| stage.time.total()).fold(0.0, f64::max)
+    }
+
+    /// The allocator's peak on the fullest stage.
+    pub fn memory_bytes(&self) -> f64 {
+        self.stages.iter().map(|stage| stage.memory.total()).fold(0.0, f64::max)
+    }
+
+    pub fn fits(&self, limit_bytes: f64) -> bool {
+        self.ran_within_bytes.is_some_and(|bytes| bytes <= limit_bytes)
+            || (self.failed_within_bytes.is_none_or(|bytes| bytes < limit_bytes)
+                && self.needed_bytes() < limit_bytes)
+    }
+
+    /// What must stay under the memory limit.
+    pub fn needed_bytes(&self) -> f64 {
+        self.memory_bytes() + self.outside_bytes + self.margin_bytes
+    }
+
+    /// `None` when the sequence length is unknown.
+    pub fn tokens_per_device_per_s(&self, workload: &Workload) -> Option<f64> {
+        let tokens = f64::from(workload.model.seq_length?) * f64::from(workload.global_batch_size);
+        Some(tokens / f64::from(workload.cluster.devices) / (self.step_ns() / 1e9))
+    }
+}

@@ -1,0 +1,207 @@
+//! Captured runs as a block profile, and as evidence for the `full` model.
+
+use std::collections::BTreeMap;
+
+use profile_agent_core::capture::{ModuleKind, StepKind, TensorShape};
+use profile_agent_core::job::{Cluster, MAX_LAYERS, ModelSizes, Workload};
+use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run, median};
+
+use super::{Block, BlockProfile, BlockSet, BlockShape, DeviceClass, Evidence, Layers, Links, MeasuredRun};
+
+/// One set of blocks for each shape among `runs`, which are oldest first and of one model.
+///
+/// A block is the median over ranks, and over the layers of its kind, in the newest run that measured
+/// it. A shape gets no set until its first and last stages have both been captured. Runs under
+/// selective recompute are left out, since their layers never keep the attention scores.
+pub fn block_profile(runs: &[Run]) -> BlockProfile {
+    let mut shapes: BTreeMap<BlockShape, Vec<&Run>> = BTreeMap::new();
+    for run in runs.iter().filter(|run| run.layout().mbs > 0 && !run.layout().selective_recompute) {
+        shapes.entry(BlockShape::of(&run.layout())).or_default().push(run);
+    }
+    BlockProfile {
+        model: runs.last().map(sizes).unwrap_or_default(),
+        sets: shapes.into_iter().filter_map(|(shape, runs)| block_set(shape, &runs)).collect(),
+        links: Links::default(),
+    }
+}
+
+/// The blocks, whole steps, peaks and failures of `runs`, which are oldest first and of one model.
+pub fn evidence(runs: &[Run]) -> Evidence {
+    let device = runs.last().map(|run| match run.witness().header.device.backend.as_str() {
+        "cpu" => DeviceClass::Cpu,
+        "torch" => DeviceClass::Switched,
+        _ => DeviceClass::Meshed,
+    });
+    Evidence {
+        profile: block_profile(runs),
+        profiled: runs.last().map(workload_of),
+        runs: runs.iter().filter_map(measured_run).collect(),
+        device: device.unwrap_or_default(),
+        ..Evidence::default()
+    }
+}
+
+/// The job that a run was of. Its global batch is 0 where neither the job nor its steps show it.
+pub fn workload_of(run: &Run) -> Workload {
+    let (witness, layout) = (run.witness(), run.layout());
+    let counted =
+        witness.micro_batches.map(|count| count.saturating_mul(layout.dp).saturating_mul(layout.mbs));
+    let mut switches = witness.job.switches.clone();
+    switches.extend(witness.job.fused_communication.iter().map(|kind| format!("--use-ascend-{kind}")));
+    let kinds = layer_kinds(run);
+    if kinds.contains(&ModuleKind::Layer) && kinds.contains(&ModuleKind::MoeLayer) {
+        let pattern: Vec<_> =
+            kinds.iter().map(|&kind| if kind == ModuleKind::MoeLayer { "1" } else { "0" }).collect();
+        switches.push(format!("--moe-layer-freq=[{}]", pattern.join(",")));
+    }
+    Workload {
+        model: sizes(run),
+        cluster: Cluster {
+            devices: run.world_size(),
+            devices_per_node: witness.header.local_world_size.unwrap_or(run.world_size()).max(1),
+        },
+        global_batch_size: witness.job.global_batch_size.or(counted).unwrap_or(0),
+        switches: switches.into_iter().collect(),
+    }
+}
+
+/// What the job states, and else what its layers show.
+fn sizes(run: &Run) -> ModelSizes {
+    let mut sizes = run.model().clone();
+    let layers = layer_kinds(run).len() as u32;
+    sizes.num_layers = sizes.num_layers.or((layers > 0).then_some(layers));
+    let input = modules(run, is_layer).find_map(|layer| layer.info.input_shapes.as_ref()?.first());
+    if let Some(TensorShape { shape, dtype }) = input.filter(|_| run.layout().tp == 1)
+        && let [first, second, hidden] = shape[..]
+    {
+        let tokens = first.saturating_mul(second).checked_div(run.layout().mbs.into());
+        sizes.hidden_size = sizes.hidden_size.or(hidden.try_into().ok());
+        sizes.seq_length = sizes.seq_length.or(tokens.and_then(|tokens| tokens.try_into().ok()));
+        sizes.dtype = sizes.dtype.or_else(|| dtype.ends_with("32").then(|| "fp32".to_owned()));
+    }
+    sizes
+}
+
+fn is_layer(kind: ModuleKind) -> bool {
+    matches!(kind, ModuleKind::Layer | ModuleKind::MoeLayer)
+}
+
+fn modules(run: &Run, wanted: impl Fn(ModuleKind) -> bool) -> impl Iterator<Item = &ModuleProfile> {
+    run.ranks.iter().flat_map(|rank| &rank.modules).filter(move |module| wanted(module.kind()))
+}
+
+/// The kinds of the captured layers, in the model's order.
+fn layer_kinds(run: &Run) -> Vec<ModuleKind> {
+    let place = |path: &str| (path.rsplit('.').find_map(|part| part.parse::<u32>().ok()), path.to_owned());
+    let layers: BTreeMap<_, _> =
+        modules(run, is_layer).map(|layer| (place(&layer.info.path), layer.kind())).collect();
+    layers.into_values().take(MAX_LAYERS as usize).collect()
+}
+
+fn block_set(shape: BlockShape, runs: &[&Run]) -> Option<BlockSet> {
+    let newest = |kind| runs.iter().rev().find_map(|run| typical(run, kind));
+    let kinds = runs.iter().map(|run| layer_kinds(run)).max_by_key(Vec::len)?;
+    let (dense, experts) = (newest(ModuleKind::Layer), newest(ModuleKind::MoeLayer));
+    let layers = kinds.into_iter().map(|kind| if kind == ModuleKind::Layer { dense } else { experts });
+    let output = newest(ModuleKind::Tail)?;
+    let tail = newest(ModuleKind::Loss).map_or(output, |loss| then(&output, &loss));
+    Some(BlockSet {
+        shape,
+        head: newest(ModuleKind::Head)?,
+        layers: Layers::from_each(layers.collect::<Option<Vec<_>>>()?)?,
+        norm: newest(ModuleKind::Norm).unwrap_or_default(),
+        tail,
+        out_of_memory: false,
+    })
+}
+
+/// Two blocks in a row, as one.
+fn then(first: &Block, second: &Block) -> Block {
+    Block {
+        input_bytes: first.input_bytes,
+        output_bytes: second.output_bytes,
+        forward_reserve_bytes: second
+            .forward_reserve_bytes
+            .max(first.forward_reserve_bytes - second.activation_bytes),
+        backward_reserve_bytes: second
+            .backward_reserve_bytes
+            .max(first.backward_reserve_bytes - second.activation_bytes),
+        ..first.zip(second, |a, b| a + b)
+    }
+}
+
+/// One layer of a kind, or all of a rank's other modules of a kind together.
+fn typical(run: &Run, kind: ModuleKind) -> Option<Block> {
+    let mut samples: Vec<Block> = Vec::new();
+    // Of the stages that have a head, only the first has the embedding; the others have just its rotary tables.
+    for rank in run.ranks.iter().filter(|rank| kind != ModuleKind::Head || rank.job.stage == 0) {
+        let blocks = rank.of_kind(kind).filter_map(|module| block(module, !rank.steps.is_empty()));
+        match is_layer(kind) {
+            true => samples.extend(blocks),
+            false => samples.extend(blocks.reduce(|first, second| then(&first, &second))),
+        }
+    }
+    let middle = |of: fn(&Block) -> f64| median(samples.iter().map(of));
+    Some(Block {
+        forward_ns: middle(|block| block.forward_ns)?,
+        backward_ns: middle(|block| block.backward_ns)?,
+        input_bytes: middle(|block| block.input_bytes)?,
+        output_bytes: middle(|block| block.output_bytes)?,
+        weight_bytes: middle(|block| block.weight_bytes)?,
+        activation_bytes: middle(|block| block.activation_bytes)?,
+        forward_reserve_bytes: middle(|block| block.forward_reserve_bytes)?,
+        backward_reserve_bytes: middle(|block| block.backward_reserve_bytes)?,
+    })
+}
+
+fn block(module: &ModuleProfile, finished_a_step: bool) -> Option<Block> {
+    let first =
+        |shapes: &Option<Vec<TensorShape>>| shapes.iter().flatten().next().map_or(0.0, TensorShape::bytes);
+    let kept = |pass: &PassProfile| pass.change_bytes.map_or(0.0, |bytes| bytes.median.max(0.0));
+    let reserve = |pass: &PassProfile| {
+        let peak = pass.peak_bytes.map_or(0.0, |bytes| bytes.median);
+        (peak.max(pass.reserved_growth_bytes.unwrap_or(0) as f64) - kept(pass)).max(0.0)
+    };
+    let keeping = module.keeping_pass();
+    Some(Block {
+        forward_ns: module.forward.ns?.median,
+        backward_ns: module.backward.ns.map(|ns| ns.median).or(finished_a_step.then_some(0.0))?,
+        input_bytes: first(&module.info.input_shapes),
+        output_bytes: first(&module.info.output_shapes),
+        weight_bytes: module.info.parameter_bytes.unwrap_or(0) as f64,
+        activation_bytes: kept(keeping),
+        forward_reserve_bytes: reserve(keeping),
+        backward_reserve_bytes: reserve(&module.backward),
+    })
+}
+
+fn measured_run(run: &Run) -> Option<MeasuredRun> {
+    let out_of_memory = run.out_of_memory().is_some();
+    if !out_of_memory && run.witness().steps.is_empty() {
+        return None;
+    }
+    let header = &run.witness().header;
+    let peak = |rank: &&RankProfile| rank.highest(|step| step.peak_reserved_bytes).max(rank.peak_bytes());
+    let outside =
+        |rank: &RankProfile| rank.highest(|step| step.device?.used_bytes.checked_sub(step.reserved_bytes?));
+    let stages = run.stages().into_iter();
+    // The CPU back end reports the machine's memory, which is no limit that the job ran under.
+    let device_bytes = header.device.total_bytes.filter(|_| header.device.backend != "cpu");
+    Some(MeasuredRun {
+        step_ns: median(run.ranks.iter().filter_map(|rank| Some(rank.step_ns(StepKind::Timed)?.median))),
+        optimizer_ns: run
+            .ranks
+            .iter()
+            .find(|rank| rank.job.stage == 0)
+            .and_then(|rank| Some(rank.optimizer_ns()?.median)),
+        stage_memory_bytes: stages
+            .filter_map(|(stage, ranks)| Some((stage, ranks.iter().filter_map(peak).max()? as f64)))
+            .collect(),
+        outside_bytes: run.ranks.iter().filter_map(outside).max().map(|bytes| bytes as f64),
+        out_of_memory,
+        limit_bytes: device_bytes
+            .or(header.memory_limit_bytes.filter(|_| out_of_memory))
+            .map(|bytes| bytes as f64),
+        ..MeasuredRun::new(workload_of(run), run.layout())
+    })
+}

@@ -1,0 +1,191 @@
+//! A model's sizes with the gaps filled, and the job's flags that bear on cost.
+
+use profile_agent_core::job::{ContextAlgorithm, Switches, Workload};
+
+use crate::cost::{BlockProfile, Layers, Refusal};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Experts {
+    pub count: f64,
+    pub chosen: f64,
+    pub width: f64,
+    pub shared_width: f64,
+    /// Every expert gets as many tokens, by padding or by a fixed router.
+    pub balanced: bool,
+}
+
+/// The low-rank projections of latent attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Latent {
+    pub query_rank: Option<f64>,
+    pub key_value_rank: f64,
+    pub rotary_width: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Architecture {
+    pub layers: u32,
+    pub is_expert_layer: Layers<bool>,
+    pub hidden: f64,
+    pub ffn: f64,
+    pub heads: f64,
+    pub kv_heads: f64,
+    pub key_width: f64,
+    pub value_width: f64,
+    pub vocabulary: f64,
+    pub sequence: f64,
+    pub gated: bool,
+    pub tied: bool,
+    pub flash: bool,
+    pub dropout: bool,
+    pub experts: Option<Experts>,
+    pub latent: Option<Latent>,
+    pub prediction_layers: f64,
+    /// Bytes of one activation or weight.
+    pub element: f64,
+    pub options: Options,
+}
+
+/// What the job's flags change in the formulas.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Options {
+    /// Bytes a parameter.
+    pub gradient: f64,
+    pub optimizer: f64,
+    /// The optimizer's state lives on the host, and visits the device in this many parts.
+    pub swapped_optimizer_parts: Option<f64>,
+    pub swap_attention: bool,
+    pub recompute_activation_function: bool,
+    pub recompute_norm: bool,
+    pub overlap_gradients: bool,
+    pub overlap_gather: bool,
+    pub overlap_tensor: bool,
+    pub overlap_transfers: bool,
+    pub context: ContextAlgorithm,
+}
+
+impl Options {
+    pub fn of(workload: &Workload) -> Self {
+        let (switches, dtype) = (&workload.switches, workload.model.dtype.as_deref().unwrap_or("bf16"));
+        let has = |flag| switches.has(flag);
+        let (gradient, optimizer) = match dtype {
+            "fp32" => (4.0, 8.0),
+            "fp16" if has("--accumulate-allreduce-grads-in-fp32") => (4.0, 12.0),
+            "fp16" => (2.0, 16.0),
+            _ if has("--grad-reduce-in-bf16") => (2.0, 16.0),
+            _ => (4.0, 12.0),
+        };
+        // The bf16 weight is the upper half of its fp32 copy.
+        let reused = if has("--reuse-fp32-param") && dtype == "bf16" { 2.0 } else { 0.0 };
+        let parts = switches.number("--swap-optimizer-times").unwrap_or(16.0).max(1.0);
+        Self {
+            gradient,
+            optimizer: optimizer - reused,
+            swapped_optimizer_parts: has("--swap-optimizer").then_some(parts),
+            swap_attention: has("--swap-attention"),
+            recompute_activation_function: has("--recompute-activation-function"),
+            recompute_norm: has("--recompute-norm"),
+            overlap_gradients: has("--overlap-grad-reduce"),
+            overlap_gather: has("--overlap-param-gather"),
+            overlap_tensor: ["--tp-comm-overlap", "--use-ascend-mc2", "--use-ascend-coc"]
+                .into_iter()
+                .any(has),
+            overlap_transfers: !has("--no-overlap-p2p-communication"),
+            context: ContextAlgorithm::of(switches),
+        }
+    }
+}
+
+impl Architecture {
+    /// Sizes that the workload leaves out come from the profile's tensors, or are Megatron's defaults.
+    pub fn of(workload: &Workload, profile: &BlockProfile) -> Result<Self, Refusal> {
+        let (model, switches) = (&workload.model, &workload.switches);
+        let unknown = |what: &str| Refusal::Unknown(format!("the model's {what} is unknown"));
+        let size = |size: Option<u32>| size.filter(|&size| size > 0).map(f64::from);
+        let layers = model.num_layers.ok_or_else(|| unknown("number of layers"))?;
+        let sequence = size(model.seq_length).ok_or_else(|| unknown("sequence length"))?;
+        let dtype = model.dtype.as_deref().unwrap_or("bf16");
+        let element = if dtype == "fp32" { 4.0 } else { 2.0 };
+        let seen = profile.sets.iter().find(|set| !set.out_of_memory);
+        let seen_hidden = seen.map(|set| {
+            let parts = f64::from(set.shape.cp) * f64::from(if set.shape.sp { set.shape.tp } else { 1 });
+            set.layers.get(0).input_bytes * parts / (element * sequence * f64::from(set.shape.mbs))
+        });
+        let hidden = size(model.hidden_size)
+            .or(seen_hidden.filter(|&size| size >= 1.0))
+            .ok_or_else(|| unknown("hidden size"))?;
+        let seen_vocabulary =
+            seen.map(|set| set.head.weight_bytes * f64::from(set.shape.tp) / (element * hidden));
+        let vocabulary = size(model.vocab_size).or(seen_vocabulary.filter(|&size| size >= 1.0));
+        let heads = size(model.num_attention_heads).unwrap_or((hidden / 128.0).max(1.0));
+        let gated =
+            model.swiglu.unwrap_or(size(model.ffn_hidden_size).is_some_and(|ffn| ffn != 4.0 * hidden));
+        let ffn = size(model.ffn_hidden_size).unwrap_or(hidden * if gated { 8.0 / 3.0 } else { 4.0 });
+        let flag = |names: &[&str]| names.iter().find_map(|name| switches.number(name));
+        let latent = size(model.kv_lora_rank).map(|key_value_rank| Latent {
+            query_rank: size(model.q_lora_rank),
+            key_value_rank,
+            rotary_width: flag(&["--qk-pos-emb-head-dim", "--qk-rope-head-dim"]).unwrap_or(64.0),
+        });
+        let head_width = size(model.kv_channels).unwrap_or(hidden / heads);
+        let (key_width, value_width) = latent.map_or((head_width, head_width), |latent| {
+            let plain = flag(&["--qk-head-dim", "--qk-nope-head-dim"]).unwrap_or(128.0);
+            (plain + latent.rotary_width, flag(&["--v-head-dim"]).unwrap_or(128.0))
+        });
+        let experts = size(model.num_experts).map(|count| Experts {
+            count,
+            chosen: size(model.moe_router_topk).unwrap_or(2.0).min(count),
+            width: size(model.moe_ffn_hidden_size).unwrap_or(ffn),
+            shared_width: size(model.moe_shared_ffn_hidden_size).unwrap_or(0.0),
+            balanced: [
+                "--moe-pad-expert-input-to-capacity",
+                "--moe-router-force-load-balancing",
+                "--fix-router",
+            ]
+            .into_iter()
+            .any(|name| switches.has(name)),
+        });
+        Ok(Self {
+            layers,
+            is_expert_layer: experts.map_or(Layers::alike(false), |_| expert_layers(switches, layers)),
+            hidden,
+            ffn,
+            heads,
+            kv_heads: size(model.num_query_groups).filter(|_| latent.is_none()).unwrap_or(heads),
+            key_width,
+            value_width,
+            vocabulary: vocabulary.ok_or_else(|| unknown("vocabulary size"))?,
+            sequence,
+            gated,
+            tied: !model.untied_embeddings.unwrap_or(gated),
+            flash: model.flash_attention.unwrap_or(true),
+            dropout: model.dropout.unwrap_or(!gated),
+            experts,
+            latent,
+            prediction_layers: size(model.mtp_num_layers).unwrap_or(0.0),
+            element,
+            options: Options::of(workload),
+        })
+    }
+}
+
+fn expert_layers(switches: &Switches, layers: u32) -> Layers<bool> {
+    let dense = switches.number("--first-k-dense-replace").unwrap_or(0.0) as u32;
+    let every = switches.number("--moe-layer-freq").map_or(1, |every| (every as u32).max(1));
+    let listed = switches.value("--moe-layer-freq").and_then(|text| layer_pattern(text, layers as usize));
+    let regular = || (0..layers).map(|layer| layer >= dense && layer % every == 0).collect();
+    Layers::from_each(listed.unwrap_or_else(regular)).unwrap_or(Layers::alike(true))
+}
+
+/// Reads the first `layers` entries of Megatron's list expressions, such as `([0]*3+[1]*58)`.
+fn layer_pattern(text: &str, layers: usize) -> Option<Vec<bool>> {
+    let text: String = text.chars().filter(|c| !"() '\"".contains(*c)).collect();
+    let mut pattern = Vec::new();
+    for term in text.split('+') {
+        let (list, times) = term.split_once('*').unwrap_or((term, "1"));
+        let list = list.strip_prefix('[')?.strip_suffix(']')?;
+        let entries = std::iter::repeat_n(list, times.parse().ok()?).flat_map(|list| list.split(','));
+        pattern.extend(entries.map(|entry| entry != "0").take(layers - pattern.len()));
+    }
+    Some(pattern)
+}

@@ -1,0 +1,221 @@
+//! What calibration may change, and what is believed before anything is measured.
+
+use profile_agent_core::units::{GIB, MIB};
+
+/// The kind of machine, which picks the defaults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceClass {
+    /// Accelerators that meet at a switch in each node.
+    #[default]
+    Switched,
+    /// Accelerators with a direct link between each pair in a node, as in an Atlas 800T A2.
+    Meshed,
+    Cpu,
+}
+
+/// Positive numbers with a log-normal prior.
+pub(super) trait Parameters: Copy {
+    const COUNT: usize;
+    /// Each parameter times `exp(spread · shift)`.
+    fn shifted(&self, spread: &Self, shifts: &[f64]) -> Self;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Prior<P> {
+    pub centre: P,
+    /// Standard deviations of the logarithms.
+    pub spread: P,
+}
+
+impl<P: Parameters> Prior<P> {
+    pub fn at(&self, shifts: &[f64]) -> P {
+        self.centre.shifted(&self.spread, shifts)
+    }
+}
+
+macro_rules! parameters {
+    ($name:ident { $($(#[$doc:meta])* $field:ident: $centre:expr, $spread:expr;)+ }) => {
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub(super) struct $name { $($(#[$doc])* pub $field: f64),+ }
+
+        impl $name {
+            const ACCELERATOR: Prior<Self> =
+                Prior { centre: Self { $($field: $centre),+ }, spread: Self { $($field: $spread),+ } };
+        }
+
+        impl Parameters for $name {
+            const COUNT: usize = [$(stringify!($field)),+].len();
+
+            fn shifted(&self, spread: &Self, shifts: &[f64]) -> Self {
+                let mut shifts = shifts.iter();
+                let mut factor = |spread: f64| shifts.next().map_or(1.0, |shift| (spread * shift).exp());
+                Self { $($field: self.$field * factor(spread.$field)),+ }
+            }
+        }
+    };
+}
+
+// Rates are per nanosecond: 1 is a GFLOP/s or a GB/s. The centres are what a device of the
+// Ascend 910B or A100 class sustains.
+parameters! {
+    Speeds {
+        /// Multiplies every rate of the device and its links: newer machines are faster all round.
+        generation: 1.0, 0.5;
+        matmul_flops: 230e3, 0.2;
+        attention_flops: 150e3, 0.3;
+        memory_bytes: 1300.0, 0.3;
+        /// Multiplies the times from an operator database, which stand in for the rates of arithmetic.
+        operators: 1.0, 0.1;
+        /// The device's fixed cost for the kernels of one layer's forward pass.
+        kernels_ns: 100e3, 0.7;
+        /// The host's time to launch them.
+        host_ns: 800e3, 0.35;
+        /// What each further tensor-parallel rank adds to that, as a share: every collective waits
+        /// for the slowest host.
+        straggling: 0.03, 0.7;
+        /// Multiplies the embedding, the output layer and the loss.
+        ends: 1.0, 0.3;
+        /// One device's speed in a collective within a node.
+        node_bytes: 150.0, 0.5;
+        /// One device's share of its node's network.
+        network_bytes: 15.0, 0.7;
+        /// What each doubling of a group's nodes adds to its time, as a share: flows meet in the switches.
+        congestion: 0.1, 0.7;
+        node_hop_ns: 5e3, 0.7;
+        network_hop_ns: 15e3, 0.7;
+        /// Between host and device.
+        swap_bytes: 20.0, 0.4;
+        /// Multiplies the transfers between stages.
+        transfers: 1.0, 0.7;
+        /// Multiplies gradient reduction and parameter gathering.
+        sync: 1.0, 0.7;
+        /// The same again under the distributed optimizer, which trainers implement in many ways.
+        sharded_sync: 1.0, 0.5;
+        /// Multiplies the optimizer step.
+        optimizer: 1.0, 0.6;
+        micro_batch_ns: 500e3, 1.0;
+        step_ns: 3e6, 1.0;
+    }
+}
+
+parameters! {
+    Footprints {
+        /// Multiplies weights and gradients.
+        weights: 1.0, 0.05;
+        optimizer: 1.0, 0.1;
+        /// Multiplies all that layers keep for backward.
+        activations: 1.0, 0.3;
+        /// Multiplies the part of that with the width of the hidden state.
+        hidden_states: 1.0, 0.2;
+        /// The share of the inputs gathered under sequence parallelism that stays allocated.
+        gathered: 0.02, 1.5;
+        /// A further share without a pipeline. No transfer then holds the host back, and the allocator
+        /// cannot reuse a buffer until the communication stream has caught up.
+        run_ahead: 0.1, 1.5;
+        /// Multiplies what the embedding keeps, and the tensors between stages.
+        boundary: 1.0, 0.5;
+        logits: 1.0, 0.4;
+        /// The share of the logits' blocks that the allocator needs a second time, since the next
+        /// micro-batch's forward pass has cut up the first ones.
+        logits_again: 0.2, 1.2;
+        /// Multiplies a layer's short-lived tensors.
+        working: 1.0, 0.4;
+        /// Buffers of data-parallel communication, as a share of the weights.
+        buckets: 0.1, 1.5;
+        /// The same under the distributed optimizer.
+        sharded_buckets: 0.1, 1.5;
+        /// Where a layout lists no split: 0 if the trainer gives its stages as many layers, and 1 if it
+        /// gives them as much arithmetic, the output layer's included.
+        balancing: 0.0, 0.05;
+        /// The libraries' workspaces.
+        fixed_bytes: 256.0 * MIB, 1.0;
+        /// The allocator's unused reserve, as a share of all that is allocated.
+        reserve: 0.05, 0.7;
+    }
+}
+
+impl DeviceClass {
+    pub(super) fn speeds(self) -> Prior<Speeds> {
+        let Prior { centre, spread } = Speeds::ACCELERATOR;
+        let one_core = Speeds {
+            matmul_flops: 60.0,
+            attention_flops: 30.0,
+            memory_bytes: 8.0,
+            node_bytes: 1.0,
+            network_bytes: 0.5,
+            node_hop_ns: 200e3,
+            network_hop_ns: 300e3,
+            ..centre
+        };
+        let centre = match self {
+            // NVLink's bus bandwidth on an A100.
+            Self::Switched => Speeds { node_bytes: 230.0, ..centre },
+            Self::Meshed => centre,
+            Self::Cpu => one_core,
+        };
+        Prior { centre, spread }
+    }
+
+    pub(super) fn footprints(self) -> Prior<Footprints> {
+        let Prior { centre, spread } = Footprints::ACCELERATOR;
+        // The CPU back end counts tensors alone.
+        let exact = Footprints {
+            gathered: 0.0,
+            run_ahead: 0.0,
+            logits_again: 0.0,
+            buckets: 0.01,
+            sharded_buckets: 0.01,
+            fixed_bytes: 16384.0,
+            reserve: 0.0,
+            ..centre
+        };
+        Prior { centre: if self == Self::Cpu { exact } else { centre }, spread }
+    }
+
+    /// The runtime's context and the buffers of its communicators.
+    pub fn outside_bytes(self) -> f64 {
+        if self == Self::Cpu { 0.0 } else { 3.0 * GIB }
+    }
+}
+
+impl Prior<Speeds> {
+    /// With blocks measured, whole runs need only settle what lies between the blocks.
+    pub fn around_blocks(self, centre: Speeds) -> Self {
+        let spread = Speeds {
+            generation: 0.07,
+            matmul_flops: 0.03,
+            attention_flops: 0.03,
+            memory_bytes: 0.05,
+            operators: 0.03,
+            kernels_ns: 0.2,
+            host_ns: 0.2,
+            ends: 0.1,
+            node_bytes: 0.2,
+            node_hop_ns: 0.3,
+            ..self.spread
+        };
+        Self { centre, spread }
+    }
+}
+
+impl Prior<Footprints> {
+    /// For a trainer whose gathered inputs mostly stay allocated where there is no pipeline.
+    pub fn keeping_gathered(self) -> Self {
+        Self {
+            centre: Footprints { run_ahead: 0.7, ..self.centre },
+            spread: Footprints { run_ahead: 0.4, gathered: 1.0, ..self.spread },
+        }
+    }
+
+    /// For a trainer that gives each stage as much arithmetic.
+    pub fn balancing(self) -> Self {
+        Self { centre: Footprints { balancing: 1.0, ..self.centre }, ..self }
+    }
+
+    pub fn around_blocks(self) -> Self {
+        let centre = Footprints { gathered: 0.0, run_ahead: self.centre.run_ahead / 5.0, ..self.centre };
+        let spread =
+            Footprints { activations: 0.03, hidden_states: 0.03, boundary: 0.3, logits: 0.2, ..self.spread };
+        Self { centre, spread }
+    }
+}

@@ -1,0 +1,13 @@
+//! What people look at.
+
+#![forbid(unsafe_code)]
+
+pub mod diff;
+pub mod findings;
+pub mod html;
+pub mod memory;
+pub mod proposal;
+pub mod run;
+pub mod terminal;
+pub mod timeline;
+pub mod trace;

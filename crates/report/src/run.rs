@@ -1,0 +1,176 @@
+//! A run as tables for people.
+
+use anyhow::{Context, Result};
+use profile_agent_core::capture::{ModuleKind, Pass, StepKind, TensorShape};
+use profile_agent_core::job::Layout;
+use profile_agent_core::profile::{Merged, RankProfile, Run, Summary, merge};
+use profile_agent_core::units::{format_bytes, format_ns};
+
+use super::findings;
+use crate::terminal::{printable, table};
+
+const UNKNOWN: &str = "-";
+const COLLECTIVES_SHOWN: usize = 8;
+
+pub fn list(runs: &[Run]) -> String {
+    let mut rows = table(&["run", "started", "layout", "state", "ranks", "step"], 4);
+    for run in runs {
+        let state = match (run.out_of_memory(), run.ranks.iter().all(|rank| rank.complete)) {
+            (Some(_), _) => "out of memory",
+            (None, true) => "complete",
+            (None, false) => "incomplete",
+        };
+        rows.add_row([
+            printable(&run.id),
+            started(run),
+            layout(&run.layout()),
+            state.into(),
+            format!("{} of {}", run.ranks.len(), run.world_size()),
+            run.witness().best_step_ns().map_or(UNKNOWN.into(), format_ns),
+        ]);
+    }
+    rows.to_string()
+}
+
+pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<String> {
+    let mut stages = run.stages();
+    if let Some(wanted) = only_rank {
+        let rank = run.ranks.iter().find(|rank| rank.header.rank == wanted).with_context(|| {
+            let captured = findings::rank_list(&run.ranks.iter().collect::<Vec<_>>());
+            format!("run {} has no capture of rank {wanted}, only of {captured}", printable(&run.id))
+        })?;
+        stages = [(rank.job.stage, vec![rank])].into();
+    }
+    let witness = run.witness();
+    let mut parts = vec![format!(
+        "Run {}, started {}: {} steps on {}, {}",
+        printable(&run.id),
+        started(run),
+        witness.steps.len(),
+        printable(&witness.header.device.backend),
+        layout(&run.layout()),
+    )];
+    for (stage, ranks) in &stages {
+        if run.world_size() > 1 {
+            parts.push(format!("Stage {stage}, rank {}", findings::rank_list(ranks)));
+        }
+        parts
+            .extend([modules(ranks, with_shapes), collectives(ranks[0]), steps(ranks)].into_iter().flatten());
+    }
+    let findings: Vec<_> = findings::of(run).iter().map(|finding| format!("Note: {finding}.")).collect();
+    parts.extend((!findings.is_empty()).then(|| findings.join("\n")));
+    Ok(parts.join("\n\n"))
+}
+
+pub fn started(run: &Run) -> String {
+    let time = jiff::Timestamp::from_nanosecond(run.started_unix_ns().into()).unwrap_or_default();
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+pub fn layout(layout: &Layout) -> String {
+    let Layout { tp, pp, vpp, dp, cp, ep, mbs, .. } = *layout;
+    let sizes = [("tp", tp), ("pp", pp), ("vpp", vpp), ("dp", dp), ("cp", cp), ("ep", ep)];
+    let sizes = sizes.into_iter().filter(|(_, size)| *size > 1).chain((mbs > 0).then_some(("mbs", mbs)));
+    let switches = [
+        ("sp", layout.sp),
+        ("distributed optimizer", layout.dist_opt),
+        ("recompute", layout.recompute),
+        ("selective recompute", layout.selective_recompute),
+    ];
+    let switches = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| name.to_owned());
+    let words: Vec<_> = sizes.map(|(name, size)| format!("{name} {size}")).chain(switches).collect();
+    if words.is_empty() { "one device".into() } else { words.join(", ") }
+}
+
+fn time(ns: Option<Summary>) -> String {
+    ns.map_or(UNKNOWN.into(), |ns| format_ns(ns.median))
+}
+
+fn size(bytes: Option<f64>) -> String {
+    bytes.map_or(UNKNOWN.into(), format_bytes)
+}
+
+/// A header, whether the column is wanted, and its cell.
+type Column = (&'static str, bool, fn(&Merged<'_>) -> String);
+
+fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
+    let mut modules = merge(ranks);
+    modules.retain(|module| module.forward_ns.is_some() || module.backward_ns.is_some());
+    modules.sort_by_key(|module| module.kind == ModuleKind::Root);
+    let recomputes = modules.iter().any(|module| module.recompute_ns.is_some());
+    // An expert layer's cost follows the data, so its worst call matters as much as its usual one.
+    let has_experts = modules.iter().any(|module| module.kind == ModuleKind::MoeLayer);
+    let columns: [Column; 11] = [
+        ("module", true, |m| printable(&m.paths[0].replace("<model>", "<whole model>"))),
+        ("input", with_shapes, |m| {
+            printable(&TensorShape::list(m.info.input_shapes.as_deref().unwrap_or(&[])))
+        }),
+        ("output", with_shapes, |m| {
+            printable(&TensorShape::list(m.info.output_shapes.as_deref().unwrap_or(&[])))
+        }),
+        ("forward", true, |m| time(m.forward_ns)),
+        ("worst forward", has_experts, |m| m.forward_ns.map_or(UNKNOWN.into(), |ns| format_ns(ns.max))),
+        ("backward", true, |m| time(m.backward_ns)),
+        ("recompute", recomputes, |m| time(m.recompute_ns)),
+        ("activations", true, |m| size(m.activation_bytes.map(|bytes| bytes.median))),
+        ("peak", true, |m| size(m.peak_bytes.map(|bytes| bytes.median))),
+        ("worst peak", has_experts, |m| size(m.peak_bytes.map(|bytes| bytes.max))),
+        ("parameters", true, |m| size(m.parameter_bytes.map(|bytes| bytes as f64))),
+    ];
+    let columns: Vec<_> = columns.iter().filter(|(_, wanted, _)| *wanted).collect();
+    let headers: Vec<_> = columns.iter().map(|(header, ..)| *header).collect();
+    let mut rows = table(&headers, if with_shapes { 3 } else { 1 });
+    rows.add_rows(
+        modules.iter().map(|module| columns.iter().map(|(.., cell)| cell(module)).collect::<Vec<_>>()),
+    );
+    (!modules.is_empty()).then(|| rows.to_string())
+}
+
+fn collectives(rank: &RankProfile) -> Option<String> {
+    let mut kinds: Vec<_> = rank.communication.iter().collect();
+    let total_ns = |calls: usize, ns: Option<Summary>| calls as f64 * ns.map_or(0.0, |ns| ns.median);
+    kinds.sort_by(|a, b| total_ns(b.calls, b.ns).total_cmp(&total_ns(a.calls, a.ns)));
+    let mut rows = table(&["collective", "in", "ranks", "size", "calls", "time", "without waiting"], 2);
+    for kind in kinds.iter().take(COLLECTIVES_SHOWN) {
+        let pass = kind.example.pass.map_or("", Pass::name);
+        rows.add_row([
+            printable(&kind.example.kind),
+            kind.module.as_ref().map_or("the step".into(), |module| format!("{} {pass}", printable(module))),
+            kind.example.group_size.to_string(),
+            format_bytes(kind.example.bytes as f64),
+            kind.calls.to_string(),
+            time(kind.ns),
+            time(kind.transfer_ns),
+        ]);
+    }
+    let more = kinds.len().saturating_sub(COLLECTIVES_SHOWN);
+    let more = if more > 0 {
+        format!("\n and {more} that take less time; `export` has them all")
+    } else {
+        String::new()
+    };
+    (!kinds.is_empty()).then(|| rows.to_string() + &more)
+}
+
+fn steps(ranks: &[&RankProfile]) -> Option<String> {
+    let across =
+        |figure: &dyn Fn(&RankProfile) -> Option<Summary>| Summary::merge(ranks.iter().map(|r| figure(r)));
+    let (ns, kind) = match across(&|rank| rank.step_ns(StepKind::Timed)) {
+        Some(ns) => (ns, "Step"),
+        None => (across(&|rank| rank.step_ns(StepKind::Module))?, "Step, with module hooks on"),
+    };
+    let highest = |figure: &dyn Fn(&RankProfile) -> Option<u64>| {
+        ranks.iter().filter_map(|rank| figure(rank)).max().map(|bytes| bytes as f64)
+    };
+    let reserved = highest(&|rank| rank.highest(|step| step.peak_reserved_bytes));
+    Some(format!(
+        "{kind}: {} ({} to {}), of which the optimizer takes {}.\nMemory: {} between steps, {} at the peak{}.",
+        format_ns(ns.median),
+        format_ns(ns.min),
+        format_ns(ns.max),
+        time(across(&RankProfile::optimizer_ns)),
+        size(highest(&|rank| rank.highest(|step| step.allocated_bytes))),
+        size(highest(&RankProfile::peak_bytes)),
+        reserved.map(|bytes| format!(", {} reserved", format_bytes(bytes))).unwrap_or_default(),
+    ))
+}

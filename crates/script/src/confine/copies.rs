@@ -1,0 +1,72 @@
+//! Has a trial read its own copy of each sourced or called script that had to be edited.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use profile_agent_shell::trail_of;
+
+use super::Confinement;
+use crate::Script;
+use crate::launch::shown;
+use crate::logs::file_name;
+use crate::relocate::pinned_copy;
+
+impl Confinement<'_> {
+    pub fn use_copies(&mut self) -> Result<()> {
+        // The last first, so that a file is copied after those that it reads, whose names change in it.
+        while let Some(load) = (0..self.script.trace.record.loads.len()).rfind(|load| self.needs_copy(*load))
+        {
+            self.use_copy(load)?;
+        }
+        for (path, document) in &self.script.trace.files[1..] {
+            if let Ok(name) = path.strip_prefix(self.folder()) {
+                let bytes = document.for_bash(&document.whole()).bytes();
+                self.supplies.files.insert(name.to_string_lossy().into_owned(), bytes);
+            }
+        }
+        Ok(())
+    }
+
+    fn needs_copy(&self, load: usize) -> bool {
+        let load = &self.script.trace.record.loads[load];
+        let (path, document) = &self.script.trace.files[load.file];
+        let Some(workspace) = &self.script.inputs.workspace else { return false };
+        // In a sourced file, `$0` would now be the trial's script.
+        let asks_for_script = load.is_sourced
+            && document.whole().lines().any(|line| line.contains("dirname") && line.contains("$0"));
+        !path.starts_with(self.folder()) && (workspace.edited_files.contains_key(path) || asks_for_script)
+    }
+
+    fn use_copy(&mut self, index: usize) -> Result<()> {
+        let load = self.script.trace.record.loads[index].clone();
+        let (original, document) = &self.script.trace.files[load.file];
+        let (code, path) = self.script.in_folder(&format!("scripts/{index}/{}", file_name(&load.word)));
+        let path = PathBuf::from(path);
+        let started_as = if load.is_sourced { self.script.path() } else { original };
+        let copy = pinned_copy(document, index, original, started_as)?;
+
+        let mut with_copy = self.script.clone();
+        with_copy.inputs.workspace.get_or_insert_default().edited_files.insert(path.clone(), copy);
+        let files =
+            |script: &Script| script.trace.files.iter().map(|(path, _)| path.clone()).collect::<Vec<_>>();
+        let before = files(&self.script);
+        let reads_copy = |after: &Script| {
+            let is_kept = |(old, new): (&PathBuf, PathBuf)| {
+                old.canonicalize().ok() == new.canonicalize().ok() || (old == original && new == path)
+            };
+            after.trace.files.len() == before.len()
+                && after.trace.files[load.file].0 == path
+                && before.iter().zip(files(after)).all(is_kept)
+        };
+        let Some(after) = with_copy.substitute(&load.word, &code, reads_copy) else {
+            let place = trail_of(&load.word).last().copied().unwrap_or(self.script.launch.place);
+            bail!(
+                "{}: a trial needs an edited copy of {}, and cannot be made to read it; name the file more plainly",
+                self.script.trace.name(place),
+                shown(&load.word)
+            )
+        };
+        self.script = after;
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! Sends a trial's logs to its own folder, so that it overwrites none of the real job's.
+
+use anyhow::{Result, bail};
+use profile_agent_shell::{Feeder, Sink, Span, Text, string, trail_of};
+
+use super::edits::Edit;
+use super::launch::shown;
+use super::{Script, rewrite};
+
+/// A trial's script finds its node's folder here.
+pub const FOLDER_VARIABLE: &str = "PROFILE_AGENT_TRIAL";
+
+/// The trainer's flags that name a place for logs, and the name of that place in a trial.
+const LOG_FLAGS: [(&str, &str); 15] = [
+    ("--tensorboard-dir", "tensorboard"),
+    ("--wandb-save-dir", "wandb"),
+    ("--swanlab-save-dir", "swanlab"),
+    ("--log-dir", "logs"),
+    ("--logging-dir", "logs"),
+    ("--log-file", "trainer.log"),
+    ("--output-dir", "output"),
+    ("--config-logger-dir", "config"),
+    ("--profile-save-path", "profile"),
+    ("--logits-save-dir", "logits"),
+    ("--ttp-dump-dir", "dumps"),
+    ("--flight-recorder-dump-path", "flight-recorder"),
+    ("--moe-routing-trace-path", "routing"),
+    ("--save-config-filepath", "config.yaml"),
+    ("--memory-snapshot-path", "snapshot.pickle"),
+];
+const LOG_OPTIONS: [(&str, &str); 3] =
+    [("--log-dir", "launcher-logs"), ("--output", "launcher.out"), ("--error", "launcher.err")];
+
+impl Script {
+    /// Points the launcher's and the trainer's own options for logs into the trial's folder.
+    pub(super) fn with_log_options_in_folder(&self) -> Result<Self> {
+        let mut script = self.clone();
+        for (name, file) in LOG_OPTIONS.into_iter().filter(|(name, _)| self.option(name).is_some()) {
+            let (code, path) = self.in_folder(file);
+            script = script.with_option(name, &code, &path)?;
+        }
+        for (name, file) in LOG_FLAGS {
+            script = script.with_log_flag(name, file)?;
+        }
+        script.with_place_for_wandb()
+    }
+
+    /// The options that [`Self::with_log_options_in_folder`] changes, and where each is written.
+    pub(super) fn log_options(&self) -> Vec<(&'static str, Span)> {
+        let options = LOG_OPTIONS.iter().filter_map(|(name, _)| {
+            let (at, _) = self.option(name)?;
+            Some((*name, *trail_of(&self.launch.launcher[at]).first()?))
+        });
+        let flags = LOG_FLAGS.iter().filter_map(|(name, _)| Some((*name, self.flags.get(name)?.place()?)));
+        options.chain(flags).collect()
+    }
+
+    /// Points the redirections that write logs into the trial's folder.
+    pub(super) fn with_logs_in_folder(&self) -> Result<Self> {
+        let mut script = self.expanding_sinks_once();
+        // Sinks keep their order, and one word in a loop or a function may be several of them.
+        for index in self.logs() {
+            script = script.with_log(index, &file_name(&self.trace.sinks[index].path))?;
+        }
+        Ok(script)
+    }
+
+    /// Writes `&> file` for `>& file`, which would run a `$(...)` in the folder's name.
+    pub(super) fn expanding_sinks_once(&self) -> Self {
+        let twice = |script: &Self| script.trace.sinks.iter().filter(|sink| sink.is_expanded_twice).count();
+        let pairs = self.trace.document().chars.windows(2).enumerate();
+        pairs.filter(|(_, pair)| pair == &['>', '&']).fold(self.clone(), |script, (at, _)| {
+            let after =
+                (twice(&script) > 0).then(|| script.reread(&Edit { range: at..at + 2, text: "&>".into() }));
+            after.flatten().filter(|after| twice(after) < twice(&script)).unwrap_or(script)
+        })
+    }
+
+    /// A file of the trial's folder as shell code, and as the path that this comes to.
+    pub(super) fn in_folder(&self, file: &str) -> (String, String) {
+        (
+            format!("${{{FOLDER_VARIABLE}}}/{file}"),
+            format!("{}/{file}", self.inputs.get(FOLDER_VARIABLE).unwrap_or_default()),
+        )
+    }
+
+    /// Which sinks are logs. Others, such as a host file or DeepSpeed's settings, are read again.
+    fn logs(&self) -> Vec<usize> {
+        let (sinks, launch) = (&self.trace.sinks, &self.launch);
+        let takes_output = |sink: &Sink| match &sink.feeder {
+            Feeder::Stream => true,
+            Feeder::Command(calls) => {
+                self.trace.invocations[calls.clone()].iter().any(|call| call.place == launch.place)
+            }
+        };
+        let outputs: Vec<String> =
+            sinks.iter().filter(|s| takes_output(s)).map(|s| string(&s.path)).collect();
+        let is_log = |sink: &Sink| {
+            let path = string(&sink.path);
+            let is_passed = launch.launcher.iter().chain(&launch.arguments).any(|word| {
+                let word = string(word);
+                word == path || word.ends_with(&format!("={path}"))
+            });
+            let is_fed_by_launch = matches!(sink.feeder, Feeder::Command(_)) && takes_output(sink);
+            path.ends_with(".log") || is_fed_by_launch || (outputs.contains(&path) && !is_passed)
+        };
+        (0..sinks.len()).filter(|index| is_log(&sinks[*index])).collect()
+    }
+
+    fn with_log(&self, index: usize, file: &str) -> Result<Self> {
+        let (sink, (code, path)) = (&self.trace.sinks[index], self.in_folder(file));
+        if string(&sink.path).starts_with(&self.in_folder("").1) {
+            return Ok(self.clone());
+        }
+        let right = |after: &Self| {
+            let (old, new) = (&self.trace.sinks, &after.trace.sinks);
+            let is_kept =
+                |(old, new): (&Sink, &Sink)| [shown(&old.path), path.clone()].contains(&shown(&new.path));
+            old.len() == new.len()
+                && string(&new[index].path) == path
+                && !new[index].is_expanded_twice
+                && old.iter().zip(new).all(is_kept)
+                && self.starts_as(after)
+                && self.flags.values() == after.flags.values()
+        };
+        match self.substitute(&sink.path, &code, right) {
+            Some(script) => Ok(script),
+            None => bail!(
+                "{}: a trial would overwrite the log {}, and cannot be kept from it; move the redirection into {}",
+                self.trace.name(sink.place),
+                shown(&sink.path),
+                self.path().display()
+            ),
+        }
+    }
+
+    /// Without a folder of its own, Megatron puts this tracker's files under `--save`, and fails without that.
+    fn with_place_for_wandb(self) -> Result<Self> {
+        const FOLDER: &str = "--wandb-save-dir";
+        if self.flags.get("--wandb-project").is_none() || self.flags.get(FOLDER).is_some() {
+            return Ok(self);
+        }
+        let (code, path) = self.in_folder("wandb");
+        let right = |after: &Self| after.is_with(&self, FOLDER, &path);
+        match self.append(&self.launch.program, &format!("{FOLDER}={code}"), right) {
+            Some(script) => Ok(script),
+            None => rewrite::remove_all(&self, "--wandb-project"),
+        }
+    }
+
+    /// Whether this is `before` but for one flag, which has `path` as its one word.
+    fn is_with(&self, before: &Self, name: &str, path: &str) -> bool {
+        let mut expected = before.flags.values();
+        expected.insert(name.to_owned(), path.to_owned());
+        let is_one_word = self.flags.get(name).is_some_and(|flag| flag.values.len() == 1);
+        before.starts_as(self) && is_one_word && self.flags.values() == expected
+    }
+
+    fn with_log_flag(&self, name: &str, file: &str) -> Result<Self> {
+        let Some(flag) = self.flags.get(name) else { return Ok(self.clone()) };
+        let (code, path) = self.in_folder(file);
+        let right = |after: &Self| after.is_with(self, name, &path);
+        match flag.values.first().and_then(|value| self.substitute(value, &code, right)) {
+            Some(script) => Ok(script),
+            // A string of flags cannot hold a path with a space. Then the trial goes without this log.
+            None => rewrite::remove_all(self, name),
+        }
+    }
+}
+
+/// A file's own name where that is plain and known.
+pub fn file_name(path: &Text) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '_' };
+    let path = shown(path);
+    let name: String = path.rsplit('/').next().unwrap_or_default().chars().map(plain).take(100).collect();
+    if name.contains(char::is_alphanumeric) { name } else { "script.log".into() }
+}

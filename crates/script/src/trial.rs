@@ -1,0 +1,232 @@
+//! The scripts that `tune` writes: trials, which leave the user's files alone, and the one it returns.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use profile_agent_core::job::{Layout, ModelSizes, Workload};
+use profile_agent_shell::base_name;
+
+use super::confine::{Action, Change, Confinement, RunLine, Supplies};
+use super::edits::Edit;
+use super::launch::shown;
+use super::launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE};
+use super::logs::FOLDER_VARIABLE;
+use super::resize::resized;
+use super::settings::number;
+use super::{ApplyOptions, Dialect, Rewrite, Script, rewrite};
+
+/// Flags that read or write checkpoints, or need one.
+const CHECKPOINT_FLAGS: [&str; 17] = [
+    "--load",
+    "--save",
+    "--pretrained-checkpoint",
+    "--lora-load",
+    "--ref-model",
+    "--moe-use-upcycling",
+    "--use-mp-args-from-checkpoint-args",
+    "--ckpt-step",
+    "--use-checkpoint-args",
+    "--exit-on-missing-checkpoint",
+    "--ckpt-convert-format",
+    "--ckpt-convert-save",
+    "--mg-save-dir",
+    "--hf-save-dir",
+    "--only-convert-last-checkpoint",
+    "--log-progress",
+    "--async-save",
+];
+/// Flags that would end the job early, or make its first steps unlike the rest.
+const DISTURBING_FLAGS: [&str; 7] = [
+    "--exit-interval",
+    "--exit-duration-in-mins",
+    "--rampup-batch-size",
+    "--auto-settings",
+    "--profile",
+    "--use-pytorch-profiler",
+    "--record-memory-history",
+];
+
+/// One run of the job, or of a cut-down one.
+pub struct Trial<'a> {
+    pub whole: &'a ModelSizes,
+    pub job: &'a Workload,
+    pub layout: &'a Layout,
+    pub steps: u64,
+    /// What [`FOLDER_VARIABLE`] will hold on the first node.
+    pub folder: &'a Path,
+    /// Something else starts the script on each node, and says which node that is.
+    pub is_launched: bool,
+    pub dialect: Option<Dialect>,
+    /// Where the script will be started.
+    pub start_folder: &'a Path,
+    pub permission: &'a Permission,
+}
+
+/// What a trial may run of the user's script.
+#[derive(Clone, Debug)]
+pub enum Permission {
+    /// What is known to be harmless, and these lines.
+    Harmless(Vec<RunLine>),
+    /// Everything but checkpoints, their conversion and logs.
+    AsWritten,
+}
+
+impl Permission {
+    pub fn new(as_written: bool, run_lines: Vec<RunLine>) -> Self {
+        if as_written { Self::AsWritten } else { Self::Harmless(run_lines) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct TrialScript {
+    pub bytes: Vec<u8>,
+    /// What is left out or redirected, by file and line.
+    pub changes: Vec<Change>,
+    pub supplies: Supplies,
+}
+
+impl Script {
+    pub fn for_trial(&self, trial: &Trial) -> Result<TrialScript> {
+        let told = [
+            (FOLDER_VARIABLE, &*trial.folder.to_string_lossy()),
+            // Values that the script cannot have by itself, so that each is known to come from its variable.
+            (NODE_RANK_VARIABLE, "7919"),
+            (MASTER_VARIABLE, "master.invalid"),
+        ];
+        let mut inputs = self.inputs.clone();
+        inputs.variables.extend(told.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let script = Self { inputs, ..self.clone() }.started_in(trial.start_folder.to_owned())?;
+        let run_lines = match trial.permission {
+            Permission::Harmless(lines) => lines.as_slice(),
+            Permission::AsWritten => &[],
+        };
+        let mut confinement = Confinement::new(script, run_lines)?;
+        confinement.drop_checkpoints_and_move_logs()?;
+        confinement.script = confinement.script.running(trial, trial.dialect.or(self.dialect()))?;
+        // This comes after the layout, which may lead the script into other branches.
+        match trial.permission {
+            Permission::Harmless(_) => confinement.confine()?,
+            Permission::AsWritten => confinement.leave_out_conversions()?,
+        }
+        confinement.move_remaining_logs()?;
+        confinement.use_copies()?;
+
+        let Confinement { script, mut changes, supplies, .. } = confinement;
+        changes.sort();
+        Ok(TrialScript { bytes: script.runnable(&mut Vec::new())?, changes, supplies })
+    }
+
+    /// The script with a trial's sizes, steps, layout and launcher.
+    fn running(&self, trial: &Trial, dialect: Option<Dialect>) -> Result<Self> {
+        let mut script = self.clone();
+        let mut values = match trial.job.model == *trial.whole {
+            true => script.flags.values(),
+            false => resized(script.flags.values(), trial.whole, trial.job),
+        };
+        if number(&values, "--train-iters").is_some_and(|steps| u64::from(steps) < trial.steps) {
+            values.insert("--train-iters".into(), trial.steps.to_string());
+        }
+        script = rewrite::rewrite(&script, &values, &mut Vec::new())?;
+        script = script.for_job(trial.job, trial.layout, dialect, &mut Vec::new())?;
+        let meets_elsewhere = trial.is_launched || self.nodes().is_some_and(|nodes| nodes > 1);
+        if meets_elsewhere && !self.starts_its_nodes() {
+            script = script.meeting_as_told()?;
+        }
+        Ok(script)
+    }
+
+    /// The whole job under `layout`, on the job's devices, to be run from any folder.
+    pub fn for_training(&self, job: &Workload, layout: &Layout, dialect: Option<Dialect>) -> Result<Rewrite> {
+        let mut notes = Vec::new();
+        let script = self.for_job(job, layout, dialect, &mut notes)?;
+        if self.devices().is_some_and(|own| own != job.cluster.devices) {
+            notes.push(format!("its launcher now starts {} devices", job.cluster.devices));
+        }
+        Ok(Rewrite { bytes: script.runnable(&mut notes)?, notes })
+    }
+
+    fn for_job(
+        &self,
+        job: &Workload,
+        layout: &Layout,
+        dialect: Option<Dialect>,
+        notes: &mut Vec<String>,
+    ) -> Result<Self> {
+        let options = ApplyOptions {
+            global_batch_size: Some(job.global_batch_size),
+            devices: Some(job.cluster.devices),
+            dialect,
+            like_tinker: false,
+        };
+        self.launching(job.cluster)?.with_layout(layout, &options, notes)
+    }
+}
+
+impl Confinement<'_> {
+    fn drop_checkpoints_and_move_logs(&mut self) -> Result<()> {
+        let mut names: Vec<String> = self.script.flags.values().into_keys().collect();
+        names.retain(|name| is_left_out_of_trials(name));
+        for name in names {
+            let place = self.script.flags.get(&name).and_then(|flag| flag.place());
+            self.note(place.unwrap_or(self.script.launch.place), Action::LeftOut, &name);
+            self.script = rewrite::remove_all(&self.script, &name)?;
+        }
+        let after = self.script.with_log_options_in_folder()?;
+        let kept = after.log_options();
+        for (name, place) in self.script.log_options() {
+            let is_kept = kept.iter().any(|(other, _)| *other == name);
+            self.note(place, if is_kept { Action::Redirected } else { Action::LeftOut }, name);
+        }
+        self.script = after;
+        Ok(())
+    }
+
+    /// Logs go to the trial's folder even from a line that runs as written, since trials are judged by them.
+    fn move_remaining_logs(&mut self) -> Result<()> {
+        let after = self.script.with_logs_in_folder()?;
+        for (old, new) in self.script.trace.sinks.clone().iter().zip(&after.trace.sinks) {
+            if shown(&old.path) != shown(&new.path) {
+                self.note(old.place, Action::Redirected, shown(&old.path));
+            }
+        }
+        self.script = after;
+        Ok(())
+    }
+
+    /// Turns each command that converts a checkpoint into one that does nothing.
+    fn leave_out_conversions(&mut self) -> Result<()> {
+        let is_converter = |name: &String| name.contains("convert") && name.ends_with(".py");
+        loop {
+            let script = &self.script;
+            let mut calls = script.trace.invocations.iter().filter(|call| call.place != script.launch.place);
+            let conversion = calls.find_map(|call| {
+                let program = call.words.iter().map(|word| base_name(word)).find(is_converter)?;
+                Some((call.place, program))
+            });
+            let Some((place, program)) = conversion else { return Ok(()) };
+            let edit = Edit { range: place.start..place.start, text: ": ".into() };
+            let after = script.reread_files([(place.file, &edit)]).filter(|after| {
+                after.trace.invocations.len() < script.trace.invocations.len()
+                    && after.flags.values() == script.flags.values()
+            });
+            let Some(after) = after else {
+                bail!(
+                    "{}: a trial would convert a checkpoint here; take this command out",
+                    script.trace.name(place)
+                )
+            };
+            self.note(place, Action::LeftOut, program);
+            self.script = after;
+        }
+    }
+}
+
+/// Whether a flag reads or writes checkpoints, or would disturb a short run.
+pub fn is_left_out_of_trials(name: &str) -> bool {
+    CHECKPOINT_FLAGS.contains(&name)
+        || DISTURBING_FLAGS.contains(&name)
+        // Dumps of activations and gradients go beside the checkpoint.
+        || (name.starts_with("--save-") && name.ends_with("-interval") && name != "--save-interval")
+        || name.starts_with("--non-persistent-")
+        || (name.starts_with("--enable-") && name.ends_with("-convert"))
+}

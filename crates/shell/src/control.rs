@@ -1,0 +1,247 @@
+//! Lists, pipelines, branches and loops.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use brush_parser::ast::{self, CompoundCommand};
+
+use super::source::Source;
+use super::state::Flow;
+use super::text::{Text, computed, first_unknown};
+use super::{Feeder, SUCCESS, Shell, Status, placeholder};
+
+/// A loop that goes on longer is taken to be endless, such as one that restarts a failed job.
+const MAX_ITERATIONS: usize = 2000;
+/// After this many rounds under an unknown condition, all that the loop changes is unknown.
+const UNDECIDED_ROUNDS: usize = 2;
+
+impl Shell<'_> {
+    pub(crate) fn list(&mut self, source: &Rc<Source>, list: &ast::CompoundList) -> Result<Status> {
+        let mut status = SUCCESS;
+        for ast::CompoundListItem(chain, separator) in &list.0 {
+            if self.state.flow != Flow::Normal {
+                break;
+            }
+            if self.substitution_depth == 0 {
+                self.reads.clear();
+            }
+            status = match separator {
+                ast::SeparatorOperator::Async => self.isolated(|shell| shell.chain(source, chain))?,
+                ast::SeparatorOperator::Sequence => self.chain(source, chain)?,
+            };
+            self.state.last_status = Some(status);
+        }
+        Ok(status)
+    }
+
+    fn chain(&mut self, source: &Rc<Source>, chain: &ast::AndOrList) -> Result<Status> {
+        let mut status = self.pipeline(source, &chain.first)?;
+        for link in &chain.additional {
+            if self.state.flow != Flow::Normal {
+                break;
+            }
+            let (condition, next, skipped) = match link {
+                ast::AndOr::And(next) => (status, next, false),
+                ast::AndOr::Or(next) => (status.negated(), next, true),
+            };
+            status =
+                self.branch(condition, |shell| shell.pipeline(source, next), |_| Ok(Status::Known(skipped)))?;
+        }
+        Ok(status)
+    }
+
+    fn pipeline(&mut self, source: &Rc<Source>, pipeline: &ast::Pipeline) -> Result<Status> {
+        let status = match pipeline.seq.as_slice() {
+            [] => SUCCESS,
+            [only] => self.command(source, only)?,
+            [feeders @ .., last] => {
+                let output = self.state.output.take();
+                for command in feeders {
+                    self.isolated(|shell| shell.command(source, command))?;
+                }
+                self.state.output = output;
+                self.isolated(|shell| shell.command(source, last))?
+            }
+        };
+        Ok(if pipeline.bang { status.negated() } else { status })
+    }
+
+    fn command(&mut self, source: &Rc<Source>, command: &ast::Command) -> Result<Status> {
+        self.nested(|shell| match command {
+            ast::Command::Simple(simple) => shell.simple(source, simple),
+            ast::Command::Compound(compound, redirects) => {
+                let calls = shell.trace.invocations.len();
+                let status = shell.compound(source, compound)?;
+                let feeder = Feeder::Command(calls..shell.trace.invocations.len());
+                for redirect in redirects.iter().flat_map(|list| &list.0) {
+                    shell.note_redirect(source, redirect, feeder.clone())?;
+                }
+                Ok(status)
+            }
+            ast::Command::ExtendedTest(test, _) => {
+                shell.place = source.place(&test.loc).unwrap_or(shell.place);
+                shell.extended_test(source, &test.expr)
+            }
+            ast::Command::Function(function) => {
+                let body = (Rc::clone(source), Rc::new(function.body.0.clone()));
+                shell.state.functions.insert(function.fname.value.clone(), body);
+                Ok(SUCCESS)
+            }
+        })
+    }
+
+    pub(crate) fn compound(&mut self, source: &Rc<Source>, command: &CompoundCommand) -> Result<Status> {
+        match command {
+            CompoundCommand::BraceGroup(group) => self.list(source, &group.list),
+            CompoundCommand::Subshell(group) => self.isolated(|shell| shell.list(source, &group.list)),
+            CompoundCommand::Coprocess(process) => {
+                self.isolated(|shell| shell.command(source, &process.body))
+            }
+            CompoundCommand::Arithmetic(test) => {
+                self.place = source.place(&test.loc).unwrap_or(self.place);
+                self.arithmetic_test(&test.expr.value)
+            }
+            CompoundCommand::IfClause(clause) => {
+                let elses = clause.elses.as_deref().unwrap_or_default();
+                self.conditional(source, &clause.condition, &clause.then, elses)
+            }
+            CompoundCommand::CaseClause(clause) => {
+                self.place = source.place(&clause.loc).unwrap_or(self.place);
+                let subject = self.expand_scalar(&source.word(&clause.value))?;
+                self.case(source, &subject, &clause.cases, false)
+            }
+            CompoundCommand::ForClause(clause) => self.for_each(source, clause),
+            CompoundCommand::WhileClause(clause) => {
+                self.repeat(source, &clause.1.list, |shell| shell.list(source, &clause.0))
+            }
+            CompoundCommand::UntilClause(clause) => {
+                self.repeat(source, &clause.1.list, |shell| Ok(shell.list(source, &clause.0)?.negated()))
+            }
+            CompoundCommand::ArithmeticForClause(clause) => {
+                let mut step = &clause.initializer;
+                self.repeat(source, &clause.body.list, |shell| {
+                    if let Some(step) = std::mem::replace(&mut step, &clause.updater) {
+                        shell.arithmetic_test(&step.value)?;
+                    }
+                    let condition = clause.condition.as_ref().filter(|test| !test.value.trim().is_empty());
+                    condition.map_or(Ok(SUCCESS), |test| shell.arithmetic_test(&test.value))
+                })
+            }
+        }
+    }
+
+    fn conditional(
+        &mut self,
+        source: &Rc<Source>,
+        condition: &ast::CompoundList,
+        then: &ast::CompoundList,
+        elses: &[ast::ElseClause],
+    ) -> Result<Status> {
+        let condition = self.list(source, condition)?;
+        self.branch(
+            condition,
+            |shell| shell.list(source, then),
+            |shell| match elses {
+                [] => Ok(SUCCESS),
+                [ast::ElseClause { condition: None, body }, ..] => shell.list(source, body),
+                [ast::ElseClause { condition: Some(condition), body }, rest @ ..] => {
+                    shell.conditional(source, condition, body, rest)
+                }
+            },
+        )
+    }
+
+    fn case(
+        &mut self,
+        source: &Rc<Source>,
+        subject: &Text,
+        items: &[ast::CaseItem],
+        forced: bool,
+    ) -> Result<Status> {
+        let [item, rest @ ..] = items else { return Ok(SUCCESS) };
+        let mut matched = Status::Known(forced);
+        for pattern in &item.patterns {
+            match self.matches(subject, &source.word(pattern))? {
+                Status::Known(false) => {}
+                _ if matched == SUCCESS => {}
+                status => matched = status,
+            }
+        }
+        let run = |shell: &mut Self| {
+            let status = item.cmd.as_ref().map_or(Ok(SUCCESS), |body| shell.list(source, body))?;
+            match item.post_action {
+                ast::CaseItemPostAction::ExitCase => Ok(status),
+                ast::CaseItemPostAction::UnconditionallyExecuteNextCaseItem => {
+                    shell.nested(|shell| shell.case(source, subject, rest, true))
+                }
+                ast::CaseItemPostAction::ContinueEvaluatingCases => {
+                    shell.nested(|shell| shell.case(source, subject, rest, false))
+                }
+            }
+        };
+        self.branch(matched, run, |shell| shell.case(source, subject, rest, false))
+    }
+
+    fn for_each(&mut self, source: &Rc<Source>, clause: &ast::ForClauseCommand) -> Result<Status> {
+        self.place = source.place(&clause.loc).unwrap_or(self.place);
+        let mut values = if clause.values.is_some() { Vec::new() } else { self.state.arguments.clone() };
+        for word in clause.values.iter().flatten() {
+            if word.value.contains(['*', '?']) && !word.value.contains("[*]") {
+                values.push(placeholder(self.unknown(format!("the files that match {}", word.value))));
+            } else {
+                values.extend(self.expand_fields(&source.word(word))?);
+            }
+        }
+        // An unknown word may stand for any number of words.
+        let open = values.iter().filter(|value| value.len() == 1).find_map(|value| first_unknown(value));
+        let open = open.map(|unknown| self.derived(unknown));
+        let mut values = values.into_iter();
+        self.repeat(source, &clause.body.list, |shell| {
+            let Some(value) = open.map(placeholder).or_else(|| values.next()) else {
+                return Ok(Status::Known(false));
+            };
+            shell.set(&clause.variable_name, value);
+            Ok(open.map_or(SUCCESS, Status::Unknown))
+        })
+    }
+
+    fn repeat(
+        &mut self,
+        source: &Rc<Source>,
+        body: &ast::CompoundList,
+        mut goes_on: impl FnMut(&mut Self) -> Result<Status>,
+    ) -> Result<Status> {
+        let (mark, mut undecided) = (self.departed.len(), 0);
+        for round in 1.. {
+            let condition = goes_on(self)?;
+            if condition == Status::Known(false) || self.state.flow != Flow::Normal {
+                break;
+            }
+            let round_mark = self.departed.len();
+            self.branch(condition, |shell| shell.list(source, body), |_| Ok(SUCCESS))?;
+            self.rejoin(round_mark, |flow| if flow == Flow::Continue(1) { Flow::Normal } else { flow });
+            undecided += usize::from(condition != SUCCESS);
+            if undecided >= UNDECIDED_ROUNDS || self.state.flow != Flow::Normal {
+                break;
+            }
+            if round >= MAX_ITERATIONS {
+                self.state.flow = Flow::Exit(self.place);
+                break;
+            }
+        }
+        self.rejoin(mark, |flow| match flow {
+            Flow::Break(1) => Flow::Normal,
+            Flow::Break(loops) => Flow::Break(loops - 1),
+            Flow::Continue(loops) if loops > 1 => Flow::Continue(loops - 1),
+            other => other,
+        });
+        Ok(SUCCESS)
+    }
+
+    fn arithmetic_test(&mut self, expression: &str) -> Result<Status> {
+        Ok(match self.arithmetic(&computed(expression))? {
+            Ok(value) => Status::Known(value != 0),
+            Err(unknown) => Status::Unknown(unknown),
+        })
+    }
+}
