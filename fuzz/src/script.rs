@@ -5,7 +5,7 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Layout, Recompute};
 use profile_agent_script::{ApplyOptions, Script};
 use tempfile::TempDir;
 
@@ -16,7 +16,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     fs::write(&path, bytes).unwrap();
     let Ok(script) = Script::read(&path) else { return };
     script.report();
-    let layout = Layout { tp: 2, sp: true, pp: 2, recompute: bytes.len() % 2 == 1, ..Layout::default() };
+    let layout = Layout {
+        tp: 2,
+        sp: true,
+        pp: 2,
+        recompute: Recompute::from_parts(bytes.len() % 2 == 1, None, false),
+        ..Layout::default()
+    };
     let Ok(rewrite) = script.apply(&layout, &ApplyOptions::default()) else { return };
     fs::write(&path, &rewrite.bytes).unwrap();
     let after = Script::read(&path).unwrap();

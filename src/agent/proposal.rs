@@ -75,7 +75,7 @@ fn answer(folder: &Path, capture: &Path, publishes: bool) -> Answer {
     let drifting = own.ranks.iter().any(|rank| rank.drift() != Default::default());
     // A folder may hold other models' runs, which teach nothing about this one.
     runs.retain(|run| same_model(run, &own).is_ok());
-    let has_size = own.layout().mbs > 0;
+    let has_size = own.layout().known_mbs().is_some();
     runs.push(own);
     let proposal = match propose(&runs, &Question::default()) {
         Err(_) if !has_size => json!({"next": null, "best": null, "summary": NO_SIZE}),

@@ -1,6 +1,7 @@
 //! What a trainer says about its model and layout.
 
 use profile_agent_core::capture::Job;
+use profile_agent_core::job::Dimension;
 use serde_json::{Map, Value, json};
 
 use super::{Error, Reply, in_session, parse_object};
@@ -41,24 +42,19 @@ fn with_value(mut job: Value, key: &str, inner: Option<&String>, value: &Value) 
         Some(_) => return Err(format!("{key} is not an object")),
         None => job[key] = value.clone(),
     }
-    // A key that a `Job` does not have is lost on the way through one.
-    let job = json!(serde_json::from_value::<Job>(job).map_err(|error| error.to_string())?);
-    let kept = inner.map_or(&job[key], |inner| &job[key][inner]);
-    if kept.is_null() { Err("no such key".into()) } else { Ok(job) }
+    // A key that a `Job` does not have is lost on the way through one. So is the number of recomputed
+    // layers, until `recompute` comes too.
+    let read = json!(serde_json::from_value::<Job>(job.clone()).map_err(|error| error.to_string())?);
+    let kept = inner.map_or(&read[key], |inner| &read[key][inner]);
+    let is_count = key == "layout" && inner.is_some_and(|inner| inner == "recompute_layers");
+    if kept.is_null() && !is_count { Err("no such key".into()) } else { Ok(job) }
 }
 
 fn check(job: &Job) -> Result<(), String> {
     let Some(layout) = &job.layout else { return Ok(()) };
-    let sizes = [
-        ("tp", layout.tp),
-        ("pp", layout.pp),
-        ("dp", layout.dp),
-        ("ep", layout.ep),
-        ("cp", layout.cp),
-        ("vpp", layout.vpp),
-    ];
-    if let Some((name, _)) = sizes.iter().find(|(_, size)| *size == 0) {
-        return Err(format!("layout.{name} must be 1 or more"));
+    // A micro-batch size of 0 says that it is not known.
+    if let Some(size) = Dimension::sizes().find(|&size| size != Dimension::Mbs && layout.get(size) == 0) {
+        return Err(format!("layout.{} must be 1 or more", size.about().key));
     }
     if job.stage >= layout.pp {
         return Err(format!("stage {} is not one of {} stages counted from 0", job.stage, layout.pp));
@@ -76,11 +72,14 @@ mod tests {
 
     #[test]
     fn later_descriptions_add_to_earlier_ones() {
-        let first = described(&Job::default(), json!({"layout": {"pp": 2, "recompute": true}, "stage": 1}));
+        let first = described(
+            &Job::default(),
+            json!({"layout": {"pp": 2, "recompute_layers": 3, "recompute": true}, "stage": 1}),
+        );
         let second = json!({"layout": {"mbs": 4}, "model": {"hidden_size": 64, "name": null}});
         let job = described(&first.unwrap(), second).unwrap();
         let layout = job.layout.unwrap();
-        assert_eq!((layout.pp, layout.mbs, layout.recompute), (2, 4, true));
+        assert_eq!((layout.pp, layout.mbs, layout.recompute.count()), (2, 4, Some(3)));
         assert_eq!((job.stage, job.model.hidden_size), (1, Some(64)));
     }
 

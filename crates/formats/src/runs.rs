@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use profile_agent_core::io::{Column, InputError, Row, Table};
-use profile_agent_core::job::{Cluster, Layout, ModelSizes, Workload};
+use profile_agent_core::job::{Cluster, Layout, ModelSizes, Recompute, Workload};
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_planner::cost::MeasuredRun;
 
@@ -152,7 +152,13 @@ impl<'a> Cells<'a> {
         let list = self.text("num_layer_list").unwrap_or_default();
         let counts = list.split([',', ';', ' ', '[', ']']).filter(|count| !count.is_empty()).map(str::parse);
         let not_a_list = |_| self.error("num_layer_list", format!("{list:?} is not a list such as 7,9,9,7"));
-        let (tp, recompute) = (self.count("tp")?, self.is_on("recompute")?);
+        let tp = self.count("tp")?;
+        let recompute = self.is_on("recompute")?;
+        let selective = self.is_on("selective_recompute")?;
+        if recompute && selective {
+            return Err(self
+                .error("selective_recompute", "full and selective recompute exclude each other".to_owned()));
+        }
         Ok(Layout {
             tp,
             sp: self.is_on("sp")? && tp > 1,
@@ -163,9 +169,7 @@ impl<'a> Cells<'a> {
             dp: self.count("dp")?,
             mbs: self.count("micro_batch_size")?,
             dist_opt: self.is_on("dist_opt")?,
-            recompute,
-            recompute_layers: self.size("recompute_layers")?.filter(|_| recompute),
-            selective_recompute: self.is_on("selective_recompute")?,
+            recompute: Recompute::from_parts(recompute, self.size("recompute_layers")?, selective),
             num_layer_list: counts.collect::<Result<_, _>>().map_err(not_a_list)?,
         })
     }

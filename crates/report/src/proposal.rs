@@ -12,7 +12,7 @@ pub fn show(proposal: &Proposal) -> String {
         let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();
         rows.add_row([
             candidate.layout.mbs.to_string(),
-            yes_or_no(candidate.layout.recompute),
+            yes_or_no(candidate.layout.recompute.is_whole()),
             candidate.time_ms.map_or("-".into(), |ms| format_ns(ms * NS_PER_MS)),
             candidate.samples_per_s.map_or("-".into(), |rate| format!("{rate:.1}")),
             candidate.memory_mib.map_or("-".into(), |mib| format_bytes(mib * MIB)),

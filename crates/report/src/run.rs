@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use profile_agent_core::capture::{ModuleKind, Pass, StepKind, TensorShape};
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Dimension, Layout};
 use profile_agent_core::profile::{Merged, RankProfile, Run, Summary, merge};
 use profile_agent_core::units::{format_bytes, format_ns};
 
@@ -68,17 +68,18 @@ pub fn started(run: &Run) -> String {
 }
 
 pub fn layout(layout: &Layout) -> String {
-    let Layout { tp, pp, vpp, dp, cp, ep, mbs, .. } = *layout;
-    let sizes = [("tp", tp), ("pp", pp), ("vpp", vpp), ("dp", dp), ("cp", cp), ("ep", ep)];
-    let sizes = sizes.into_iter().filter(|(_, size)| *size > 1).chain((mbs > 0).then_some(("mbs", mbs)));
-    let switches = [
-        ("sp", layout.sp),
-        ("distributed optimizer", layout.dist_opt),
-        ("recompute", layout.recompute),
-        ("selective recompute", layout.selective_recompute),
-    ];
-    let switches = switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| name.to_owned());
-    let words: Vec<_> = sizes.map(|(name, size)| format!("{name} {size}")).chain(switches).collect();
+    let mut words = Vec::new();
+    for size in Dimension::sizes() {
+        if layout.uses(size) || (size == Dimension::Mbs && layout.known_mbs().is_some()) {
+            words.push(format!("{} {}", size.about().key, layout.get(size)));
+        }
+    }
+    for switch in Dimension::switches().filter(|switch| layout.uses(*switch)) {
+        words.push(match switch {
+            Dimension::DistOpt => "distributed optimizer".to_owned(),
+            _ => switch.about().key.replace('_', " "),
+        });
+    }
     if words.is_empty() { "one device".into() } else { words.join(", ") }
 }
 

@@ -40,7 +40,7 @@ fn tensor(plan: &mut Plan, new: &Layout) {
     let flags = ["--distribute-saved-activations"];
     require(
         plan,
-        new.tp > 1 && new.recompute && !new.sp,
+        new.tp > 1 && new.recompute.is_whole() && !new.sp,
         "tp above 1 and full recompute, without sp",
         &flags,
     );

@@ -1,6 +1,6 @@
 //! From a script's flags and a new layout to the flags that the script must pass.
 
-use profile_agent_core::job::{Cluster, Illegal, Layout, MAX_DEVICES, Workload};
+use profile_agent_core::job::{Cluster, Illegal, Layout, MAX_DEVICES, Recompute, Workload};
 
 use super::flags::Values;
 use super::settings::*;
@@ -135,25 +135,21 @@ impl Plan {
     }
 
     fn set_recompute(&mut self, old: &Layout, new: &Layout) {
-        let kind = |layout: &Layout| {
-            (
-                layout.recompute,
-                layout.recompute_layers.filter(|_| layout.recompute),
-                layout.selective_recompute,
-            )
-        };
-        if kind(old) == kind(new) {
+        if old.recompute == new.recompute {
             return;
         }
-        let (wanted, reason) = match kind(new) {
-            (true, layers, _) => {
+        let (wanted, reason) = match new.recompute {
+            Recompute::Full | Recompute::Layers(_) => {
+                let layers = new.recompute.count();
                 let method = if layers.is_some() { "block" } else { "uniform" };
                 let count = layers.unwrap_or(1).to_string();
                 let flags = vec![(GRANULARITY, "full".into()), (METHOD, method.into()), (RECOMPUTED, count)];
                 (flags, "the new layout recomputes whole layers")
             }
-            (.., true) => (vec![(GRANULARITY, "selective".into())], "the new layout recomputes selectively"),
-            _ => (Vec::new(), "the new layout has no recompute"),
+            Recompute::Selective => {
+                (vec![(GRANULARITY, "selective".into())], "the new layout recomputes selectively")
+            }
+            Recompute::Off => (Vec::new(), "the new layout has no recompute"),
         };
         let group = [
             GRANULARITY,

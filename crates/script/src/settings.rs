@@ -1,6 +1,6 @@
 //! What a set of flags says about the model, the layout and the trainer.
 
-use profile_agent_core::job::{Layout, ModelSizes};
+use profile_agent_core::job::{Layout, ModelSizes, Recompute};
 use serde::Serialize;
 
 use super::flags::Values;
@@ -90,6 +90,7 @@ pub fn layout(values: &Values, stages: &Stages, devices: Option<u32>) -> Layout 
     let size = |name| number(values, name).unwrap_or(1);
     let selective = values.contains_key(SELECTIVE) || is(values, GRANULARITY, "selective");
     let recompute = !selective && (is(values, GRANULARITY, "full") || values.contains_key(CHECKPOINTED));
+    let count = number(values, RECOMPUTED).filter(|_| is(values, METHOD, "block"));
     let replica = size(TP).saturating_mul(size(PP)).saturating_mul(size(CP));
     Layout {
         tp: size(TP),
@@ -101,9 +102,7 @@ pub fn layout(values: &Values, stages: &Stages, devices: Option<u32>) -> Layout 
         dp: devices.and_then(|devices| devices.checked_div(replica)).unwrap_or(1).max(1),
         mbs: size(MBS),
         dist_opt: values.contains_key(DIST_OPT),
-        recompute,
-        recompute_layers: number(values, RECOMPUTED).filter(|_| recompute && is(values, METHOD, "block")),
-        selective_recompute: selective,
+        recompute: Recompute::from_parts(recompute, count, selective),
         num_layer_list: stages.list.clone(),
     }
 }

@@ -1,64 +1,79 @@
 //! The flags that state one layout.
 
-use clap::{Args, value_parser};
-use profile_agent_core::job::Layout;
+use anyhow::{Result, ensure};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use profile_agent_core::job::{Dimension, Layout, Recompute};
+
+use crate::plan::dimension_option;
 
 #[derive(Args)]
 pub struct LayoutFlags {
-    /// Tensor-parallel size.
-    #[arg(long, value_parser = value_parser!(u32).range(1..))]
-    tp: u32,
-    /// Pipeline stages.
-    #[arg(long, value_parser = value_parser!(u32).range(1..))]
-    pp: u32,
-    /// Sequence parallelism.
-    #[arg(long, value_name = "0|1", default_value_t = 0, value_parser = value_parser!(u8).range(0..=1))]
-    sp: u8,
-    /// Expert-parallel size.
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    ep: u32,
-    /// Context-parallel size.
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    cp: u32,
-    /// Virtual stages on each pipeline stage.
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    vpp: u32,
-    /// Sequences in a micro-batch.
-    #[arg(long, visible_alias = "mbs", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    micro_batch_size: u32,
-    /// The distributed optimizer.
-    #[arg(long, value_name = "0|1", default_value_t = 0, value_parser = value_parser!(u8).range(0..=1))]
-    dist_opt: u8,
-    /// Recompute whole layers.
-    #[arg(long, value_name = "0|1", default_value_t = 0, value_parser = value_parser!(u8).range(0..=1))]
-    recompute: u8,
+    #[command(flatten)]
+    dimensions: DimensionValues,
     /// Recompute only this many layers of each chunk.
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     recompute_layers: Option<u32>,
-    /// Recompute only the attention core.
-    #[arg(long, value_name = "0|1", default_value_t = 0, value_parser = value_parser!(u8).range(0..=1))]
-    selective_recompute: u8,
     /// Layers on each stage, as in 7,9,9,7 [default: as even as possible].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     num_layer_list: Vec<u32>,
 }
 
-impl From<LayoutFlags> for Layout {
-    fn from(flags: LayoutFlags) -> Self {
-        Self {
-            tp: flags.tp,
-            sp: flags.sp == 1,
-            ep: flags.ep,
-            cp: flags.cp,
-            pp: flags.pp,
-            vpp: flags.vpp,
-            dp: 1,
-            mbs: flags.micro_batch_size,
-            dist_opt: flags.dist_opt == 1,
-            recompute: flags.recompute == 1 || flags.recompute_layers.is_some(),
-            recompute_layers: flags.recompute_layers,
-            selective_recompute: flags.selective_recompute == 1,
-            num_layer_list: flags.num_layer_list,
+impl LayoutFlags {
+    /// The layout, in which a flag that was left out means off, or 1. `None` when no flag was given.
+    pub fn stated(&self) -> Result<Option<Layout>> {
+        let values = &self.dimensions.0;
+        if values.is_empty() && self.recompute_layers.is_none() && self.num_layer_list.is_empty() {
+            return Ok(None);
         }
+        let recomputes_layers =
+            values.contains(&(Dimension::Recompute, 1)) || self.recompute_layers.is_some();
+        ensure!(
+            !(recomputes_layers && values.contains(&(Dimension::SelectiveRecompute, 1))),
+            "full and selective recompute exclude each other"
+        );
+        let mut layout = Layout { num_layer_list: self.num_layer_list.clone(), ..Layout::default() };
+        for (dimension, value) in values {
+            layout.set(*dimension, *value);
+        }
+        if let Some(count) = self.recompute_layers {
+            layout.recompute = Recompute::Layers(count);
+        }
+        Ok(Some(layout))
+    }
+}
+
+/// The dimensions that were given. The data-parallel size follows from the others, so it has no flag.
+struct DimensionValues(Vec<(Dimension, u32)>);
+
+fn settable() -> impl Iterator<Item = Dimension> {
+    Dimension::ALL.iter().copied().filter(|dimension| *dimension != Dimension::Dp)
+}
+
+fn option(dimension: Dimension) -> Arg {
+    let about = dimension.about();
+    let range = if about.is_switch { 0..=1 } else { 1..=i64::from(u32::MAX) };
+    dimension_option(dimension).help(about.help).value_parser(value_parser!(u32).range(range))
+}
+
+impl Args for DimensionValues {
+    fn augment_args(command: Command) -> Command {
+        command.args(settable().map(option))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for DimensionValues {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given =
+            settable().filter_map(|dimension| Some((dimension, *matches.get_one(dimension.about().key)?)));
+        Ok(Self(given.collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }

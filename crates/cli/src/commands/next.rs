@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result};
+use profile_agent_core::job::Dimension;
 use profile_agent_core::profile::Loaded;
 use profile_agent_planner::search::Space;
 use profile_agent_planner::search::next::{Question, propose, states_its_model};
@@ -62,7 +63,7 @@ pub fn run(Arguments { request, candidates, profile_devices, json, bounds }: Arg
         || request.runs.is_some()
         || request.db.is_some()
         || request.nodes.or(request.devices_per_node).or(request.num_layers).or(profile_devices).is_some()
-        || space != Space { mbs: space.mbs.clone(), ..Space::default() };
+        || space != Space::default().with(Dimension::Mbs, space[Dimension::Mbs].clone());
     match asks_for_layouts || captures.runs.last().is_none_or(states_its_model) {
         true => among_layouts(&request, &captures, &space, profile_devices, json)?,
         false => for_plain_loop(&request, &captures, &space, json)?,
@@ -119,7 +120,7 @@ fn among_layouts(
 
 fn for_plain_loop(request: &Request, captures: &Loaded, space: &Space, json: bool) -> Result<()> {
     captures.warnings.iter().for_each(|warning| output::note(printable(warning)));
-    let sizes = space.mbs.listed().filter(|sizes| !sizes.contains(&0));
+    let sizes = space[Dimension::Mbs].listed().filter(|sizes| !sizes.contains(&0));
     let question = Question {
         memory_limit_bytes: request.memory_limit,
         global_batch_size: request.global_batch_size,

@@ -39,7 +39,7 @@ enum Action {
         json: bool,
     },
     /// Writes a copy of a launch script with another layout.
-    #[command(after_help = APPLY_EXAMPLE)]
+    #[command(after_help = APPLY_EXAMPLE, mut_arg("tp", |tp| tp.required(true)), mut_arg("pp", |pp| pp.required(true)))]
     Apply(Apply),
 }
 
@@ -123,7 +123,7 @@ fn apply(arguments: Apply) -> Result<()> {
         like_tinker: false,
     };
     let script = arguments.source.read()?;
-    let rewrite = script.apply(&arguments.layout.into(), &options)?;
+    let rewrite = script.apply(&arguments.layout.stated()?.unwrap_or_default(), &options)?;
     script.write(&rewrite, &arguments.output)?;
     rewrite.notes.iter().for_each(|note| output::note(printable(note)));
     output::note(format_args!("wrote {}", arguments.output.display()));

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Dimension, Layout};
 use profile_agent_planner::search::{Allowed, Space};
 use profile_agent_report::html;
 
@@ -66,21 +66,10 @@ fn question(text: &str) -> Result<Question, String> {
     for pair in text.split([',', ' ']).filter(|pair| !pair.is_empty()) {
         let pinned = pair.split_once('=').and_then(|(name, value)| Some((name, value.parse::<u32>().ok()?)));
         let (name, value) = pinned.ok_or_else(|| format!("{pair:?} is not NAME=NUMBER"))?;
-        let (only, on) = (Allowed::only(value), value > 0);
-        match name.replace('_', "-").as_str() {
-            "tp" => (space.tp, layout.tp) = (only, value),
-            "sp" => (space.sp, layout.sp) = (only, on),
-            "ep" => (space.ep, layout.ep) = (only, value),
-            "cp" => (space.cp, layout.cp) = (only, value),
-            "pp" => (space.pp, layout.pp) = (only, value),
-            "vpp" => (space.vpp, layout.vpp) = (only, value),
-            "dp" => space.dp = only,
-            "mbs" | "micro-batch-size" => (space.mbs, layout.mbs) = (only, value),
-            "dist-opt" => (space.dist_opt, layout.dist_opt) = (only, on),
-            "recompute" => (space.recompute, layout.recompute) = (only, on),
-            "selective-recompute" => (space.selective_recompute, layout.selective_recompute) = (only, on),
-            _ => return Err(format!("{name:?} is none of the bounds that `search --help` lists")),
-        }
+        let dimension = Dimension::named(name)
+            .ok_or_else(|| format!("{name:?} is none of the bounds that `search --help` lists"))?;
+        space = space.with(dimension, Allowed::only(value));
+        layout.set(dimension, value);
     }
     Ok(Question { text: text.to_owned(), space, plainest: layout })
 }

@@ -15,7 +15,7 @@ const EXAMPLE: &str = "Example:
       --tp 2 --pp 4 --sp 1 --num-layer-list 7,9,9,7 --detail";
 
 #[derive(Args)]
-#[command(after_help = EXAMPLE)]
+#[command(after_help = EXAMPLE, mut_arg("tp", |tp| tp.required(true)), mut_arg("pp", |pp| pp.required(true)))]
 pub struct Arguments {
     #[command(flatten)]
     request: Request,
@@ -36,7 +36,7 @@ pub struct View {
 }
 
 pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<ExitCode> {
-    simulate(request, flags.into(), view)
+    simulate(request, flags.stated()?.unwrap_or_default(), view)
 }
 
 pub fn simulate(mut request: Request, layout: Layout, view: View) -> Result<ExitCode> {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, ValueEnum, value_parser};
 use profile_agent_core::io::read_json;
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Layout, Recompute};
 use profile_agent_core::units::parse_size;
 use profile_agent_formats::tinker::{ModelLabel, file_name_part};
 use profile_agent_planner::search::{Allowed, Space};
@@ -325,7 +325,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         pp: simulated.simu_pp,
         mbs: simulated.micro_batch_size,
         dist_opt: simulated.dist_opt == 1,
-        recompute: simulated.recompute == 1,
+        recompute: if simulated.recompute == 1 { Recompute::Full } else { Recompute::Off },
         num_layer_list: simulated.num_layer_list.map(|list| list.0).unwrap_or_default(),
         ..Layout::default()
     };

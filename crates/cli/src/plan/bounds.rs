@@ -1,64 +1,66 @@
 //! The flags that pin or bound the dimensions of a layout.
 
-use clap::Args;
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use profile_agent_core::job::Dimension;
 use profile_agent_planner::search::{Allowed, Space};
 
-#[derive(Args, Clone, Debug, Default)]
-#[command(next_help_heading = "Bounds, each as 2, 1,2,4, 2-8 or 4-")]
-pub struct Bounds {
-    /// Tensor-parallel sizes [default: up to a node, and more if nothing fits].
-    #[arg(long)]
-    tp: Option<Allowed>,
-    /// Sequence parallelism.
-    #[arg(long, value_name = "0|1")]
-    sp: Option<Allowed>,
-    /// Expert-parallel sizes.
-    #[arg(long)]
-    ep: Option<Allowed>,
-    /// Context-parallel sizes [default: those that leave a device 1024 tokens or more].
-    #[arg(long)]
-    cp: Option<Allowed>,
-    /// Pipeline stages.
-    #[arg(long)]
-    pp: Option<Allowed>,
-    /// Virtual stages on each pipeline stage.
-    #[arg(long)]
-    vpp: Option<Allowed>,
-    /// Data-parallel sizes.
-    #[arg(long)]
-    dp: Option<Allowed>,
-    /// Sequences in a micro-batch [default: up to 64].
-    #[arg(long, visible_alias = "mbs", value_name = "MBS")]
-    micro_batch_size: Option<Allowed>,
-    /// The distributed optimizer.
-    #[arg(long, value_name = "0|1")]
-    dist_opt: Option<Allowed>,
-    /// Recompute of whole layers.
-    #[arg(long, value_name = "0|1")]
-    recompute: Option<Allowed>,
-    /// Recompute of the attention core.
-    #[arg(long, value_name = "0|1")]
-    selective_recompute: Option<Allowed>,
-    /// Give every stage as many layers.
-    #[arg(long)]
-    even_stages: bool,
-}
+const EVEN_STAGES: &str = "even-stages";
+
+#[derive(Clone, Debug, Default)]
+pub struct Bounds(Space);
 
 impl Bounds {
     pub fn space(self) -> Space {
-        Space {
-            tp: self.tp.unwrap_or_default(),
-            sp: self.sp.unwrap_or_default(),
-            ep: self.ep.unwrap_or_default(),
-            cp: self.cp.unwrap_or_default(),
-            pp: self.pp.unwrap_or_default(),
-            vpp: self.vpp.unwrap_or_default(),
-            dp: self.dp.unwrap_or_default(),
-            mbs: self.micro_batch_size.unwrap_or_default(),
-            dist_opt: self.dist_opt.unwrap_or_default(),
-            recompute: self.recompute.unwrap_or_default(),
-            selective_recompute: self.selective_recompute.unwrap_or_default(),
-            even_stages: self.even_stages,
+        self.0
+    }
+}
+
+/// A dimension's option, whether it takes a value or a bound. Its id is the dimension's key.
+pub fn dimension_option(dimension: Dimension) -> Arg {
+    let about = dimension.about();
+    let option = Arg::new(about.key).long(about.option).value_name(if about.is_switch { "0|1" } else { "N" });
+    if dimension == Dimension::Mbs { option.visible_alias(about.key) } else { option }
+}
+
+fn bound(dimension: Dimension) -> Arg {
+    let about = dimension.about();
+    let usual = about.usual_values.map(|values| format!(" [default: {values}]")).unwrap_or_default();
+    dimension_option(dimension).help(format!("{}{usual}", about.help)).value_parser(value_parser!(Allowed))
+}
+
+impl Args for Bounds {
+    fn augment_args(command: Command) -> Command {
+        let even_stages = Arg::new(EVEN_STAGES)
+            .long(EVEN_STAGES)
+            .action(ArgAction::SetTrue)
+            .help("Give every stage as many layers");
+        let ids = Dimension::ALL.iter().map(|dimension| dimension.about().key);
+        command
+            .next_help_heading("Bounds, each as 2, 1,2,4, 2-8 or 4-")
+            .args(Dimension::ALL.iter().copied().map(bound))
+            .arg(even_stages)
+            .group(ArgGroup::new("Bounds").multiple(true).args(ids).arg(EVEN_STAGES))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Bounds {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut space = Space::default();
+        space.even_stages = matches.get_flag(EVEN_STAGES);
+        for &dimension in Dimension::ALL {
+            if let Some(allowed) = matches.get_one::<Allowed>(dimension.about().key) {
+                space = space.with(dimension, allowed.clone());
+            }
         }
+        Ok(Self(space))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }

@@ -14,7 +14,7 @@ mod tables;
 
 use profile_agent_core::units::MIB;
 
-pub use bounds::Bounds;
+pub use bounds::{Bounds, dimension_option};
 pub use document::{Document, Entry};
 pub use explain::explain;
 pub use folder::write_results;

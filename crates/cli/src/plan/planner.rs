@@ -108,7 +108,7 @@ impl Planner {
         }
         if self.full.is_some() && layout.pp <= layers {
             // Asked to recompute more layers than a chunk has, it recomputes them all.
-            layout.recompute_layers = workload.usual_form(&layout).recompute_layers;
+            layout.recompute = workload.usual_form(&layout).recompute;
         }
         layout
     }

@@ -1,6 +1,6 @@
 //! Priced layouts for people.
 
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Dimension, Layout, Recompute};
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::cost::{Estimate, StageEstimate};
 
@@ -25,12 +25,12 @@ fn split(layout: &Layout) -> String {
 }
 
 fn recompute(layout: &Layout) -> String {
-    match (layout.recompute, layout.recompute_layers) {
-        (true, Some(1)) => "1 layer".to_owned(),
-        (true, Some(count)) => format!("{count} layers"),
-        (true, None) => "all".to_owned(),
-        (false, _) if layout.selective_recompute => "selective".to_owned(),
-        (false, _) => "no".to_owned(),
+    match layout.recompute {
+        Recompute::Layers(1) => "1 layer".to_owned(),
+        Recompute::Layers(count) => format!("{count} layers"),
+        Recompute::Full => "all".to_owned(),
+        Recompute::Selective => "selective".to_owned(),
+        Recompute::Off => "no".to_owned(),
     }
 }
 
@@ -46,16 +46,23 @@ pub fn summary(entries: &[Entry]) -> String {
     let yes_no = |on: bool| if on { "yes" } else { "no" }.to_owned();
     let around = |middle: f64, high: f64| format!("±{:.0}%", 100.0 * (high / middle - 1.0));
     let has_intervals = any(|entry| entry.intervals.is_some());
-    let all: [(&str, bool, Cell); 18] = [
-        ("tp", true, &|e| e.layout.tp.to_string()),
-        ("sp", true, &|e| yes_no(e.layout.sp)),
-        ("cp", any(|e| e.layout.cp > 1), &|e| e.layout.cp.to_string()),
-        ("ep", any(|e| e.layout.ep > 1), &|e| e.layout.ep.to_string()),
-        ("pp", true, &|e| e.layout.pp.to_string()),
-        ("vpp", any(|e| e.layout.vpp > 1), &|e| e.layout.vpp.to_string()),
-        ("dp", true, &|e| e.layout.dp.to_string()),
-        ("mbs", true, &|e| e.layout.mbs.to_string()),
-        ("dist-opt", true, &|e| yes_no(e.layout.dist_opt)),
+    let cell = |entry: &Entry, dimension: Dimension| match dimension.about().is_switch {
+        true => yes_no(entry.layout.uses(dimension)),
+        false => entry.layout.get(dimension).to_string(),
+    };
+    let is_shown = |dimension: &Dimension| match dimension {
+        // One column below tells every kind of recompute.
+        Dimension::Recompute | Dimension::SelectiveRecompute => false,
+        Dimension::Tp
+        | Dimension::Sp
+        | Dimension::Pp
+        | Dimension::Dp
+        | Dimension::Mbs
+        | Dimension::DistOpt => true,
+        _ => entries.iter().any(|entry| entry.layout.uses(*dimension)),
+    };
+    let dimensions: Vec<Dimension> = Dimension::ALL.iter().copied().filter(is_shown).collect();
+    let all: [(&str, bool, Cell); 9] = [
         ("recompute", true, &|e| recompute(&e.layout)),
         ("layers", true, &|e| split(&e.layout)),
         ("tokens/device/s", true, &|e| {
@@ -75,9 +82,15 @@ pub fn summary(entries: &[Entry]) -> String {
         }),
     ];
     let shown = || all.iter().filter(|(_, shown, _)| *shown);
-    let mut rows = vec![["#"].into_iter().chain(shown().map(|column| column.0)).map(str::to_owned).collect()];
+    let mut header = vec!["#".to_owned()];
+    header.extend(dimensions.iter().map(|dimension| dimension.about().key.replace('_', "-")));
+    header.extend(shown().map(|column| column.0.to_owned()));
+    let mut rows = vec![header];
     for (number, entry) in (1..).zip(entries) {
-        rows.push([format!("{number}")].into_iter().chain(shown().map(|column| column.2(entry))).collect());
+        let mut row = vec![format!("{number}")];
+        row.extend(dimensions.iter().map(|dimension| cell(entry, *dimension)));
+        row.extend(shown().map(|column| column.2(entry)));
+        rows.push(row);
     }
     columns(rows)
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use profile_agent_core::job::{Cluster, Layout, ModelSizes};
+use profile_agent_core::job::{Cluster, Dimension, Layout, ModelSizes};
 use profile_agent_core::profile::Loaded;
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_formats::mindspeed;
@@ -109,7 +109,7 @@ impl Course {
             return Ok(Some(own));
         }
         if self.method == Method::Mindspeed {
-            let searches_context = self.space.cp.listed().is_none_or(|sizes| sizes != [1]);
+            let searches_context = self.space[Dimension::Cp].listed().is_none_or(|sizes| sizes != [1]);
             let runs = mindspeed_runs(&problem.workload, self.room, searches_context);
             ensure!(
                 !runs.is_empty(),

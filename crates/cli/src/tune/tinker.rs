@@ -59,7 +59,7 @@ pub fn profile(script: &Script, job: &Workload, sweep: &Sweep, setup: &Setup, fo
     let place = |record: &Record| Store::place(bench.folder(), record);
     let runs: Vec<_> =
         bench.records.iter().filter(|r| r.taught()).filter_map(|r| captured(&place(r))).collect();
-    let has_layout: Vec<_> = runs.into_iter().filter(|run| run.layout().mbs > 0).collect();
+    let has_layout: Vec<_> = runs.into_iter().filter(|run| run.layout().known_mbs().is_some()).collect();
     let mut export = tinker::export(&has_layout, &links(folder, sweep.max_devices), &sweep.label)?;
     export.warnings.iter().for_each(|warning| output::note(printable(warning)));
     for (name, content) in &mut export.files {

@@ -146,7 +146,7 @@ impl Trial {
             change_bytes: Some(-(kept as i64)),
             ..forward
         };
-        if !self.layout.recompute || !BLOCKS[id as usize].1.is_layer() {
+        if !self.layout.recompute.is_whole() || !BLOCKS[id as usize].1.is_layer() {
             return vec![forward, backward];
         }
         vec![

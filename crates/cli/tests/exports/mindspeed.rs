@@ -1,7 +1,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Layout, Recompute};
 use serde_json::{Value, json};
 
 use crate::captures::{Trial, cli, read_json};
@@ -58,7 +58,7 @@ fn each_node_gets_a_file_with_its_own_first_layer() {
 
 #[test]
 fn under_recompute_a_layer_has_its_whole_memory_and_backward_its_whole_time() {
-    let (files, _) = export(&Trial::new(1, Layout { recompute: true, ..Layout::default() }));
+    let (files, _) = export(&Trial::new(1, Layout { recompute: Recompute::Full, ..Layout::default() }));
     assert_eq!([&files[0].1["0"]["memory"], &files[0].1["backward_step_time"]], [0.25, 94.0]);
 }
 

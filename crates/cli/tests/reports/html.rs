@@ -1,8 +1,8 @@
 //! What the pages say. `tests/test_reports.py` opens them in a browser.
 
+use profile_agent_cli::plan::page::{PlanReport, Trial, TrialResult};
 use profile_agent_cli::plan::{Planner, Problem, Request};
 use profile_agent_planner::search::Space;
-use profile_agent_report::html::{PlanReport, Trial, TrialResult};
 use serde_json::{Value, json};
 
 use super::job::{FORMULA, Job, MARKUP, MIB, MS};

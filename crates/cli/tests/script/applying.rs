@@ -1,6 +1,6 @@
 //! Rewrites whose difficulty is in the script or in the layout.
 
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Layout, Recompute};
 use profile_agent_script::{ApplyOptions, layout_flags};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -126,7 +126,7 @@ fn a_checkpoint_is_mentioned_when_its_split_changes() {
     let text = script("--num-layers 8 --load ckpt --ckpt-format torch");
     let notes = |layout| Folder::new().apply(&text, &layout).unwrap().1;
     assert!(notes(layout(2, 1)).contains("ckpt is split for the old layout, and must be converted"));
-    assert_eq!(notes(Layout { mbs: 2, recompute: true, ..layout(1, 1) }), "");
+    assert_eq!(notes(Layout { mbs: 2, recompute: Recompute::Full, ..layout(1, 1) }), "");
 }
 
 #[test]
@@ -226,7 +226,7 @@ fn layouts() -> impl Strategy<Value = Layout> {
         |(tp, pp, vpp, mbs, on, recompute)| {
             let (tp, pp) = (1 << tp, 1 << pp);
             let mut layout = Layout { mbs, sp: on[0], dist_opt: on[1], ..layout(tp, pp) };
-            (layout.recompute, layout.selective_recompute) = (recompute == 1, recompute == 2);
+            layout.recompute = Recompute::from_parts(recompute == 1, None, recompute == 2);
             if pp > 1 && on[2] {
                 layout.num_layer_list = vec![16 / pp; pp as usize];
                 layout.num_layer_list[0] -= 1;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Layout, Recompute};
 use profile_agent_script::{ApplyOptions, Script};
 use serde_json::{Map, Value};
 
@@ -36,7 +36,7 @@ fn a_scripts_own_layout_changes_nothing() {
 
 /// The flags that a layout without virtual or uneven stages stands for.
 fn flags_of(layout: &Layout) -> Flags {
-    let full = layout.recompute;
+    let full = layout.recompute.is_whole();
     [
         ("--tensor-model-parallel-size", layout.tp.to_string(), true),
         ("--pipeline-model-parallel-size", layout.pp.to_string(), true),
@@ -55,7 +55,7 @@ fn flags_of(layout: &Layout) -> Flags {
 #[test]
 fn bash_passes_the_new_layout_and_all_else_unchanged() {
     let layouts = [
-        Layout { sp: true, mbs: 2, dist_opt: true, recompute: true, ..layout(2, 4) },
+        Layout { sp: true, mbs: 2, dist_opt: true, recompute: Recompute::Full, ..layout(2, 4) },
         Layout { mbs: 2, ..layout(1, 2) },
         Layout { sp: true, dist_opt: true, ..layout(2, 1) },
     ];

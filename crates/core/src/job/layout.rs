@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{Dimension, Recompute, zero_or_one};
+
 /// One parallel layout. Captures store it as JSON, so a new field needs a default.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,15 +20,8 @@ pub struct Layout {
     pub mbs: u32,
     #[serde(with = "zero_or_one")]
     pub dist_opt: bool,
-    /// Whole layers are recomputed in the backward pass.
-    #[serde(with = "zero_or_one")]
-    pub recompute: bool,
-    /// Under `recompute`, how many layers of each chunk are recomputed; `None` is all of them.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub recompute_layers: Option<u32>,
-    /// Only the attention core is recomputed. Excludes `recompute`.
-    #[serde(with = "zero_or_one")]
-    pub selective_recompute: bool,
+    #[serde(flatten)]
+    pub recompute: Recompute,
     /// Layers on each pipeline stage; empty means as even as possible.
     pub num_layer_list: Vec<u32>,
 }
@@ -43,31 +38,81 @@ impl Default for Layout {
             dp: 1,
             mbs: 1,
             dist_opt: false,
-            recompute: false,
-            recompute_layers: None,
-            selective_recompute: false,
+            recompute: Recompute::Off,
             num_layer_list: Vec::new(),
         }
     }
 }
 
 impl Layout {
+    pub fn get(&self, dimension: Dimension) -> u32 {
+        match dimension {
+            Dimension::Tp => self.tp,
+            Dimension::Sp => self.sp.into(),
+            Dimension::Cp => self.cp,
+            Dimension::Ep => self.ep,
+            Dimension::Pp => self.pp,
+            Dimension::Vpp => self.vpp,
+            Dimension::Dp => self.dp,
+            Dimension::Mbs => self.mbs,
+            Dimension::DistOpt => self.dist_opt.into(),
+            Dimension::Recompute => self.recompute.is_whole().into(),
+            Dimension::SelectiveRecompute => self.recompute.is_selective().into(),
+        }
+    }
+
+    /// Switching one kind of recompute on switches the other off.
+    pub fn set(&mut self, dimension: Dimension, value: u32) {
+        let is_on = value > 0;
+        match dimension {
+            Dimension::Tp => self.tp = value,
+            Dimension::Sp => self.sp = is_on,
+            Dimension::Cp => self.cp = value,
+            Dimension::Ep => self.ep = value,
+            Dimension::Pp => self.pp = value,
+            Dimension::Vpp => self.vpp = value,
+            Dimension::Dp => self.dp = value,
+            Dimension::Mbs => self.mbs = value,
+            Dimension::DistOpt => self.dist_opt = is_on,
+            Dimension::Recompute | Dimension::SelectiveRecompute if self.uses(dimension) == is_on => {}
+            Dimension::Recompute if is_on => self.recompute = Recompute::Full,
+            Dimension::SelectiveRecompute if is_on => self.recompute = Recompute::Selective,
+            Dimension::Recompute | Dimension::SelectiveRecompute => self.recompute = Recompute::Off,
+        }
+    }
+
+    /// Whether a dimension is on, or above 1.
+    pub fn uses(&self, dimension: Dimension) -> bool {
+        self.get(dimension) > Self::default().get(dimension)
+    }
+
+    /// The micro-batch size of a captured layout. A capture stores 0 where the job did not show it.
+    pub fn known_mbs(&self) -> Option<u32> {
+        (self.mbs > 0).then_some(self.mbs)
+    }
+
+    /// Whether two layouts divide the job among the devices alike, whatever they do to save memory.
+    pub fn divides_like(&self, other: &Self) -> bool {
+        let mut dimensions = Dimension::ALL.iter().filter(|dimension| dimension.divides_the_job());
+        dimensions.all(|&dimension| self.get(dimension) == other.get(dimension))
+    }
+
+    pub fn has_uneven_stages(&self) -> bool {
+        self.num_layer_list.windows(2).any(|pair| pair[0] != pair[1])
+    }
+
     /// As the flags of `simulate` and `script apply`.
     pub fn flags(&self) -> String {
         let mut words = vec![format!("--tp {} --pp {}", self.tp, self.pp)];
-        let sizes = [("ep", self.ep), ("cp", self.cp), ("vpp", self.vpp), ("micro-batch-size", self.mbs)];
-        words.extend(
-            sizes.iter().filter(|(_, size)| *size > 1).map(|(name, size)| format!("--{name} {size}")),
-        );
-        let switches = [
-            ("sp", self.sp),
-            ("dist-opt", self.dist_opt),
-            ("recompute", self.recompute),
-            ("selective-recompute", self.selective_recompute),
-        ];
-        words.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| format!("--{name} 1")));
-        words.extend(self.recompute_layers.map(|layers| format!("--recompute-layers {layers}")));
-        if self.num_layer_list.windows(2).any(|pair| pair[0] != pair[1]) {
+        for dimension in Dimension::sizes().chain(Dimension::switches()) {
+            if self.uses(dimension) && ![Dimension::Tp, Dimension::Pp, Dimension::Dp].contains(&dimension) {
+                words.push(format!("--{} {}", dimension.about().option, self.get(dimension)));
+            }
+        }
+        if let Some(count) = self.recompute.count() {
+            words.push(format!("--recompute-layers {count}"));
+        }
+        if self.has_uneven_stages() {
             let list: Vec<_> = self.num_layer_list.iter().map(u32::to_string).collect();
             words.push(format!("--num-layer-list {}", list.join(",")));
         }
@@ -76,39 +121,15 @@ impl Layout {
 
     /// The techniques that this layout uses and none of `others` does.
     pub fn techniques_beyond(&self, others: &[Self]) -> Vec<&'static str> {
-        type Uses = fn(&Layout) -> bool;
-        const TECHNIQUES: [(&str, Uses); 10] = [
-            ("tensor parallelism", |layout| layout.tp > 1),
-            ("sequence parallelism", |layout| layout.sp),
-            ("context parallelism", |layout| layout.cp > 1),
-            ("expert parallelism", |layout| layout.ep > 1),
-            ("a pipeline", |layout| layout.pp > 1),
-            ("virtual stages", |layout| layout.vpp > 1),
-            ("uneven stages", |layout| layout.num_layer_list.windows(2).any(|pair| pair[0] != pair[1])),
-            ("the distributed optimizer", |layout| layout.dist_opt),
-            ("recompute", |layout| layout.recompute),
-            ("selective recompute", |layout| layout.selective_recompute),
-        ];
-        let new = TECHNIQUES.iter().filter(|(_, uses)| uses(self) && !others.iter().any(uses));
-        new.map(|(name, _)| *name).collect()
-    }
-}
-
-/// Switches are written as 0 or 1, and read from those or from booleans.
-pub mod zero_or_one {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
-    use serde_json::Value;
-
-    pub fn serialize<S: Serializer>(value: &bool, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_u8(u8::from(*value))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-        match Value::deserialize(deserializer)? {
-            Value::Bool(value) => Ok(value),
-            value if value == 0 => Ok(false),
-            value if value == 1 => Ok(true),
-            value => Err(D::Error::custom(format!("expected 0 or 1, not {value}"))),
+        let mut techniques = Vec::new();
+        for &dimension in Dimension::ALL {
+            if self.uses(dimension) && !others.iter().any(|other| other.uses(dimension)) {
+                techniques.extend(dimension.about().technique);
+            }
         }
+        if self.has_uneven_stages() && !others.iter().any(Self::has_uneven_stages) {
+            techniques.push("uneven stages");
+        }
+        techniques
     }
 }

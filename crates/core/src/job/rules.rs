@@ -1,6 +1,6 @@
 //! The rules that make a layout legal.
 
-use super::{Layout, MAX_DEVICES, MAX_GLOBAL_BATCH, MAX_LAYERS, Switches, Workload};
+use super::{Dimension, Layout, MAX_DEVICES, MAX_GLOBAL_BATCH, MAX_LAYERS, Switches, Workload};
 
 /// The broken rule, with its numbers: `tp 3 does not divide 8 devices`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -74,10 +74,10 @@ impl Workload {
     /// Checks what holds under any trainer: the layout uses every device, layer and sequence once.
     pub fn check_arithmetic(&self, layout: &Layout) -> Result<(), Illegal> {
         self.check_limits()?;
-        let &Layout { tp, ep, cp, pp, vpp, dp, mbs, .. } = layout;
+        let &Layout { tp, ep, cp, pp, dp, mbs, .. } = layout;
         let (devices, batch) = (self.cluster.devices, self.global_batch_size);
         require!(
-            ![tp, ep, cp, pp, vpp, dp, mbs].contains(&0),
+            Dimension::sizes().all(|size| layout.get(size) > 0),
             "every parallel size and mbs must be 1 or more"
         );
         for (name, size) in [("tp", tp), ("pp", pp), ("cp", cp), ("ep", ep)] {
@@ -96,10 +96,6 @@ impl Workload {
         require!(
             divides(&[dp, mbs], batch),
             "dp {dp} × mbs {mbs} does not divide the global batch size {batch}"
-        );
-        require!(
-            !(layout.recompute && layout.selective_recompute),
-            "full and selective recompute exclude each other"
         );
         self.check_layers(layout)
     }
@@ -243,7 +239,7 @@ impl Workload {
             "pp {pp} × vpp {vpp} does not divide {layers} layers"
         );
         let chunk = if padded { layers.div_ceil(pp * vpp) } else { layers / (pp * vpp) };
-        if let Some(count) = layout.recompute_layers.filter(|_| layout.recompute) {
+        if let Some(count) = layout.recompute.count() {
             let most = layout
                 .num_layer_list
                 .iter()

@@ -1,6 +1,6 @@
 //! What is to be trained, and on what.
 
-use super::{Layout, ModelSizes, even_split};
+use super::{Layout, ModelSizes, Recompute, even_split};
 
 /// The most devices that the planner takes.
 pub const MAX_DEVICES: u32 = 1 << 20;
@@ -38,7 +38,9 @@ impl Workload {
             layout.num_layer_list = even_split(self.model.num_layers.unwrap_or(0), layout.pp);
         }
         let chunk = layout.num_layer_list.iter().max().map_or(0, |most| most.div_ceil(layout.vpp));
-        layout.recompute_layers = layout.recompute_layers.filter(|&count| layout.recompute && count < chunk);
+        if layout.recompute.count().is_some_and(|count| count >= chunk) {
+            layout.recompute = Recompute::Full;
+        }
         layout
     }
 

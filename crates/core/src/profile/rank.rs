@@ -9,7 +9,7 @@ use super::module::Sample;
 use super::stats::trend;
 use super::{Communication, ModuleProfile, Summary, communication};
 use crate::capture::{Capture, Header, Job, Module, ModuleKind, OutOfMemory, Pass, Step, StepKind};
-use crate::job::Layout;
+use crate::job::{Dimension, Layout};
 
 /// Below these changes over a window, a trend does not bear on planning.
 const TIME_DRIFT: f64 = 0.10;
@@ -69,7 +69,9 @@ impl RankProfile {
     pub fn layout(&self) -> Layout {
         let unnamed = || Layout { dp: self.header.world_size.max(1), mbs: 0, ..Layout::default() };
         let mut layout = self.job.layout.clone().unwrap_or_else(unnamed);
-        layout.recompute |= self.modules.iter().any(|m| m.kind().is_layer() && m.recompute.calls > 0);
+        if self.modules.iter().any(|module| module.kind().is_layer() && module.recompute.calls > 0) {
+            layout.set(Dimension::Recompute, 1);
+        }
         layout
     }
 

@@ -99,7 +99,7 @@ impl Run {
 
     /// The rank that got furthest, and so knows most about the job.
     pub fn witness(&self) -> &RankProfile {
-        let progress = |rank: &&RankProfile| (rank.layout().mbs > 0, rank.steps.len());
+        let progress = |rank: &&RankProfile| (rank.layout().known_mbs().is_some(), rank.steps.len());
         self.ranks.iter().rev().max_by_key(progress).unwrap_or(&self.ranks[0])
     }
 

@@ -76,9 +76,9 @@ fn account_for_runs(runs: &[Run], sets: &[BlockSet], warnings: &mut Vec<String>)
         let shape = BlockShape::of(&layout);
         let cause = if layout.cp > 1 {
             "Tinker has no context parallelism"
-        } else if layout.mbs == 0 {
+        } else if layout.known_mbs().is_none() {
             "its micro-batch size is unknown"
-        } else if layout.selective_recompute {
+        } else if layout.recompute.is_selective() {
             "Tinker has no selective recompute"
         } else if sets.iter().any(|set| set.shape == shape) {
             let lacks_memory = run.witness().blocks().any(|block| block.forward.peak_bytes.is_none());

@@ -70,7 +70,16 @@ impl<'a> ResultFolder<'a> {
         for estimate in estimates {
             let estimate = estimate?;
             let (l, stages) = (&estimate.layout, &estimate.stages);
-            let sizes = [l.tp, l.sp.into(), l.ep, l.mbs, l.dp, l.pp, l.recompute.into(), l.dist_opt.into()];
+            let sizes = [
+                l.tp,
+                l.sp.into(),
+                l.ep,
+                l.mbs,
+                l.dp,
+                l.pp,
+                l.recompute.is_whole().into(),
+                l.dist_opt.into(),
+            ];
             let mut row: Vec<String> = sizes.iter().map(u32::to_string).collect();
             row.extend([
                 list(l.num_layer_list.iter().map(u32::to_string).collect()),
@@ -83,12 +92,12 @@ impl<'a> ResultFolder<'a> {
                     .map_or(String::new(), |rate| format!("{rate:.3}")),
             ]);
             if further_columns {
-                let recomputed = l.recompute_layers.map_or(String::new(), |count| count.to_string());
+                let recomputed = l.recompute.count().map_or(String::new(), |count| count.to_string());
                 row.extend([
                     l.cp.to_string(),
                     l.vpp.to_string(),
                     recomputed,
-                    u8::from(l.selective_recompute).to_string(),
+                    u8::from(l.recompute.is_selective()).to_string(),
                 ]);
             }
             table.write_record(row)?;
@@ -114,7 +123,7 @@ impl<'a> ResultFolder<'a> {
             u8::from(layout.dist_opt),
             layout.mbs,
             self.workload.global_batch_size,
-            u8::from(layout.recompute),
+            u8::from(layout.recompute.is_whole()),
             estimate.step_ns() / NS_PER_MS,
             estimate.memory_bytes() / MIB,
         );

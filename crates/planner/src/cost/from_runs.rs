@@ -15,7 +15,9 @@ use super::{Block, BlockProfile, BlockSet, BlockShape, DeviceClass, Evidence, La
 /// selective recompute are left out, since their layers never keep the attention scores.
 pub fn block_profile(runs: &[Run]) -> BlockProfile {
     let mut shapes: BTreeMap<BlockShape, Vec<&Run>> = BTreeMap::new();
-    for run in runs.iter().filter(|run| run.layout().mbs > 0 && !run.layout().selective_recompute) {
+    for run in
+        runs.iter().filter(|run| run.layout().known_mbs().is_some() && !run.layout().recompute.is_selective())
+    {
         shapes.entry(BlockShape::of(&run.layout())).or_default().push(run);
     }
     BlockProfile {

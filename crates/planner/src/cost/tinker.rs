@@ -25,7 +25,7 @@ impl<'a> TinkerModel<'a> {
     pub fn stages(&self, workload: &'a Workload, layout: &'a Layout) -> Result<TinkerStages<'a>, Refusal> {
         let unknown = |cause: &str| Refusal::Unknown(cause.to_owned());
         workload.check_arithmetic(layout)?;
-        if layout.vpp > 1 || layout.selective_recompute || layout.recompute_layers.is_some() {
+        if layout.vpp > 1 || layout.recompute.is_selective() || layout.recompute.count().is_some() {
             return Err(unknown(
                 "the tinker cost model has no virtual stages and recomputes all layers or none: use --cost-model full",
             ));
@@ -134,7 +134,7 @@ impl TinkerStages<'_> {
             forward: forward + self.ends(stage, |block| block.forward_ns),
             backward: layers.sum(range, |block| block.backward_ns)
                 + self.ends(stage, |block| block.backward_ns),
-            recompute: if self.layout.recompute { forward } else { 0.0 },
+            recompute: if self.layout.recompute.is_whole() { forward } else { 0.0 },
             transfers,
             ..TimeTerms::default()
         }
@@ -147,7 +147,9 @@ impl TinkerStages<'_> {
             layers.sum(range.clone(), |block| block.weight_bytes) + self.ends(stage, |b| b.weight_bytes);
         let in_flight = f64::from((layout.pp - stage).min(self.workload.micro_batches(layout)));
         let input = if stage == 0 { head.input_bytes } else { layers.get(range.start).input_bytes };
-        let kept = |block: &Block| if layout.recompute { block.input_bytes } else { block.activation_bytes };
+        let kept = |block: &Block| {
+            if layout.recompute.is_whole() { block.input_bytes } else { block.activation_bytes }
+        };
         let reserves = [
             layers.max(range.clone(), Block::reserve_bytes),
             if stage == 0 { head.reserve_bytes() } else { 0.0 },
@@ -165,7 +167,11 @@ impl TinkerStages<'_> {
             optimizer: weights * optimizer / if layout.dist_opt { f64::from(layout.dp) } else { 1.0 },
             activations: in_flight
                 * (input + layers.sum(range.clone(), kept) + self.ends(stage, |b| b.activation_bytes)),
-            recompute: if layout.recompute { layers.max(range.clone(), |b| b.activation_bytes) } else { 0.0 },
+            recompute: if layout.recompute.is_whole() {
+                layers.max(range.clone(), |b| b.activation_bytes)
+            } else {
+                0.0
+            },
             masks: range.len() as f64 * f64::from(model.seq_length.unwrap_or(0)).powi(2),
             reserve: reserves.into_iter().fold(0.0, f64::max),
             ..MemoryTerms::default()

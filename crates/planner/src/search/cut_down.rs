@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 
-use profile_agent_core::job::{Cluster, ContextAlgorithm, Illegal, Layout, ModelSizes, Switches, Workload};
+use profile_agent_core::job::{
+    Cluster, ContextAlgorithm, Illegal, Layout, ModelSizes, Recompute, Switches, Workload,
+};
 use profile_agent_core::profile::Run;
 
 use crate::cost::{self, Evidence};
@@ -75,7 +77,15 @@ pub fn mindspeed_runs(job: &Workload, room: Cluster, searches_context: bool) -> 
     for [multiple, cp, pp, ep] in MINDSPEED_RUNS {
         let tp = (room.devices / 4).clamp(1, 4) * multiple;
         let ep = if job.model.num_experts.is_some() { ep } else { 1 };
-        let layout = Layout { tp, sp: tp > 1, cp, ep, dist_opt: true, recompute: true, ..Layout::default() };
+        let layout = Layout {
+            tp,
+            sp: tp > 1,
+            cp,
+            ep,
+            dist_opt: true,
+            recompute: Recompute::Full,
+            ..Layout::default()
+        };
         let mut run = SmallRun { job: job.clone(), layout };
         let model = &mut run.job.model;
         model.num_experts = model.num_experts.map(|experts| experts.min(128));
@@ -168,14 +178,12 @@ impl SmallRun {
     }
 
     fn keep_layers(&mut self, layers: u32, pp: u32) {
-        let partly = self.layout.recompute_layers.map(|_| 1).filter(|_| layers > pp);
-        self.layout = Layout {
-            pp,
-            vpp: 1,
-            recompute_layers: partly,
-            num_layer_list: Vec::new(),
-            ..self.layout.clone()
+        let recompute = match self.layout.recompute {
+            Recompute::Layers(_) if layers > pp => Recompute::Layers(1),
+            Recompute::Layers(_) => Recompute::Full,
+            other => other,
         };
+        self.layout = Layout { pp, vpp: 1, recompute, num_layer_list: Vec::new(), ..self.layout.clone() };
         self.job.model.num_layers = Some(layers);
         let dense = u32::from(layers > pp);
         if starts_dense(&self.job.switches) {

@@ -3,7 +3,7 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use profile_agent_core::job::{Layout, Workload, divisors, even_split};
+use profile_agent_core::job::{Dimension, Layout, Recompute, Workload, divisors, even_split};
 
 use super::{Allowed, Found, Outcome, Space, fastest_split, smallest_split};
 use crate::cost::{BlockShape, CostModel, Estimate, FullModel, Pricing, Refusal};
@@ -132,14 +132,14 @@ impl Search<'_> {
                 .collect()
         };
         let longest = (model.seq_length.unwrap_or(0) / MIN_CONTEXT_TOKENS).max(1);
-        let batches = sizes(&space.mbs, workload.global_batch_size, MAX_MICRO_BATCH);
-        let experts = sizes(&space.ep, model.num_experts.unwrap_or(1).max(1), devices);
+        let batches = sizes(&space[Dimension::Mbs], workload.global_batch_size, MAX_MICRO_BATCH);
+        let experts = sizes(&space[Dimension::Ep], model.num_experts.unwrap_or(1).max(1), devices);
         let mut grids = Vec::new();
-        for tp in sizes(&space.tp, devices, widest) {
-            for cp in sizes(&space.cp, devices / tp, longest) {
-                for pp in sizes(&space.pp, devices / (tp * cp), layers) {
+        for tp in sizes(&space[Dimension::Tp], devices, widest) {
+            for cp in sizes(&space[Dimension::Cp], devices / tp, longest) {
+                for pp in sizes(&space[Dimension::Pp], devices / (tp * cp), layers) {
                     let depths = if pp > 1 && layers % pp == 0 { layers / pp } else { 1 };
-                    for vpp in sizes(&space.vpp, depths, depths) {
+                    for vpp in sizes(&space[Dimension::Vpp], depths, depths) {
                         grids.push(workload.fill(Layout { tp, cp, pp, vpp, ..Layout::default() }));
                     }
                 }
@@ -147,14 +147,15 @@ impl Search<'_> {
             }
         }
         let (mut layouts, mut tried) = (Vec::new(), 0);
-        for grid in grids.into_iter().filter(|grid| space.dp.contains(grid.dp)) {
+        for grid in grids.into_iter().filter(|grid| space[Dimension::Dp].contains(grid.dp)) {
             let divides = |mbs: &u32| workload.global_batch_size.is_multiple_of(mbs.saturating_mul(grid.dp));
             let batches: Vec<_> = batches.iter().copied().filter(divides).collect();
             let sharding_helps = grid.dp * grid.cp > 1
-                || !space.dist_opt.contains(false)
+                || !space[Dimension::DistOpt].contains(false)
                 || workload.switches.has("--swap-optimizer");
             for (sp, dist_opt) in [(false, false), (false, true), (true, false), (true, true)] {
-                let wanted = space.sp.contains(sp) && space.dist_opt.contains(dist_opt);
+                let wanted =
+                    space[Dimension::Sp].contains(sp) && space[Dimension::DistOpt].contains(dist_opt);
                 if !wanted || (sp && grid.tp == 1) || (dist_opt && !sharding_helps) {
                     continue;
                 }
@@ -172,13 +173,13 @@ impl Search<'_> {
     /// The splits and recompute settings of a layout that fit, with their memory estimated.
     fn variants(&self, pricing: &Pricing, base: &Layout) -> Vec<Estimate> {
         let (space, mut variants) = (self.space, Vec::new());
-        let whole = Layout { recompute: true, ..base.clone() };
+        let whole = Layout { recompute: Recompute::Full, ..base.clone() };
         let Some(level) = self.split(pricing, base, f64::INFINITY) else { return variants };
         let is_level = |estimate: &Estimate| estimate.layout.num_layer_list == level.num_layer_list;
-        let selective = Layout { selective_recompute: true, ..base.clone() };
+        let selective = Layout { recompute: Recompute::Selective, ..base.clone() };
         // Fused attention keeps no scores for selective recompute to save.
-        let keeps_scores =
-            self.workload.model.flash_attention == Some(false) || !space.selective_recompute.contains(false);
+        let keeps_scores = self.workload.model.flash_attention == Some(false)
+            || !space[Dimension::SelectiveRecompute].contains(false);
         for layout in [Some(base), keeps_scores.then_some(&selective)].into_iter().flatten() {
             if space.contains(layout) {
                 variants.extend(self.fitting(pricing, layout));
@@ -188,7 +189,7 @@ impl Search<'_> {
             }
         }
         if space.contains(&whole) {
-            let on_level = self.fewest_recomputed(pricing, Layout { recompute: true, ..level });
+            let on_level = self.fewest_recomputed(pricing, Layout { recompute: Recompute::Full, ..level });
             variants.extend(
                 on_level.or_else(|| self.fewest_recomputed(pricing, self.fitting(pricing, &whole)?.layout)),
             );
@@ -228,7 +229,8 @@ impl Search<'_> {
         let all = layout.num_layer_list.iter().max()? / layout.vpp;
         let room_bytes = self.limit_bytes - self.model.outside_bytes();
         let fitting = |count: u32| {
-            let layout = Layout { recompute_layers: (count < all).then_some(count), ..layout.clone() };
+            let layout =
+                Layout { recompute: Recompute::of_layers((count < all).then_some(count)), ..layout.clone() };
             let may_fit = pricing.stages(&layout).peak_bytes() < room_bytes;
             may_fit
                 .then(|| pricing.estimate_memory(&layout))
@@ -251,12 +253,8 @@ impl Search<'_> {
         let smallest = layouts.iter().filter(|layout| seen.insert(Layout { mbs: 0, ..(*layout).clone() }));
         let estimates = smallest.filter_map(|base| {
             let pricing = &pricings[&BlockShape::of(base)];
-            let modes = [(true, false), (false, true), (false, false)].into_iter();
-            let mut modes = modes.map(|(recompute, selective_recompute)| Layout {
-                recompute,
-                selective_recompute,
-                ..base.clone()
-            });
+            let modes = [Recompute::Full, Recompute::Selective, Recompute::Off];
+            let mut modes = modes.into_iter().map(|recompute| Layout { recompute, ..base.clone() });
             let layout = modes.find(|layout| self.space.contains(layout))?;
             let layout = match layout.vpp > 1 || self.space.even_stages {
                 true => self.split(pricing, &layout, f64::INFINITY)?,

@@ -1,9 +1,10 @@
 //! The part of the layout space that a user leaves open.
 
-use std::ops::RangeInclusive;
+use std::collections::BTreeMap;
+use std::ops::{Index, RangeInclusive};
 use std::str::FromStr;
 
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Dimension, Layout};
 
 /// The values that one dimension may take, as in `2`, `1,2,4`, `2-8` or `4-`. The default is any.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,33 +47,28 @@ impl FromStr for Allowed {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Space {
-    pub tp: Allowed,
-    pub sp: Allowed,
-    pub ep: Allowed,
-    pub cp: Allowed,
-    pub pp: Allowed,
-    pub vpp: Allowed,
-    pub dp: Allowed,
-    pub mbs: Allowed,
-    pub dist_opt: Allowed,
-    pub recompute: Allowed,
-    pub selective_recompute: Allowed,
+    bounds: BTreeMap<Dimension, Allowed>,
     /// Every stage must have as many layers.
     pub even_stages: bool,
 }
 
 impl Space {
+    pub fn with(mut self, dimension: Dimension, allowed: Allowed) -> Self {
+        self.bounds.insert(dimension, allowed);
+        self.bounds.retain(|_, allowed| !allowed.is_any());
+        self
+    }
+
     pub fn contains(&self, layout: &Layout) -> bool {
-        self.tp.contains(layout.tp)
-            && self.sp.contains(layout.sp)
-            && self.ep.contains(layout.ep)
-            && self.cp.contains(layout.cp)
-            && self.pp.contains(layout.pp)
-            && self.vpp.contains(layout.vpp)
-            && self.dp.contains(layout.dp)
-            && self.mbs.contains(layout.mbs)
-            && self.dist_opt.contains(layout.dist_opt)
-            && self.recompute.contains(layout.recompute)
-            && self.selective_recompute.contains(layout.selective_recompute)
+        self.bounds.iter().all(|(dimension, allowed)| allowed.contains(layout.get(*dimension)))
+    }
+}
+
+impl Index<Dimension> for Space {
+    type Output = Allowed;
+
+    fn index(&self, dimension: Dimension) -> &Allowed {
+        static ANY: Allowed = Allowed(Vec::new());
+        self.bounds.get(&dimension).unwrap_or(&ANY)
     }
 }

@@ -1,6 +1,6 @@
 //! Tinker's search: every profiled shape, and for each layout its fastest splits by falling memory.
 
-use profile_agent_core::job::{Layout, Workload, divisors, even_split};
+use profile_agent_core::job::{Layout, Recompute, Workload, divisors, even_split};
 
 use super::{Found, Outcome, Space, fastest_split, smallest_split};
 use crate::cost::{StageCosts, TinkerModel, stage_ranges};
@@ -53,7 +53,12 @@ fn layouts(model: &TinkerModel, workload: &Workload, space: &Space) -> Vec<Layou
             if uneven || !devices.is_multiple_of(shape.tp.saturating_mul(shape.ep).saturating_mul(pp)) {
                 continue;
             }
-            for (recompute, dist_opt) in [(false, false), (false, true), (true, false), (true, true)] {
+            for (recompute, dist_opt) in [
+                (Recompute::Off, false),
+                (Recompute::Off, true),
+                (Recompute::Full, false),
+                (Recompute::Full, true),
+            ] {
                 let layout = workload.fill(Layout { pp, recompute, dist_opt, ..shape.layout() });
                 if (!dist_opt || (layout.ep == 1 && layout.dp > 1)) && space.contains(&layout) {
                     layouts.push(layout);

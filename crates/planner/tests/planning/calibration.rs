@@ -1,6 +1,6 @@
 //! The `full` model's formulas against published ones, and its fit against runs with a known truth.
 
-use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::job::{Layout, Recompute, Workload};
 use profile_agent_planner::cost::{CostModel, DeviceClass, Estimate, Evidence, FullModel, MeasuredRun};
 
 use super::gpt;
@@ -18,8 +18,8 @@ fn a_layers_activations_are_the_published_ones() {
     for (layout, expected) in [
         (base.clone(), sbh * (10.0 + 24.0 / tp + scores / tp)),
         (Layout { sp: true, ..base.clone() }, sbh * (34.0 + scores) / tp),
-        (Layout { sp: true, selective_recompute: true, ..base.clone() }, sbh * 34.0 / tp),
-        (Layout { recompute: true, ..base.clone() }, sbh * 2.0),
+        (Layout { sp: true, recompute: Recompute::Selective, ..base.clone() }, sbh * 34.0 / tp),
+        (Layout { recompute: Recompute::Full, ..base.clone() }, sbh * 2.0),
     ] {
         let held = |layers| {
             uncalibrated(&gpt(layers, 8, 8), layout.clone(), DeviceClass::Cpu).stages[1].memory.activations

@@ -117,7 +117,7 @@ fn mindspeeds_list_has_its_layouts_and_limits() {
     for SmallRun { job, layout } in &runs {
         assert_eq!((job.model.num_experts, job.model.seq_length), (Some(128), Some(8192)));
         assert_eq!((job.model.num_layers, job.global_batch_size), (Some(layout.pp), layout.dp * layout.pp));
-        assert!(layout.recompute && layout.dist_opt && layout.mbs == 1);
+        assert!(layout.recompute.is_whole() && layout.dist_opt && layout.mbs == 1);
     }
     let few = mindspeed_runs(&job, room(2), false);
     assert_eq!(sizes(&few), vec![[1, 1, 1, 1], [1, 1, 2, 1]]);

@@ -1,6 +1,6 @@
 //! Every result is legal, fits, and is what the model gives for that layout alone.
 
-use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::job::{Layout, Recompute, Workload};
 use profile_agent_core::units::{GIB, MIB};
 use profile_agent_planner::cost::{
     Bandwidths, Block, BlockProfile, BlockSet, BlockShape, CostModel, Evidence, FullModel, Layers, Links,
@@ -91,10 +91,10 @@ proptest! {
         check(&model, &workload, &all, limit);
         let times = |results: &[Found]| results.iter().take(3).map(|result| result.step_ns).collect::<Vec<_>>();
         prop_assert_eq!(times(&search(3)), times(&all));
-        for Found { layout, .. } in all.iter().filter(|result| result.layout.recompute) {
+        for Found { layout, .. } in all.iter().filter(|result| result.layout.recompute.is_whole()) {
             let chunk = layout.num_layer_list.iter().max().unwrap() / layout.vpp;
-            let fewer = layout.recompute_layers.unwrap_or(chunk) - 1;
-            let fewer = Layout { recompute: fewer > 0, recompute_layers: (fewer > 0).then_some(fewer), ..layout.clone() };
+            let fewer = layout.recompute.count().unwrap_or(chunk) - 1;
+            let fewer = Layout { recompute: Recompute::from_parts(fewer > 0, Some(fewer), false), ..layout.clone() };
             prop_assert!(!model.estimate(&workload, &fewer).unwrap().fits(limit), "{:?}", layout);
         }
     }

@@ -135,7 +135,8 @@ impl PlanReport<'_> {
         let layout = self.planner.problem.workload.usual_form(layout);
         let name = words::layout(&layout);
         layout
-            .recompute_layers
+            .recompute
+            .count()
             .map_or(name.clone(), |layers| format!("{name} of {}", count(layers as usize, "layer")))
     }
 

@@ -55,7 +55,7 @@ pub(super) struct Observation {
 impl Observation {
     pub fn of(rank: &RankProfile) -> Option<Self> {
         let layout = rank.layout();
-        let setting = Setting { mbs: Some(layout.mbs).filter(|mbs| *mbs > 0)?, recompute: layout.recompute };
+        let setting = Setting { mbs: layout.known_mbs()?, recompute: layout.recompute.is_whole() };
         let step_ns = rank.best_step_ns()?;
         let optimizer_ns = rank.optimizer_ns().map_or(0.0, |ns| ns.median);
         let micro_batches = rank.micro_batches.unwrap_or(1);

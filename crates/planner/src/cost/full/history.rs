@@ -40,12 +40,11 @@ fn same_job(a: &Workload, b: &Workload) -> bool {
 
 /// `layout` is `other`, but for larger micro-batches or fewer ways of saving memory.
 fn needs_no_less(layout: &Layout, other: &Layout) -> bool {
-    let grid = |l: &Layout| (l.tp, l.sp, l.ep, l.cp, l.pp, l.vpp, l.dp);
-    let recomputed = |l: &Layout| if l.recompute { l.recompute_layers.unwrap_or(u32::MAX) } else { 0 };
-    grid(layout) == grid(other)
+    let recomputed = |layout: &Layout| layout.recompute.layers_of(u32::MAX);
+    layout.divides_like(other)
         && layout.mbs >= other.mbs
         && layout.dist_opt <= other.dist_opt
-        && layout.selective_recompute <= other.selective_recompute
+        && layout.recompute.is_selective() <= other.recompute.is_selective()
         && recomputed(layout) <= recomputed(other)
         && layout.num_layer_list == other.num_layer_list
 }
@@ -138,7 +137,14 @@ impl History {
     pub fn basis(&self, workload: &Workload, layout: &Layout) -> Basis {
         let of_shape = |shape: BlockShape| [shape.tp, shape.sp.into(), shape.ep, shape.cp, shape.mbs];
         let of_rest = |l: &Layout| {
-            [l.pp, l.vpp, l.dp, l.dist_opt.into(), l.recompute.into(), l.selective_recompute.into()]
+            [
+                l.pp,
+                l.vpp,
+                l.dp,
+                l.dist_opt.into(),
+                l.recompute.is_whole().into(),
+                l.recompute.is_selective().into(),
+            ]
         };
         let runs = || {
             self.finished

@@ -38,14 +38,14 @@ impl Point {
         let sizes =
             (model.num_layers, model.hidden_size, model.ffn_hidden_size, model.seq_length, model.num_experts);
         let chunk = f64::from(model.num_layers.unwrap_or(1)) / f64::from(layout.pp * layout.vpp);
-        let share = layout.recompute_layers.map_or(1.0, |count| (f64::from(count) / chunk).min(1.0));
+        let share = layout.recompute.count().map_or(1.0, |count| (f64::from(count) / chunk).min(1.0));
         Self {
             model: BuildHasherDefault::<DefaultHasher>::default().hash_one(sizes),
             sharding: [log(layout.tp), log(layout.cp), log(layout.ep), flag(layout.sp)],
             mbs: log(layout.mbs),
             pipeline: [log(layout.pp), log(layout.vpp)],
             data: [log(layout.dp), flag(layout.dist_opt)],
-            recompute: [flag(layout.recompute) * share, flag(layout.selective_recompute)],
+            recompute: [flag(layout.recompute.is_whole()) * share, flag(layout.recompute.is_selective())],
             ends: [false; 2],
             spans_nodes: workload.cluster.devices > workload.cluster.devices_per_node,
             weight: 1.0,

@@ -81,12 +81,12 @@ impl Placed<'_> {
         let (shaped, layout) = (self.shaped, self.layout);
         let (parts, layers) = (&shaped.parts, &shaped.parts.layers);
         let kept = |Part { work, scale }: &Part| {
-            let scores = if layout.selective_recompute { 0.0 } else { work.kept_scores };
+            let scores = if layout.recompute.is_selective() { 0.0 } else { work.kept_scores };
             let own = sizes.hidden_states * work.kept_hidden + work.kept_split + scores;
             sizes.activations * scale.kept * own + gathered * work.gathered
         };
         let working = |Part { work, scale }: &Part| {
-            let scores = if layout.selective_recompute { scale.kept * work.kept_scores } else { 0.0 };
+            let scores = if layout.recompute.is_selective() { scale.kept * work.kept_scores } else { 0.0 };
             sizes.working * scale.working * work.working + scores
         };
 

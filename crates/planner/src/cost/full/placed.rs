@@ -52,7 +52,7 @@ impl Placed<'_> {
 
     /// A chunk's layers that are recomputed, and those that are not.
     pub fn recomputed(&self, layers: &Range<u32>) -> (Range<u32>, Range<u32>) {
-        let count = if self.layout.recompute { self.layout.recompute_layers.unwrap_or(u32::MAX) } else { 0 };
+        let count = self.layout.recompute.layers_of(u32::MAX);
         let cut = layers.start.saturating_add(count).min(layers.end);
         (layers.start..cut, cut..layers.end)
     }

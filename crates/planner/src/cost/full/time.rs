@@ -77,7 +77,7 @@ impl<'a> Timed<'a> {
             add(extra, passes.layers.get(placed.prediction_layer()));
         }
         add(1.0, &Passes { forward: self.network.speeds.micro_batch_ns, ..Passes::default() });
-        cost.terms.recompute = match layout.selective_recompute {
+        cost.terms.recompute = match layout.recompute.is_selective() {
             true => passes.layers.sum(layers.clone(), |layer| layer.attention),
             false => passes.layers.sum(placed.recomputed(layers).0, |layer| layer.forward),
         };

@@ -113,7 +113,7 @@ impl Candidate {
 
     /// Such as `mbs 8 without recompute (41.2 ms a step, 1.20 GiB)`.
     pub fn describe(&self) -> String {
-        let recompute = if self.layout.recompute { "with" } else { "without" };
+        let recompute = if self.layout.recompute.is_whole() { "with" } else { "without" };
         let time = self.time_ms.map(|ms| format!("{ms:.1} ms a step"));
         let figures: Vec<_> =
             time.into_iter().chain(self.memory_mib.map(|mib| format_bytes(mib * MIB))).collect();

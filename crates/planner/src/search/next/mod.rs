@@ -8,7 +8,7 @@ mod whole;
 
 use std::collections::BTreeSet;
 
-use profile_agent_core::job::Layout;
+use profile_agent_core::job::{Dimension, Layout};
 use profile_agent_core::profile::{Run, same_model};
 use profile_agent_core::units::{MIB, format_bytes};
 
@@ -77,17 +77,19 @@ pub fn propose(runs: &[Run], question: &Question) -> Result<Proposal, String> {
 }
 
 fn rest_of(layout: &Layout) -> Layout {
-    Layout { mbs: 0, recompute: false, ..layout.clone() }
+    let mut rest = Layout { mbs: 1, ..layout.clone() };
+    rest.set(Dimension::Recompute, 0);
+    rest
 }
 
 fn setting_of(layout: &Layout) -> Setting {
-    Setting { mbs: layout.mbs, recompute: layout.recompute }
+    Setting { mbs: layout.mbs, recompute: layout.recompute.is_whole() }
 }
 
 /// The settings whose newest run ran out of memory.
 fn failures(runs: &[&Run]) -> BTreeSet<Setting> {
     let mut failed = BTreeSet::new();
-    for run in runs.iter().filter(|run| run.layout().mbs > 0) {
+    for run in runs.iter().filter(|run| run.layout().known_mbs().is_some()) {
         let setting = setting_of(&run.layout());
         if run.out_of_memory().is_some() {
             failed.insert(setting);
@@ -110,12 +112,9 @@ struct Plan {
 
 impl Plan {
     fn layout(&self, setting: Setting) -> Layout {
-        Layout {
-            mbs: setting.mbs,
-            recompute: setting.recompute,
-            selective_recompute: self.base.selective_recompute && !setting.recompute,
-            ..self.base.clone()
-        }
+        let mut layout = Layout { mbs: setting.mbs, ..self.base.clone() };
+        layout.set(Dimension::Recompute, setting.recompute.into());
+        layout
     }
 
     /// `None` where the global batch cannot be cut into micro-batches of this size.

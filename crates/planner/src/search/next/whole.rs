@@ -12,7 +12,7 @@ use crate::search::{Advice, Excluded, ReProfile, Space, advise};
 pub fn states_its_model(run: &Run) -> bool {
     let (job, model) = (&run.witness().job, run.model());
     let sizes = [model.num_layers, model.hidden_size, model.seq_length, job.global_batch_size];
-    sizes.iter().all(|size| size.is_some_and(|size| size > 0)) && run.layout().mbs > 0
+    sizes.iter().all(|size| size.is_some_and(|size| size > 0)) && run.layout().known_mbs().is_some()
 }
 
 /// `None` where the `full` model cannot price the job.
