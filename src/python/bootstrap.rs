@@ -35,6 +35,7 @@ embedded! {
     ;
     "accelerator",
     "agent",
+    "arguments",
     "blocks",
     "calls",
     "collectives",

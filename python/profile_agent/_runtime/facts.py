@@ -9,7 +9,7 @@ from typing import Any, Iterable
 import torch
 from torch import nn
 
-from . import _native, calls, megatron
+from . import _native, arguments, calls, megatron
 
 PACKAGES = ("torch", "torch_npu", "megatron.core", "mindspeed", "transformers")
 # Hugging Face's names for the sizes.
@@ -52,7 +52,7 @@ class Facts:
         versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in PACKAGES}
         versions["python"] = platform.python_version()
         self.update(
-            **(megatron.describe(root, model) if self._is_megatron else _describe_plain(model, layers)),
+            **(arguments.describe(root, model) if self._is_megatron else _describe_plain(model, layers)),
             versions={name: str(version) for name, version in versions.items() if version},
         )
 
