@@ -26,6 +26,7 @@ pub fn identify(settings: &Settings) -> Header {
         pid: std::process::id(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
         memory_limit_bytes: settings.memory_limit_bytes,
+        evidence: settings.evidence,
         ..Header::default()
     }
 }

@@ -268,7 +268,7 @@ impl Session {
         recorder.flush()?;
         drop(recorder);
         let first_measuring_rank = self.settings.ranks.iter().map(|range| *range.start()).min().unwrap_or(0);
-        let publishes = has_result && self.identity.rank == first_measuring_rank;
+        let publishes = has_result && self.identity.rank == first_measuring_rank && self.identity.is_timed();
         self.proposal = publishes.then(|| Proposal::start(self.folder.clone(), capture.clone(), true));
         self.last_capture = Some(capture);
         Ok(())

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
-use crate::capture::{MAX_BYTES, Timing};
+use crate::capture::{Evidence, MAX_BYTES, Timing};
 use crate::units::parse_size;
 
 /// A setting `module_steps` is the variable `PROFILE_AGENT_MODULE_STEPS`.
@@ -13,7 +13,7 @@ pub fn variable(key: &str) -> String {
     format!("PROFILE_AGENT_{}", key.to_uppercase())
 }
 
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 17] = [
     "output",
     "modules",
     "module_steps",
@@ -30,6 +30,7 @@ const KEYS: [&str; 16] = [
     "log",
     "rank",
     "world_size",
+    "evidence",
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,6 +67,8 @@ pub struct Settings {
     /// For a trainer that knows better than its launcher's variables.
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
+    /// `rehearse` sets it.
+    pub evidence: Evidence,
 }
 
 impl Default for Settings {
@@ -87,6 +90,7 @@ impl Default for Settings {
             log: "warn".into(),
             rank: None,
             world_size: None,
+            evidence: Evidence::Trial,
         }
     }
 }
@@ -150,6 +154,10 @@ impl Settings {
             "log" => self.log = text.into(),
             "rank" => self.rank = Some(count(text)?),
             "world_size" => self.world_size = Some(count(text)?),
+            "evidence" => {
+                use Evidence::*;
+                self.evidence = choice(text, &[("trial", Trial), ("solo", Solo), ("rehearsal", Rehearsal)])?;
+            }
             _ => return Err(format!("there is no setting {key:?}")),
         }
         Ok(())

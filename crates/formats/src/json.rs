@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use profile_agent_core::capture::{
-    DeviceInfo, FORMAT_VERSION, ModuleKind, OutOfMemory, Pass, Step, StepKind, TensorShape, Timing,
+    DeviceInfo, Evidence, FORMAT_VERSION, ModuleKind, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
+    TensorShape, Timing,
 };
 use profile_agent_core::job::ModelSizes;
 use profile_agent_core::profile::{Communication, ModuleProfile, RankProfile, Run, Summary};
@@ -40,6 +41,7 @@ impl Serialize for Ranks<'_> {
 struct Rank<'a> {
     rank: u32,
     backend: &'a str,
+    evidence: Evidence,
     complete: bool,
     steps: usize,
     host: &'a str,
@@ -70,6 +72,7 @@ struct Rank<'a> {
     collectives: Vec<Value>,
     fused_communication: &'a [String],
     step_records: Vec<Value>,
+    operators: &'a [OperatorCalls],
 }
 
 fn as_object<S: Serializer>(items: &[(&str, ModuleFigures<'_>)], serializer: S) -> Result<S::Ok, S::Error> {
@@ -85,6 +88,7 @@ impl<'a> Rank<'a> {
         Self {
             rank: rank.header.rank,
             backend: &rank.header.device.backend,
+            evidence: rank.header.evidence,
             complete: rank.complete,
             steps: rank.steps.len(),
             host: &rank.header.host,
@@ -115,7 +119,8 @@ impl<'a> Rank<'a> {
             loss: rank.of_kind(ModuleKind::Loss).next().map(ModuleFigures::new),
             collectives: rank.communication.iter().map(collective).collect(),
             fused_communication: &rank.job.fused_communication,
-            step_records: rank.steps.iter().map(step).collect(),
+            step_records: rank.steps.iter().map(|one| step(one, rank.header.is_timed())).collect(),
+            operators: &rank.operators,
         }
     }
 }
@@ -213,11 +218,11 @@ fn stages(run: &Run) -> Vec<Value> {
     run.stages().into_iter().map(stage).collect()
 }
 
-fn step(step: &Step) -> Value {
+fn step(step: &Step, is_timed: bool) -> Value {
     json!({
         "step": step.index,
         "kind": step.kind,
-        "time_ms": step.duration_ns as f64 / NS_PER_MS,
+        "time_ms": is_timed.then(|| step.duration_ns as f64 / NS_PER_MS),
         "optimizer_ms": step.optimizer_ns.map(|ns| ns as f64 / NS_PER_MS),
         "allocated_bytes": step.allocated_bytes,
         "peak_bytes": step.peak_bytes,

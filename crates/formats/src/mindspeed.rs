@@ -83,7 +83,8 @@ pub fn folder_name(workload: &Workload, layout: &Layout) -> String {
     Names::of(workload, layout).folder()
 }
 
-pub fn export(run: &Run) -> Result<Export> {
+/// With `memory_only` there are no times, which MindSpeed reads as infinite ones.
+pub fn export(run: &Run, memory_only: bool) -> Result<Export> {
     let names = Names::of(&workload_of(run), &run.layout());
     let (mut files, mut warnings) = (Vec::new(), Vec::new());
     for (value, what) in [(names.mbs, "micro-batch size"), (names.seq_length, "sequence length")] {
@@ -112,7 +113,7 @@ pub fn export(run: &Run) -> Result<Export> {
             ));
             json!({"out_of_memory": {"rank": failed, "module": failure.module}})
         } else {
-            let mut content = ModuleFile::default();
+            let mut content = ModuleFile { memory_only, ..ModuleFile::default() };
             content.fill(run, rank);
             if !content.missing.is_empty() {
                 let keys = content.missing.join(", ");
@@ -141,6 +142,7 @@ fn first_ranks(run: &Run) -> BTreeMap<u32, &RankProfile> {
 struct ModuleFile {
     keys: Map<String, Value>,
     missing: Vec<String>,
+    memory_only: bool,
 }
 
 impl ModuleFile {
@@ -155,17 +157,23 @@ impl ModuleFile {
         }
         let steps = rank.settled_steps(Some(StepKind::Timed));
         let seconds: f64 = steps.iter().map(|step| step.duration_ns as f64 / 1e9).sum();
-        self.put("step_time", (!steps.is_empty()).then(|| seconds / steps.len() as f64));
+        self.put_time("step_time", (!steps.is_empty()).then(|| seconds / steps.len() as f64));
         let forward: fn(&ModuleProfile) -> &PassProfile = |module| &module.forward;
         for (name, pass) in [("forward", forward), ("backward", |module| &module.backward)] {
             let ns = through_stage(rank, |module| Some(pass(module).ns?.median));
             // MindSpeed times the backward pass with its recomputation.
             let again = rank.blocks().filter(|_| name == "backward").filter_map(recompute_ns).sum::<f64>();
-            self.put(&format!("{name}_step_time"), ns.map(|ns| (ns + again) / NS_PER_MS));
+            self.put_time(&format!("{name}_step_time"), ns.map(|ns| (ns + again) / NS_PER_MS));
             let bytes = through_stage(rank, |module| Some(pass(module).change_bytes?.median));
             self.put(&format!("{name}_step_mem"), bytes.map(|bytes| bytes / GIB));
         }
         self.put("comm_operators", module_of(rank, "0", LAYERS).map(|layer| operators(rank, layer)));
+    }
+
+    fn put_time(&mut self, key: &str, value: Option<f64>) {
+        if !self.memory_only {
+            self.put(key, value);
+        }
     }
 
     fn put(&mut self, key: &str, value: Option<impl Into<Value>>) {
@@ -176,8 +184,9 @@ impl ModuleFile {
     }
 
     fn module(&mut self, key: &str, module: &ModuleProfile) -> Map<String, Value> {
-        let (mut figures, keeping) = (Self::default(), module.keeping_pass());
-        figures.put("time", module.forward.ns.map(|ns| ns.median / NS_PER_MS));
+        let mut figures = Self { memory_only: self.memory_only, ..Self::default() };
+        let keeping = module.keeping_pass();
+        figures.put_time("time", module.forward.ns.map(|ns| ns.median / NS_PER_MS));
         figures.put("memory", keeping.change_bytes.map(|bytes| bytes.median / GIB));
         figures.put("max_memory", keeping.peak_bytes.map(|bytes| bytes.median / GIB));
         self.missing.extend(figures.missing.iter().map(|figure| format!("{key}.{figure}")));

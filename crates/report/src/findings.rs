@@ -36,7 +36,12 @@ pub fn of(run: &Run) -> Vec<String> {
 pub fn doubts(run: &Run) -> Vec<String> {
     let mut findings = Vec::new();
     let missing = run.missing_ranks();
-    if !missing.is_empty() {
+    if !run.is_timed() {
+        findings.push(
+            "this run was rehearsed with no device: its memory is the allocator's own, and it has no times"
+                .into(),
+        );
+    } else if !missing.is_empty() {
         findings.push(format!(
             "no capture of rank {} (of {}); the rest is used",
             ranges(missing),
@@ -65,7 +70,7 @@ pub fn doubts(run: &Run) -> Vec<String> {
         }
     }
     let witness = run.witness();
-    if !witness.job.fused_communication.is_empty() {
+    if !witness.job.fused_communication.is_empty() && run.is_timed() {
         let kinds = printable(&witness.job.fused_communication.join(", "));
         findings.push(format!("communication fused into kernels ({kinds}) is part of the modules' times"));
     }

@@ -17,6 +17,7 @@ pub fn list(runs: &[Run]) -> String {
     for run in runs {
         let state = match (run.out_of_memory(), run.ranks.iter().all(|rank| rank.complete)) {
             (Some(_), _) => "out of memory",
+            (None, true) if !run.is_timed() => "rehearsed",
             (None, true) => "complete",
             (None, false) => "incomplete",
         };
@@ -47,7 +48,7 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
         printable(&run.id),
         started(run),
         witness.steps.len(),
-        printable(&witness.header.device.backend),
+        if run.is_timed() { printable(&witness.header.device.backend) } else { "no device".into() },
         layout(&run.layout()),
     )];
     for (stage, ranks) in &stages {
@@ -96,11 +97,12 @@ type Column = (&'static str, bool, fn(&Merged<'_>) -> String);
 
 fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
     let mut modules = merge(ranks);
-    modules.retain(|module| module.forward_ns.is_some() || module.backward_ns.is_some());
+    modules.retain(|module| module.was_called);
     modules.sort_by_key(|module| module.kind == ModuleKind::Root);
     let recomputes = modules.iter().any(|module| module.recompute_ns.is_some());
     // An expert layer's cost follows the data, so its worst call matters as much as its usual one.
     let has_experts = modules.iter().any(|module| module.kind == ModuleKind::MoeLayer);
+    let is_timed = ranks[0].header.is_timed();
     let columns: [Column; 11] = [
         ("module", true, |m| printable(&m.paths[0].replace("<model>", "<whole model>"))),
         ("input", with_shapes, |m| {
@@ -109,9 +111,11 @@ fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
         ("output", with_shapes, |m| {
             printable(&TensorShape::list(m.info.output_shapes.as_deref().unwrap_or(&[])))
         }),
-        ("forward", true, |m| time(m.forward_ns)),
-        ("worst forward", has_experts, |m| m.forward_ns.map_or(UNKNOWN.into(), |ns| format_ns(ns.max))),
-        ("backward", true, |m| time(m.backward_ns)),
+        ("forward", is_timed, |m| time(m.forward_ns)),
+        ("worst forward", has_experts && is_timed, |m| {
+            m.forward_ns.map_or(UNKNOWN.into(), |ns| format_ns(ns.max))
+        }),
+        ("backward", is_timed, |m| time(m.backward_ns)),
         ("recompute", recomputes, |m| time(m.recompute_ns)),
         ("activations", true, |m| size(m.activation_bytes.map(|bytes| bytes.median))),
         ("peak", true, |m| size(m.peak_bytes.map(|bytes| bytes.median))),
@@ -130,7 +134,11 @@ fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
 fn collectives(rank: &RankProfile) -> Option<String> {
     let mut kinds: Vec<_> = rank.communication.iter().collect();
     let total_ns = |calls: usize, ns: Option<Summary>| calls as f64 * ns.map_or(0.0, |ns| ns.median);
-    kinds.sort_by(|a, b| total_ns(b.calls, b.ns).total_cmp(&total_ns(a.calls, a.ns)));
+    if rank.header.is_timed() {
+        kinds.sort_by(|a, b| total_ns(b.calls, b.ns).total_cmp(&total_ns(a.calls, a.ns)));
+    } else {
+        kinds.sort_by_key(|kind| std::cmp::Reverse(kind.example.bytes.saturating_mul(kind.calls as u64)));
+    }
     let mut rows = table(&["collective", "in", "ranks", "size", "calls", "time", "without waiting"], 2);
     for kind in kinds.iter().take(COLLECTIVES_SHOWN) {
         let pass = kind.example.pass.map_or("", Pass::name);
@@ -146,7 +154,8 @@ fn collectives(rank: &RankProfile) -> Option<String> {
     }
     let more = kinds.len().saturating_sub(COLLECTIVES_SHOWN);
     let more = if more > 0 {
-        format!("\n and {more} that take less time; `export` has them all")
+        let less = if rank.header.is_timed() { "take less time" } else { "move less" };
+        format!("\n and {more} that {less}; `export` has them all")
     } else {
         String::new()
     };
@@ -154,24 +163,37 @@ fn collectives(rank: &RankProfile) -> Option<String> {
 }
 
 fn steps(ranks: &[&RankProfile]) -> Option<String> {
+    let lines: Vec<String> = [step_time(ranks), step_memory(ranks)].into_iter().flatten().collect();
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+fn step_time(ranks: &[&RankProfile]) -> Option<String> {
     let across =
         |figure: &dyn Fn(&RankProfile) -> Option<Summary>| Summary::merge(ranks.iter().map(|r| figure(r)));
     let (ns, kind) = match across(&|rank| rank.step_ns(StepKind::Timed)) {
         Some(ns) => (ns, "Step"),
         None => (across(&|rank| rank.step_ns(StepKind::Module))?, "Step, with module hooks on"),
     };
-    let highest = |figure: &dyn Fn(&RankProfile) -> Option<u64>| {
-        ranks.iter().filter_map(|rank| figure(rank)).max().map(|bytes| bytes as f64)
-    };
-    let reserved = highest(&|rank| rank.highest(|step| step.peak_reserved_bytes));
     Some(format!(
-        "{kind}: {} ({} to {}), of which the optimizer takes {}.\nMemory: {} between steps, {} at the peak{}.",
+        "{kind}: {} ({} to {}), of which the optimizer takes {}.",
         format_ns(ns.median),
         format_ns(ns.min),
         format_ns(ns.max),
         time(across(&RankProfile::optimizer_ns)),
-        size(highest(&|rank| rank.highest(|step| step.allocated_bytes))),
-        size(highest(&RankProfile::peak_bytes)),
-        reserved.map(|bytes| format!(", {} reserved", format_bytes(bytes))).unwrap_or_default(),
     ))
+}
+
+fn step_memory(ranks: &[&RankProfile]) -> Option<String> {
+    let highest = |figure: &dyn Fn(&RankProfile) -> Option<u64>| {
+        ranks.iter().filter_map(|rank| figure(rank)).max().map(|bytes| bytes as f64)
+    };
+    let reserved = highest(&|rank| rank.highest(|step| step.peak_reserved_bytes));
+    ranks.iter().any(|rank| !rank.steps.is_empty()).then(|| {
+        format!(
+            "Memory: {} between steps, {} at the peak{}.",
+            size(highest(&|rank| rank.highest(|step| step.allocated_bytes))),
+            size(highest(&RankProfile::peak_bytes)),
+            reserved.map(|bytes| format!(", {} reserved", format_bytes(bytes))).unwrap_or_default(),
+        )
+    })
 }

@@ -84,8 +84,11 @@ impl<'a> StepView<'a> {
         views
     }
 
-    /// The module step of median length.
+    /// The module step of median length. A rehearsal's steps have no length.
     pub fn typical(capture: &'a Capture) -> Option<Self> {
+        if !capture.header.is_timed() {
+            return None;
+        }
         let mut views = Self::settled(capture);
         views.sort_by_key(|view| view.step.map(|step| step.duration_ns));
         views.get(views.len().checked_sub(1)? / 2).copied()

@@ -33,7 +33,8 @@ pub fn write(run: &Run, wanted: &dyn Fn(u32) -> bool, out: &mut dyn Write) -> Re
     let tracks = run.ranks.iter().map(|rank| u64::from(rank.header.rank) + 1).max().unwrap_or(0);
     let (mut events, origin_ns) = (Events { out, is_first: true, tracks }, run.started_unix_ns());
     for rank in run.ranks.iter().filter(|rank| wanted(rank.header.rank)) {
-        events.rank(&Capture::read(&rank.path)?, rank.header.started_unix_ns - origin_ns)?;
+        let offset_ns = if run.is_timed() { rank.header.started_unix_ns - origin_ns } else { 0 };
+        events.rank(&Capture::read(&rank.path)?, offset_ns)?;
     }
     Ok(writeln!(events.out, "\n]}}")?)
 }
@@ -49,8 +50,12 @@ impl Events<'_> {
         // Perfetto keeps process 0 for the kernel.
         let pid = u64::from(header.rank) + 1;
         let us = |ns: u64| offset_ns.saturating_add(ns) as f64 / 1e3;
+        let caution = if header.is_timed() { "" } else { ", rehearsed: the axis counts events, not time" };
         for (name, arguments) in [
-            ("process_name", json!({"name": format!("rank {} (stage {})", header.rank, capture.job.stage)})),
+            (
+                "process_name",
+                json!({"name": format!("rank {} (stage {}){caution}", header.rank, capture.job.stage)}),
+            ),
             ("process_labels", json!({"labels": header.host})),
             ("process_sort_index", json!({"sort_index": header.rank})),
         ] {
@@ -103,13 +108,18 @@ fn steps(capture: &Capture) -> Vec<Slice> {
     let mut slices = Vec::new();
     for step in &capture.steps {
         let end = step.start_ns.saturating_add(step.duration_ns);
+        let optimizer_ms = step.optimizer_ns.filter(|_| capture.header.is_timed()).map(|ns| ns as f64 / 1e6);
         slices.push(Slice {
-            name: format!("step {}{}", step.index, if step.kind == StepKind::Timed { " (timed)" } else { "" }),
+            name: format!(
+                "step {}{}",
+                step.index,
+                if step.kind == StepKind::Timed { " (timed)" } else { "" }
+            ),
             category: "step",
             start_ns: step.start_ns,
             end_ns: Some(end),
             arguments: json!({
-                "optimizer_ms": step.optimizer_ns.map(|ns| ns as f64 / 1e6), "peak_bytes": step.peak_bytes, "skipped": step.skipped,
+                "optimizer_ms": optimizer_ms, "peak_bytes": step.peak_bytes, "skipped": step.skipped,
             }),
         });
         // Only there is the optimizer known to end the step.

@@ -4,6 +4,8 @@ const PARTS = [["forward", "blue"], ["backward", "orange"], ["recompute", "purpl
 const HOLDERS = { parameters: "slate", "lasting state": "yellow", activations: "blue", "other tensors": "orange", "working memory": "pink" };
 const colourOf = Object.fromEntries(PARTS);
 const hasStages = data.ranks.some((rank) => rank.stage > 0);
+/** A rehearsal has no times, so it goes without these columns and choices. */
+const timed = (...items) => (data.is_timed ? items : []);
 const ranksByNumber = new Map(data.ranks.map((rank) => [rank.rank, rank]));
 const rankName = (rank) => `Rank ${rank.rank}${hasStages ? `, stage ${rank.stage}` : ""}`;
 const detailedRanks = Object.keys(data.details).map((number) => [number, rankName(ranksByNumber.get(+number))]);
@@ -71,11 +73,13 @@ function showModules() {
   const largest = (figure) => most(tree.children.map(figure));
   const rows = table([
     { name: "Module", left: true, cell: name },
-    { name: "Time a step", cell: (node) => time(sum(node.passes)) },
-    { name: "Share", cell: (node) => percent(sum(node.passes) / sum(tree.passes)) },
-    { name: "", width: "18%", cell: (node) => bar(node.passes.map((ns, pass) => [ns, PARTS[pass][1]]), largest(orders.time)) },
-    { name: "Forward", cell: (node) => time(node.forward) },
-    { name: "Backward", cell: (node) => time(node.backward) },
+    ...timed(
+      { name: "Time a step", cell: (node) => time(sum(node.passes)) },
+      { name: "Share", cell: (node) => percent(sum(node.passes) / sum(tree.passes)) },
+      { name: "", width: "18%", cell: (node) => bar(node.passes.map((ns, pass) => [ns, PARTS[pass][1]]), largest(orders.time)) },
+      { name: "Forward", cell: (node) => time(node.forward) },
+      { name: "Backward", cell: (node) => time(node.backward) },
+    ),
     { name: "Activations", cell: (node) => size(node.activations) },
     { name: "", width: "10%", cell: (node) => bar([[Math.min(node.activations, largest(orders.memory)), "slate"]], largest(orders.memory)) },
     { name: "Peak", cell: (node) => size(node.peak) },
@@ -85,11 +89,11 @@ function showModules() {
     tree = moduleTree(data.details[number]?.modules ?? data.modules);
     redraw();
   };
-  const body = section("modules", "Modules", "Forward, backward, activations and peak are those of the median call.",
+  const body = section("modules", "Modules", "The figures are those of the median call.",
     filter("Find a module", (text) => { wanted = text; toggled.clear(); redraw(); }),
-    menu("Order", [["model", "In model order"], ["time", "Slowest first"], ["memory", "Largest first"]], (key) => { order = key; redraw(); }),
+    menu("Order", [["model", "In model order"], ...timed(["time", "Slowest first"]), ["memory", "Largest first"]], (key) => { order = key; redraw(); }),
     data.ranks.length > 1 && menu("Ranks", [["all", "All ranks"], ...detailedRanks], choose));
-  replace(body, data.modules.length ? [rows, legend(PARTS.slice(0, tree.passes[2] ? 3 : 2))] : html("p", {}, "No module was measured."));
+  replace(body, data.modules.length ? [rows, timed(legend(PARTS.slice(0, tree.passes[2] ? 3 : 2)))] : html("p", {}, "No module was measured."));
 }
 
 function memoryChart({ points, peak, passes, length_ns: length }) {
@@ -103,11 +107,11 @@ function memoryChart({ points, peak, passes, length_ns: length }) {
       const away = ([ns]) => Math.abs(x(ns) - event.offsetX);
       const [ns, bytes, place] = points.reduce((a, b) => (away(b) < away(a) ? b : a));
       fill(dot, { r: 3, cx: x(ns), cy: y(bytes) }, []);
-      return [size(bytes), `${place}, at ${time(ns)}`];
+      return [size(bytes), data.is_timed ? `${place}, at ${time(ns)}` : place];
     });
     const isLate = x(peak[0]) > (x.from + x.to) / 2;
     return [
-      yAxis(y, x.from, x.to), xAxis(x, 264, 266),
+      yAxis(y, x.from, x.to), data.is_timed ? xAxis(x, 264, 266) : label((x.from + x.to) / 2, 281, "calls, in their order"),
       svg("path", { d: `M${x(points[0][0])} 250L${corners}V250z`, fill: paint("blue"), opacity: 0.14 }),
       svg("path", { d: `M${corners}`, fill: "none", stroke: paint("blue"), "stroke-width": 1.5, "stroke-linejoin": "round" }),
       passes.map(([start, end, pass]) => svg("path", { d: box(x(start), 254, Math.max(0.5, x(end) - x(start)), 9), fill: paint(colourOf[pass]) })),
@@ -190,11 +194,13 @@ function showRanks(showMemoryOf) {
   const rows = table([
     { name: "Rank", left: true, key: (rank) => rank.rank, cell: (rank) => [rank.rank, html("small", {}, rank.host), rank.is_slow && tag("slow", true)] },
     hasStages && figure("Stage", (rank) => rank.stage, String),
-    figure("Step", (rank) => rank.step_ns, time),
-    { name: "A module step", left: true, width: "32%", cell: (rank) => bar(partsOf(rank).map((ns, part) => [ns, PARTS[part][1]]), longest) },
-    figure("Computing", computing, time),
-    figure("Communication", (rank) => rank.parts?.communication, time),
-    figure("Optimizer", (rank) => rank.parts?.optimizer, time),
+    ...timed(
+      figure("Step", (rank) => rank.step_ns, time),
+      { name: "A module step", left: true, width: "32%", cell: (rank) => bar(partsOf(rank).map((ns, part) => [ns, PARTS[part][1]]), longest) },
+      figure("Computing", computing, time),
+      figure("Communication", (rank) => rank.parts?.communication, time),
+      figure("Optimizer", (rank) => rank.parts?.optimizer, time),
+    ),
     figure("Peak memory", (rank) => rank.peak_bytes, size),
     { name: "", width: "10%", cell: (rank) => bar([[rank.peak_bytes, "slate"]], fullest) },
   ], ordered, {
@@ -206,9 +212,10 @@ function showRanks(showMemoryOf) {
   });
   const find = (text) => rows.redraw(ordered.filter((rank) => (/^\d+$/.test(text) ? rank.rank === +text : rank.host.toLowerCase().includes(text))));
   const key = legend(PARTS.filter(([name]) => data.ranks.some((rank) => rank.parts?.[name] > 0)));
-  const body = section("ranks", "Ranks", "Where each rank's median module step goes. Communication is what no computing hides, waiting included.",
+  const about = "Where each rank's median module step goes. Communication is what no computing hides, waiting included.";
+  const body = section("ranks", "Ranks", data.is_timed ? about : "The ranks that were rehearsed.",
     isMany && filter("Find a rank or host", find));
-  replace(body, !isMany ? [rows, key] : [
+  replace(body, !isMany || !data.is_timed ? [rows, key] : [
     rankColumns("Time of each rank", 190, partsOf, PARTS.map(([, colour]) => colour), time), key,
     html("h3", {}, "Peak memory"),
     rankColumns("Peak memory of each rank", 130, (rank) => [rank.peak_bytes ?? 0], ["slate"], size, data.limit_bytes),
@@ -228,13 +235,17 @@ function showCollectives() {
     column("Ranks", (row) => row.group_size),
     column("Size", (row) => row.bytes, size),
     column("Calls a step", (row) => +row.calls.toFixed(1)),
-    column("Time a step", (row) => row.ns, time),
-    { name: "", width: "16%", cell: (row) => bar([[row.ns * (1 - waiting(row)), waiting(row) == null ? "slate" : "teal"], [row.ns * waiting(row), "grey"]], longest) },
-    column("Waiting", waiting, percent),
-    column("Rate", rate, (bytes) => (bytes == null ? "–" : `${size(bytes)}/s`)),
+    ...timed(
+      column("Time a step", (row) => row.ns, time),
+      { name: "", width: "16%", cell: (row) => bar([[row.ns * (1 - waiting(row)), waiting(row) == null ? "slate" : "teal"], [row.ns * waiting(row), "grey"]], longest) },
+      column("Waiting", waiting, percent),
+      column("Rate", rate, (bytes) => (bytes == null ? "–" : `${size(bytes)}/s`)),
+    ),
   ], data.collectives);
-  const body = section("collectives", "Collectives", "On the median rank of each stage. Waiting is the time beyond that of the last rank to arrive.");
-  replace(body, data.collectives.length ? [rows, legend([["moving data", "teal"], ["waiting for peers", "grey"], ["not told apart", "slate"]])] : html("p", {}, "None was recorded."));
+  const about = ["On the median rank of each stage.", ...timed("Waiting is the time beyond that of the last rank to arrive.")];
+  const body = section("collectives", "Collectives", about.join(" "));
+  const key = timed(legend([["moving data", "teal"], ["waiting for peers", "grey"], ["not told apart", "slate"]]));
+  replace(body, data.collectives.length ? [rows, key] : html("p", {}, "None was recorded."));
 }
 
 showModules();

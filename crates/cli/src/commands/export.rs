@@ -17,6 +17,9 @@ use profile_agent_report::html;
 use super::captures::Captures;
 use crate::output;
 
+const NEEDS_TIMES: &str =
+    "a rehearsal has no times, and this format cannot mark one as unmeasured; --memory-only writes the rest";
+
 /// Writes a run as a report, a timeline, or for other programs.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -34,6 +37,9 @@ pub struct Arguments {
     /// As in 0,8-15. For `trace`: the only ranks to write. For `html`: more ranks to show in detail
     #[arg(long, value_name = "RANKS", value_parser = ranks)]
     ranks: Option<Settings>,
+    /// For `mindspeed` and `tinker`: write no times. Only then do they take a rehearsal
+    #[arg(long)]
+    memory_only: bool,
     /// For `tinker`: the model's name [default: the job's, else "model"]
     #[arg(long, value_name = "NAME")]
     model_name: Option<String>,
@@ -65,7 +71,7 @@ fn ranks(text: &str) -> Result<Settings, String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { captures, format, output, ranks, model_name, model_size } = arguments;
+    let Arguments { captures, format, output, ranks, memory_only, model_name, model_size } = arguments;
     let path = output.as_deref();
     if let Some(real) = path.and_then(|path| path.canonicalize().ok()).filter(|real| real.is_file()) {
         let is_input =
@@ -74,6 +80,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     let takes_ranks = matches!(format, Format::Html | Format::Trace);
     ensure!(ranks.is_none() || takes_ranks, "--ranks is for the formats html and trace");
+    let takes_memory_only = matches!(format, Format::Mindspeed | Format::Tinker);
+    ensure!(!memory_only || takes_memory_only, "--memory-only is for the formats mindspeed and tinker");
     let named = |rank| ranks.as_ref().map(|ranks| ranks.measures(rank));
     let one_run = || captures.one_run().inspect(note_findings);
     match format {
@@ -96,10 +104,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             );
             deliver(path, |out| report::trace::write(&run, &wanted, out))?;
         }
-        Format::Mindspeed => deliver_folder(path, &mindspeed::export(&one_run()?)?)?,
+        Format::Mindspeed => {
+            let run = one_run()?;
+            ensure!(memory_only || run.is_timed(), NEEDS_TIMES);
+            deliver_folder(path, &mindspeed::export(&run, memory_only)?)?;
+        }
         Format::Tinker => {
             let label = tinker::ModelLabel { name: model_name, size: model_size };
-            deliver_folder(path, &tinker_folder(captures, &label)?)?;
+            deliver_folder(path, &tinker_folder(captures, &label, memory_only)?)?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -109,7 +121,7 @@ fn note_findings(run: &Run) {
     report::findings::of(run).iter().for_each(output::note);
 }
 
-fn tinker_folder(mut captures: Captures, label: &tinker::ModelLabel) -> Result<Export> {
+fn tinker_folder(mut captures: Captures, label: &tinker::ModelLabel, memory_only: bool) -> Result<Export> {
     let mut links = Links::default();
     for folder in &captures.paths {
         links = tinker::read_links(folder)?.or(links);
@@ -118,9 +130,18 @@ fn tinker_folder(mut captures: Captures, label: &tinker::ModelLabel) -> Result<E
         .paths
         .retain(|path| !tinker::has_links(path) || find_captures(std::slice::from_ref(path)).is_ok());
     ensure!(!captures.paths.is_empty(), "there are bandwidths but no captures: name their folder too");
-    let runs = captures.runs_of_one_model()?;
+    let mut runs = captures.runs_of_one_model()?;
+    if !memory_only && !runs.iter().all(Run::is_timed) {
+        runs.retain(Run::is_timed);
+        ensure!(!runs.is_empty(), NEEDS_TIMES);
+        output::note(format_args!("the rehearsals are left out: {NEEDS_TIMES}"));
+    }
     runs.iter().for_each(note_findings);
-    tinker::export(&runs, &links, label)
+    if memory_only {
+        tinker::export_memory(runs, &links, label)
+    } else {
+        tinker::export(&runs, &links, label)
+    }
 }
 
 /// Writes a format of several files under `parent`, and prints their folder.

@@ -123,7 +123,7 @@ impl Campaign<'_> {
             && let (Some(run), Some(parent)) = (captured(&folder), folder.parent())
             && record.stands_for.is_some()
         {
-            let mut export = mindspeed::export(&run)?;
+            let mut export = mindspeed::export(&run, false)?;
             export.folder.clone_from(&record.name);
             export.write(parent)?;
         }

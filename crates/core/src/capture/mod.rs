@@ -1,6 +1,7 @@
 //! The capture file: one window of one rank. `docs/formats.md` describes the bytes.
 
 mod find;
+mod order;
 mod own_file;
 mod reader;
 mod records;
@@ -15,7 +16,7 @@ pub use find::{find_captures, sample_captures};
 pub use reader::{Capture, Extent};
 pub use records::*;
 pub use trigger::Trigger;
-pub use writer::{Record, Writer};
+pub use writer::{Record, Writer, append_operators};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const EXTENSION: &str = "pacap";
@@ -34,6 +35,7 @@ mod kind {
     pub const COLLECTIVE: u8 = 6;
     pub const OUT_OF_MEMORY: u8 = 7;
     pub const CLOSED: u8 = 8;
+    pub const OPERATORS: u8 = 9;
 }
 
 #[derive(Debug, thiserror::Error)]

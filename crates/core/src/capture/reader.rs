@@ -24,6 +24,8 @@ pub struct Capture {
     pub calls: Vec<(usize, Call)>,
     pub collectives: Vec<(usize, Collective)>,
     pub out_of_memory: Option<OutOfMemory>,
+    /// Only a rehearsal has them.
+    pub operators: Vec<OperatorCalls>,
     /// The window ran to its end.
     pub complete: bool,
     /// The offset of a whole record that makes no sense. Nothing after it is read.
@@ -59,6 +61,14 @@ impl Capture {
     }
 
     fn from_records(records: &mut Records<impl BufRead>, extent: Extent) -> Result<Self, Error> {
+        let mut capture = Self::as_recorded(records, extent)?;
+        if !capture.header.is_timed() {
+            capture.keep_only_order();
+        }
+        Ok(capture)
+    }
+
+    fn as_recorded(records: &mut Records<impl BufRead>, extent: Extent) -> Result<Self, Error> {
         let path = records.path.to_owned();
         if records.advance()? != Some(kind::HEADER) {
             return Err(Error::Headless(path));
@@ -69,7 +79,8 @@ impl Capture {
         loop {
             let offset = records.offset;
             let Some(kind) = records.advance()? else { return Ok(capture) };
-            let is_left_out = kind == kind::COLLECTIVE || (kind == kind::CALL && has_enough_calls);
+            let is_left_out = matches!(kind, kind::COLLECTIVE | kind::OPERATORS)
+                || (kind == kind::CALL && has_enough_calls);
             if extent == Extent::Sample && is_left_out {
                 continue;
             }
@@ -106,6 +117,7 @@ impl Capture {
             }
             kind::JOB => self.job = json(payload)?,
             kind::OUT_OF_MEMORY => self.out_of_memory = Some(json(payload)?),
+            kind::OPERATORS => self.operators = json(payload)?,
             kind::CLOSED => self.complete = true,
             // A kind from a later release.
             _ => {}

@@ -31,6 +31,27 @@ pub struct Header {
     pub module_steps: u64,
     pub timed_steps: u64,
     pub memory_limit_bytes: Option<u64>,
+    pub evidence: Evidence,
+}
+
+impl Header {
+    /// Whether the capture's times were measured. A rehearsal's only put its events in order.
+    pub fn is_timed(&self) -> bool {
+        self.evidence != Evidence::Rehearsal
+    }
+}
+
+/// How much of the job was real.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Evidence {
+    /// Every rank ran on its device.
+    #[default]
+    Trial,
+    /// One rank ran on a device, without its peers.
+    Solo,
+    /// One rank ran with no device. Only its memory and shapes are real.
+    Rehearsal,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -248,6 +269,19 @@ pub struct Collective {
     pub start_ns: u64,
     /// From the call to its completion, waiting for peers included.
     pub duration_ns: Option<u64>,
+}
+
+/// The calls of one operator or collective on one set of shapes, in a rehearsal's second step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OperatorCalls {
+    /// As CANN names it: `aclnnMatmul`, `HcclAllReduce`.
+    pub name: String,
+    /// Its inputs, then its outputs.
+    pub tensors: Vec<TensorShape>,
+    /// The ranks that take part in a collective.
+    pub group_size: Option<u32>,
+    pub calls: u32,
 }
 
 /// The job ran out of memory.

@@ -96,8 +96,7 @@ impl Writer {
     }
 
     fn json(&mut self, kind: u8, value: &impl Serialize) -> io::Result<()> {
-        let payload = serde_json::to_vec(value)?;
-        postcard::to_io(&(kind, payload.as_slice()), &mut self.buffer).map_err(io::Error::other)?;
+        append_json(&mut self.buffer, kind, value)?;
         self.flush_when_full()
     }
 
@@ -105,6 +104,16 @@ impl Writer {
     fn flush_when_full(&mut self) -> io::Result<()> {
         if self.buffer.len() < BUFFER_BYTES { Ok(()) } else { self.flush() }
     }
+}
+
+/// Adds a rehearsal's operators to the bytes of its finished capture.
+pub fn append_operators(capture: &mut Vec<u8>, operators: &[OperatorCalls]) -> io::Result<()> {
+    append_json(capture, kind::OPERATORS, &operators)
+}
+
+fn append_json(bytes: &mut Vec<u8>, kind: u8, value: &impl Serialize) -> io::Result<()> {
+    let payload = serde_json::to_vec(value)?;
+    postcard::to_io(&(kind, payload.as_slice()), bytes).map(drop).map_err(io::Error::other)
 }
 
 /// A whole record, and its length. The bytes are postcard's, which reads them back; going through its

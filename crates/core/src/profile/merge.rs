@@ -13,6 +13,8 @@ pub struct Merged<'a> {
     pub paths: Vec<&'a str>,
     /// The first of them, on the first rank.
     pub info: &'a Module,
+    /// Whether any of them ran a pass.
+    pub was_called: bool,
     pub forward_ns: Option<Summary>,
     pub backward_ns: Option<Summary>,
     pub recompute_ns: Option<Summary>,
@@ -58,6 +60,7 @@ impl<'a> Merged<'a> {
             kind: modules[0].kind(),
             paths: modules.iter().map(|m| m.info.path.as_str()).filter(|path| seen.insert(*path)).collect(),
             info: &modules[0].info,
+            was_called: modules.iter().any(|m| m.forward.calls + m.backward.calls > 0),
             forward_ns: over(|m| m.forward.ns),
             backward_ns: over(|m| m.backward.ns),
             recompute_ns: over(|m| m.recompute.ns),

@@ -8,7 +8,9 @@ use serde::Serialize;
 use super::module::Sample;
 use super::stats::trend;
 use super::{Communication, ModuleProfile, Summary, communication};
-use crate::capture::{Capture, Header, Job, Module, ModuleKind, OutOfMemory, Pass, Step, StepKind};
+use crate::capture::{
+    Capture, Header, Job, Module, ModuleKind, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
+};
 use crate::job::{Dimension, Layout};
 
 /// Below these changes over a window, a trend does not bear on planning.
@@ -27,6 +29,7 @@ pub struct RankProfile {
     /// Micro-batches in a step.
     pub micro_batches: Option<u32>,
     pub communication: Vec<Communication>,
+    pub operators: Vec<OperatorCalls>,
     pub out_of_memory: Option<OutOfMemory>,
 }
 
@@ -48,7 +51,7 @@ impl RankProfile {
         let samples_of = |module: &Module| samples.get(&module.id).map_or(&[][..], Vec::as_slice);
         let mut modules: Vec<&Module> = capture.modules.values().collect();
         modules.sort_by_key(|module| samples_of(module).first().map_or(u64::MAX, |(call, _)| call.start_ns));
-        Self {
+        let mut profile = Self {
             micro_batches: micro_batches(&capture, &modules),
             modules: modules
                 .iter()
@@ -60,7 +63,24 @@ impl RankProfile {
             job: capture.job,
             complete: capture.complete,
             steps: capture.steps,
+            operators: capture.operators,
             out_of_memory: capture.out_of_memory,
+        };
+        if !profile.header.is_timed() {
+            profile.forget_times();
+        }
+        profile
+    }
+
+    fn forget_times(&mut self) {
+        for module in &mut self.modules {
+            module.forward.ns = None;
+            module.backward.ns = None;
+            module.recompute.ns = None;
+        }
+        for step in &mut self.steps {
+            step.duration_ns = 0;
+            step.optimizer_ns = None;
         }
     }
 
@@ -95,7 +115,8 @@ impl RankProfile {
     }
 
     pub fn step_ns(&self, kind: StepKind) -> Option<Summary> {
-        Summary::of(self.settled_steps(Some(kind)).iter().map(|step| step.duration_ns as f64))
+        let steps = self.settled_steps(Some(kind));
+        Summary::of(steps.iter().map(|step| step.duration_ns as f64)).filter(|_| self.header.is_timed())
     }
 
     /// The median timed step; without one, the median module step, which synchronizing lengthens.

@@ -103,6 +103,11 @@ impl Run {
         self.ranks.iter().rev().max_by_key(progress).unwrap_or(&self.ranks[0])
     }
 
+    /// Whether its times were measured, as a rehearsal's are not.
+    pub fn is_timed(&self) -> bool {
+        self.ranks.iter().all(|rank| rank.header.is_timed())
+    }
+
     pub fn layout(&self) -> Layout {
         self.witness().layout()
     }

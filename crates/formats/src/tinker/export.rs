@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use profile_agent_core::job::ModelSizes;
-use profile_agent_core::profile::Run;
+use profile_agent_core::profile::{Run, Summary};
 use profile_agent_core::units::MIB;
 use profile_agent_planner::cost::{
     Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Links, block_profile,
@@ -66,6 +66,18 @@ pub fn export(runs: &[Run], links: &Links, label: &ModelLabel) -> Result<Export>
     let started = runs.last().map_or(0, Run::started_unix_ns);
     let task = jiff::Timestamp::from_nanosecond(started.into())?.strftime("%y%m%d-%H%M%S");
     Ok(Export { folder: format!("profiled-data-{name}-{size}-{task}"), files, warnings })
+}
+
+/// [`export`] with every time written as 0, since the format has no way to leave one out.
+pub fn export_memory(mut runs: Vec<Run>, links: &Links, label: &ModelLabel) -> Result<Export> {
+    for module in runs.iter_mut().flat_map(|run| &mut run.ranks).flat_map(|rank| &mut rank.modules) {
+        for pass in [&mut module.forward, &mut module.backward] {
+            pass.ns = Summary::of([0.0]).filter(|_| pass.calls > 0);
+        }
+    }
+    let mut folder = export(&runs, links, label)?;
+    folder.warnings.push("every time is written as 0: use the folder for memory, and never for speed".into());
+    Ok(folder)
 }
 
 /// Warns of each run that gives no configuration. Returns the shapes that only ever ran out of memory.

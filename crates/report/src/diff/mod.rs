@@ -148,6 +148,9 @@ pub fn compare(before: &[Run], after: &[Run], thresholds: Thresholds) -> Result<
         "the runs have no figure in common: each needs a finished step of one kind; `profile-agent show` tells what they have"
     );
     let mut notes = differences(a, b);
+    if !before.iter().chain(after).all(Run::is_timed) {
+        notes.push("a rehearsal has no times, so only memory is compared".into());
+    }
     if DEVIATIONS * unrest > thresholds.time {
         notes.push(format!(
             "the steps are noisy, so times that changed by less than {:.0}% do not count",

@@ -1,6 +1,6 @@
 //! A run's figures, step by step.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use profile_agent_core::capture::{Call, Capture, ModuleKind, Pass, Step, StepKind};
@@ -42,6 +42,10 @@ impl Samples {
                 let capture = Capture::read(&rank.path)?;
                 StepView::settled(&capture).iter().for_each(|view| samples.add_modules(view, number));
             }
+        }
+        if !runs.iter().all(Run::is_timed) {
+            samples.order.retain(|key| !key.1.is_time());
+            samples.steps.retain(|key, _| !key.1.is_time());
         }
         Ok(samples)
     }
@@ -99,8 +103,16 @@ impl Samples {
     }
 
     pub fn modules_beyond(&self, other: &Self) -> Vec<String> {
-        let own = self.order.iter().filter(|key| key.1 == Metric::Forward && !other.steps.contains_key(key));
-        own.filter_map(|key| key.0.clone()).collect()
+        let others: HashSet<_> = other.order.iter().map(|key| &key.0).collect();
+        let mut own: Vec<String> = self
+            .order
+            .iter()
+            .filter(|key| !others.contains(&key.0))
+            .filter_map(|key| key.0.clone())
+            .collect();
+        let mut listed = HashSet::new();
+        own.retain(|module| listed.insert(module.clone()));
+        own
     }
 }
 

@@ -65,6 +65,7 @@ pub struct Data {
     pub slow: Vec<SlowPeer>,
     pub limit_bytes: Option<u64>,
     pub collectives: Vec<collectives::Row>,
+    is_timed: bool,
 }
 
 /// `also_detailed` names ranks to show in detail beside those that stand out.
@@ -82,6 +83,7 @@ pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<
         slow: run.slow_peers(),
         limit_bytes: header.memory_limit_bytes.or(header.device.total_bytes),
         collectives: collectives::rows(run),
+        is_timed: run.is_timed(),
     };
     for profile in &run.ranks {
         // Statistics have dropped the single calls, and all ranks' at once could outgrow memory.
@@ -117,7 +119,7 @@ pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<
     let device = header.device.name.as_ref().unwrap_or(&header.device.backend);
     Page {
         kind: "profile",
-        title: format!("Profile of run {}", run.id),
+        title: format!("{} of run {}", if run.is_timed() { "Profile" } else { "Rehearsed memory" }, run.id),
         subtitle: format!(
             "{} on {device} · {} · {}",
             count(run.world_size() as usize, "rank"),
@@ -157,7 +159,7 @@ fn modules(ranks: &[&RankProfile]) -> Vec<Module> {
         }
     }
     let mut merged = merge(ranks);
-    merged.retain(|module| module.forward_ns.or(module.backward_ns).is_some());
+    merged.retain(|module| module.was_called);
     // A whole model says nothing that its parts do not, unless it is all that was measured.
     if merged.iter().any(|module| module.kind != ModuleKind::Root) {
         merged.retain(|module| module.kind != ModuleKind::Root);
