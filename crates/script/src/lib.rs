@@ -23,6 +23,7 @@ mod launch;
 mod launcher;
 mod logs;
 mod plan;
+mod rehearsal;
 mod relocate;
 mod report;
 mod resize;
@@ -45,7 +46,7 @@ pub use confine::{Action, Change, RunLine, Supplies, is_output_option, is_output
 use flags::{Flags, Values};
 use launch::Launch;
 pub use launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE};
-pub use logs::FOLDER_VARIABLE;
+pub use logs::{FOLDER_VARIABLE, is_log_option};
 use plan::{Plan, Present};
 pub use profile_agent_shell::Inputs;
 pub use report::{Report, UnknownValue};

@@ -31,6 +31,11 @@ const LOG_FLAGS: [(&str, &str); 15] = [
 const LOG_OPTIONS: [(&str, &str); 3] =
     [("--log-dir", "launcher-logs"), ("--output", "launcher.out"), ("--error", "launcher.err")];
 
+/// Whether a trainer's flag is known to name a place for logs.
+pub fn is_log_option(name: &str) -> bool {
+    LOG_FLAGS.iter().any(|(flag, _)| *flag == name)
+}
+
 impl Script {
     /// Points the launcher's and the trainer's own options for logs into the trial's folder.
     pub(super) fn with_log_options_in_folder(&self) -> Result<Self> {

@@ -38,7 +38,12 @@ pub struct TrainingCommand {
 impl Script {
     /// What the script would start if it were started in `start_folder`.
     pub fn training_command(&self, start_folder: &Path) -> Result<TrainingCommand> {
-        let script = self.started_in(start_folder.to_owned())?;
+        let started_as = Some(std::path::absolute(self.path())?);
+        let script = self.in_workspace(Workspace {
+            start_folder: start_folder.to_owned(),
+            started_as,
+            ..Workspace::default()
+        })?;
         let invocation = script.training_invocation();
         let word = |text: &Text| script.word(text, start_folder);
         let words = |texts: &[Text]| texts.iter().map(word).collect::<Vec<_>>();
@@ -55,8 +60,12 @@ impl Script {
 
     /// The script read again with a full record, as it would run in `start_folder`.
     pub(super) fn started_in(&self, start_folder: PathBuf) -> Result<Self> {
+        self.in_workspace(Workspace { start_folder, ..Workspace::default() })
+    }
+
+    fn in_workspace(&self, workspace: Workspace) -> Result<Self> {
         let mut inputs = self.inputs.clone();
-        inputs.workspace = Some(Workspace { start_folder, ..Workspace::default() });
+        inputs.workspace = Some(workspace);
         Self::evaluate(self.path(), self.trace.document().clone(), inputs, self.mode)
     }
 

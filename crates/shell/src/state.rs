@@ -74,7 +74,11 @@ pub struct State {
 
 impl State {
     pub fn initial(path: &Path, inputs: &Inputs, conventions: &Conventions) -> Self {
-        let script_name = computed(format!("./{}", path.file_name().unwrap_or_default().to_string_lossy()));
+        let started_as = inputs.workspace.as_ref().and_then(|workspace| workspace.started_as.as_ref());
+        let script_name = match started_as {
+            Some(started_as) => computed(started_as.to_string_lossy()),
+            None => computed(format!("./{}", path.file_name().unwrap_or_default().to_string_lossy())),
+        };
         let scheduled = conventions.scheduler_variables.iter().cloned();
         let exported = |value| Variable { exported: true, ..Variable::scalar(computed(value)) };
         let mut variables: BTreeMap<_, _> =

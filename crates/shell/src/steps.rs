@@ -24,6 +24,8 @@ pub fn trail_of(word: &[Cell]) -> Trail {
 #[derive(Clone, Debug, Default)]
 pub struct Workspace {
     pub start_folder: PathBuf,
+    /// What `$0` holds. Without it, the script seems to lie in the start folder.
+    pub started_as: Option<PathBuf>,
     /// These are read in place of what is on the disk.
     pub edited_files: BTreeMap<PathBuf, Document>,
 }

@@ -26,6 +26,8 @@ _native: Any = None
 _agent: Agent | None = None
 _refused = False
 _waiting: dict[str, list[Callable[[], None]]] = {}
+# Called after each step that the agent has counted. A rehearsal reads its counters there.
+step_listeners: list[Callable[[], None]] = []
 
 
 class _Embedded:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _native, calls, memory, models, phase
+from . import _native, calls, memory, models, phase, step_listeners
 from .collectives import Collectives
 from .facts import Facts, rank_settings
 from .hooks import Compilers, Hooks
@@ -96,6 +96,8 @@ class Agent:
         _native.step_end(skipped)
         self._stop_operators()
         self.has_run_forward = False
+        for listener in step_listeners:
+            listener()
         if _native.should_stop():
             self._withdraw()
             raise SystemExit(0)

@@ -27,8 +27,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::launch::family::Interrupted;
 use crate::output;
-use crate::tune::Interrupted;
 
 /// Profiles PyTorch and Megatron training, and plans its parallel layout.
 #[derive(Parser)]
@@ -103,7 +103,9 @@ pub fn main() -> ExitCode {
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("{error:#}"));
-            error.downcast_ref().map_or(ExitCode::FAILURE, |Interrupted(signal)| ExitCode::from(128 + signal))
+            error
+                .downcast_ref()
+                .map_or(ExitCode::FAILURE, |Interrupted { signal, .. }| ExitCode::from(128 + signal))
         }
     }
 }

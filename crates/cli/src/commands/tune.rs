@@ -95,7 +95,7 @@ fn words(text: &str) -> Result<Words, &'static str> {
         .ok_or("write a command, with its quotes closed")
 }
 
-fn minutes(text: &str) -> Result<Duration, &'static str> {
+pub fn minutes(text: &str) -> Result<Duration, &'static str> {
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = match &text[number.len()..] {
         "s" => Some(1.0),

@@ -13,6 +13,15 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 const GRACE: Duration = Duration::from_secs(10);
 pub const POLL: Duration = Duration::from_millis(50);
 
+/// The user asked to stop.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted; {afterwards}")]
+pub struct Interrupted {
+    pub signal: u8,
+    /// What the user is left with.
+    pub afterwards: &'static str,
+}
+
 pub struct Family {
     signal: Arc<AtomicUsize>,
 }

@@ -17,12 +17,22 @@ pub fn library() -> Result<PathBuf> {
         ensure!(chosen.is_file(), "PROFILE_AGENT_LIBRARY names {}, which is not a file", chosen.display());
         return Ok(chosen);
     }
+    installed(NAME)
+}
+
+/// A file that is installed with the library: beside it, or else where the library would be.
+pub fn companion(name: &str) -> Result<PathBuf> {
+    let beside = library()?.with_file_name(name);
+    if beside.is_file() { Ok(beside) } else { installed(name) }
+}
+
+fn installed(name: &str) -> Result<PathBuf> {
     let program = env::current_exe().context("cannot tell where this program is")?;
     let folder = program.parent().unwrap_or(&program);
-    let places = [folder.join(NAME), folder.parent().unwrap_or(folder).join("lib").join(NAME)];
+    let places = [folder.join(name), folder.parent().unwrap_or(folder).join("lib").join(name)];
     places.into_iter().find(|path| path.is_file()).with_context(|| {
         format!(
-            "{NAME} is not in {}, as after `cargo install`. Get it with `pip install` of the wheel or a checkout, \
+            "{name} is not in {}, as after `cargo install`. Get it with `pip install` of the wheel or a checkout, \
              or with `scripts/install PREFIX`; or name one in PROFILE_AGENT_LIBRARY",
             folder.display()
         )
@@ -38,19 +48,23 @@ pub fn preload(command: &mut Command) -> Result<()> {
     }
     // LD_PRELOAD splits at spaces, but LD_LIBRARY_PATH does not.
     match (has(b' '), library.parent(), library.file_name()) {
-        (true, Some(folder), Some(name)) => command
-            .env("LD_LIBRARY_PATH", appended("LD_LIBRARY_PATH", folder.as_os_str()))
-            .env("LD_PRELOAD", appended("LD_PRELOAD", name)),
-        _ => command.env("LD_PRELOAD", appended("LD_PRELOAD", library.as_os_str())),
-    };
+        (true, Some(folder), Some(name)) => {
+            append(command, "LD_LIBRARY_PATH", folder.as_os_str());
+            append(command, "LD_PRELOAD", name);
+        }
+        _ => append(command, "LD_PRELOAD", library.as_os_str()),
+    }
     Ok(())
 }
 
-fn appended(variable: &str, item: &OsStr) -> OsString {
-    let mut list = env::var_os(variable).unwrap_or_default();
+/// Adds to the list that the command was given, or else to the one that it would inherit.
+fn append(command: &mut Command, variable: &str, item: &OsStr) {
+    let given =
+        command.get_envs().find(|(name, _)| *name == variable).map(|(_, list)| list.map(OsString::from));
+    let mut list = given.unwrap_or_else(|| env::var_os(variable)).unwrap_or_default();
     if !list.is_empty() {
         list.push(":");
     }
     list.push(item);
-    list
+    command.env(variable, list);
 }

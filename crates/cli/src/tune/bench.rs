@@ -24,7 +24,7 @@ use super::node::{self, Orders};
 use super::outcome::{Outcome, captured, judge};
 use super::store::{PROGRAM, Record, Store, write_json};
 use super::watch::{Ending, watch};
-use crate::launch::family::Family;
+use crate::launch::family::{Family, Interrupted};
 use crate::launch::preload;
 use crate::output::{self, printable};
 use crate::plan::describe;
@@ -49,10 +49,9 @@ pub struct Setup {
     pub database: Option<PathBuf>,
 }
 
-/// The user asked to stop, with this signal.
-#[derive(Debug, thiserror::Error)]
-#[error("interrupted; the same command goes on from the trials that are done")]
-pub struct Interrupted(pub u8);
+fn interrupted(signal: u8) -> Interrupted {
+    Interrupted { signal, afterwards: "the same command goes on from the trials that are done" }
+}
 
 pub struct Bench<'a> {
     script: &'a Script,
@@ -176,7 +175,7 @@ impl<'a> Bench<'a> {
         time_left: Duration,
     ) -> Result<Option<&Record>> {
         if let Some(signal) = self.family.signal() {
-            bail!(Interrupted(signal));
+            bail!(interrupted(signal));
         }
         let folder = Store::place(self.folder(), &record);
         let TrialScript { bytes, changes, supplies } = script;
@@ -208,7 +207,7 @@ impl<'a> Bench<'a> {
             Ending::OutOfTime => {
                 judge(&record, &folder, &format!("it was stopped at {:.0} s", limit.as_secs_f64()))
             }
-            Ending::Interrupted(signal) => bail!(Interrupted(*signal)),
+            Ending::Interrupted(signal) => bail!(interrupted(*signal)),
         };
         let has_failed = matches!(outcome, Outcome::Failed { .. });
         if has_failed && matches!(ending, Ending::OutOfTime) && time_left < self.setup.time_limit {

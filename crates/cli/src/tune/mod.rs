@@ -12,6 +12,6 @@ mod store;
 pub mod tinker;
 mod watch;
 
-pub use bench::{Interrupted, Setup};
+pub use bench::Setup;
 pub use campaign::{Budget, Campaign};
 pub use course::{Course, Method};

@@ -1,0 +1,32 @@
+//! The script whose training command a rehearsal runs.
+
+use anyhow::Result;
+use profile_agent_core::job::{Cluster, Layout};
+
+use super::settings::GBS;
+use super::{ApplyOptions, Script, rewrite};
+
+impl Script {
+    /// The script on another cluster or with another batch, and under `layout`, else its own.
+    pub fn for_rehearsal(
+        &self,
+        cluster: Cluster,
+        batch: Option<u32>,
+        layout: Option<&Layout>,
+    ) -> Result<Self> {
+        // Only the training command is run, so a launcher that cannot be rewritten does no harm.
+        let script = self.launching(cluster).unwrap_or_else(|_| self.clone());
+        let Some(layout) = layout else {
+            let Some(batch) = batch else { return Ok(script) };
+            let mut values = script.flags.values();
+            values.insert(GBS.into(), batch.to_string());
+            return rewrite::rewrite(&script, &values, &mut Vec::new());
+        };
+        let options = ApplyOptions {
+            global_batch_size: batch,
+            devices: Some(cluster.devices),
+            ..ApplyOptions::default()
+        };
+        script.with_layout(layout, &options, &mut Vec::new())
+    }
+}
