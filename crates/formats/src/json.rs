@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use profile_agent_core::capture::{
-    DeviceInfo, Evidence, FORMAT_VERSION, ModuleKind, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
+    DeviceInfo, Evidence, FORMAT_VERSION, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
     TensorShape, Timing,
 };
 use profile_agent_core::job::ModelSizes;
@@ -73,6 +73,7 @@ struct Rank<'a> {
     fused_communication: &'a [String],
     step_records: Vec<Value>,
     operators: &'a [OperatorCalls],
+    need: Option<Need>,
 }
 
 fn as_object<S: Serializer>(items: &[(&str, ModuleFigures<'_>)], serializer: S) -> Result<S::Ok, S::Error> {
@@ -121,6 +122,7 @@ impl<'a> Rank<'a> {
             fused_communication: &rank.job.fused_communication,
             step_records: rank.steps.iter().map(|one| step(one, rank.header.is_timed())).collect(),
             operators: &rank.operators,
+            need: rank.need,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The capture file: one window of one rank. `docs/formats.md` describes the bytes.
 
 mod find;
+mod need;
 mod order;
 mod own_file;
 mod reader;
@@ -13,10 +14,11 @@ mod writer;
 use std::path::PathBuf;
 
 pub use find::{find_captures, sample_captures};
+pub use need::Need;
 pub use reader::{Capture, Extent};
 pub use records::*;
 pub use trigger::Trigger;
-pub use writer::{Record, Writer, append_operators};
+pub use writer::{Record, Writer, append_rehearsal};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const EXTENSION: &str = "pacap";
@@ -36,6 +38,7 @@ mod kind {
     pub const OUT_OF_MEMORY: u8 = 7;
     pub const CLOSED: u8 = 8;
     pub const OPERATORS: u8 = 9;
+    pub const NEED: u8 = 10;
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -26,6 +26,8 @@ pub struct Capture {
     pub out_of_memory: Option<OutOfMemory>,
     /// Only a rehearsal has them.
     pub operators: Vec<OperatorCalls>,
+    /// Only a rehearsal that ran to its end has it.
+    pub need: Option<super::Need>,
     /// The window ran to its end.
     pub complete: bool,
     /// The offset of a whole record that makes no sense. Nothing after it is read.
@@ -118,6 +120,7 @@ impl Capture {
             kind::JOB => self.job = json(payload)?,
             kind::OUT_OF_MEMORY => self.out_of_memory = Some(json(payload)?),
             kind::OPERATORS => self.operators = json(payload)?,
+            kind::NEED => self.need = json(payload)?,
             kind::CLOSED => self.complete = true,
             // A kind from a later release.
             _ => {}

@@ -106,8 +106,13 @@ impl Writer {
     }
 }
 
-/// Adds a rehearsal's operators to the bytes of its finished capture.
-pub fn append_operators(capture: &mut Vec<u8>, operators: &[OperatorCalls]) -> io::Result<()> {
+/// Adds what only the null driver saw to the bytes of a rehearsal's finished capture.
+pub fn append_rehearsal(
+    capture: &mut Vec<u8>,
+    need: Option<super::Need>,
+    operators: &[OperatorCalls],
+) -> io::Result<()> {
+    append_json(capture, kind::NEED, &need)?;
     append_json(capture, kind::OPERATORS, &operators)
 }
 

@@ -9,7 +9,7 @@ use super::module::Sample;
 use super::stats::trend;
 use super::{Communication, ModuleProfile, Summary, communication};
 use crate::capture::{
-    Capture, Header, Job, Module, ModuleKind, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
+    Capture, Header, Job, Module, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
 };
 use crate::job::{Dimension, Layout};
 
@@ -30,6 +30,8 @@ pub struct RankProfile {
     pub micro_batches: Option<u32>,
     pub communication: Vec<Communication>,
     pub operators: Vec<OperatorCalls>,
+    /// What a rehearsal found this rank to need of a device.
+    pub need: Option<Need>,
     pub out_of_memory: Option<OutOfMemory>,
 }
 
@@ -64,6 +66,7 @@ impl RankProfile {
             complete: capture.complete,
             steps: capture.steps,
             operators: capture.operators,
+            need: capture.need,
             out_of_memory: capture.out_of_memory,
         };
         if !profile.header.is_timed() {
