@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any, Callable
 
 import torch
+
+# Megatron names every optional GPU package that it does not find.
+warnings.simplefilter("ignore")
 
 CPU = torch.device("cpu")
 
@@ -23,7 +27,7 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 def _cuda_type_name(tensor: torch.Tensor, *args: Any, _type: Any = torch.Tensor.type, **kwargs: Any) -> Any:
     # Megatron's optimizers compare this name with torch.cuda.FloatTensor.
     result = _type(tensor, *args, **kwargs)
-    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+    return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
 
 
 def _replace(owner: Any, **attributes: Any) -> None:
@@ -35,7 +39,7 @@ def install() -> None:
     # Stands for the device's generator, which Megatron seeds and swaps apart from the host's.
     generator = torch.Generator()
     _replace(torch, zeros=_on_cpu(torch.zeros), tensor=_on_cpu(torch.tensor), empty=_on_cpu(torch.empty))
-    _replace(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=_cuda_type_name)
+    _replace(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor)
     _replace(
         torch.cuda,
         current_device=lambda: CPU,
@@ -46,15 +50,22 @@ def install() -> None:
         get_rng_state=lambda *args: generator.get_state(),
     )
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
 
-    # Without Transformer Engine the router reads this name, which nothing has set.
-    _replace(moe_utils, te_general_gemm=None)
+    do_without_cuda()
     _replace(
         random,
         _get_cuda_rng_state=lambda *args, **kwargs: generator.get_state(),
         _set_cuda_rng_state=lambda state, *args, **kwargs: generator.set_state(state),
     )
+
+
+def do_without_cuda() -> None:
+    """What any device but a GPU needs."""
+    from megatron.core.transformer.moe import moe_utils
+
+    _replace(torch.Tensor, type=_cuda_type_name)
+    # Without Transformer Engine the router reads this name, which nothing has set.
+    _replace(moe_utils, te_general_gemm=None)
 
 
 class LayerNorm(torch.nn.LayerNorm):

@@ -1,4 +1,4 @@
-"""Megatron-Core's GPT, trained on CPU. It takes Megatron-LM's flags, and knows nothing of profile-agent.
+"""Megatron-Core's GPT, on CPU or NPUs. It takes Megatron-LM's flags, and knows nothing of profile-agent.
 
 torchrun --nproc-per-node 2 examples/megatron_gpt.py --pipeline-model-parallel-size 2
 """
@@ -6,17 +6,12 @@ torchrun --nproc-per-node 2 examples/megatron_gpt.py --pipeline-model-parallel-s
 from __future__ import annotations
 
 import argparse
-import warnings
+import importlib
+import os
 from typing import Any, Iterator
 
 import megatron_cpu
 import torch
-from torch import Tensor
-
-# ruff: noqa: E402
-# Megatron names every optional GPU package that it does not find.
-warnings.simplefilter("ignore")
-
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -29,6 +24,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig, transformer_block
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor
 
 
 def parse_options() -> argparse.Namespace:
@@ -39,6 +36,7 @@ def parse_options() -> argparse.Namespace:
         "hidden-size": 128,
         "ffn-hidden-size": None,
         "num-attention-heads": 4,
+        "num-query-groups": None,
         "kv-channels": None,
         "seq-length": 64,
         "vocab-size": 512,
@@ -56,13 +54,33 @@ def parse_options() -> argparse.Namespace:
     }
     for name, default in counts.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    for name in ("sequence-parallel", "use-distributed-optimizer", "overlap-grad-reduce"):
+    switches = [
+        "sequence-parallel",
+        "use-distributed-optimizer",
+        "overlap-grad-reduce",
+        "group-query-attention",
+        "swiglu",
+        "untie-embeddings-and-output-weights",
+        "bf16",
+    ]
+    for name in switches:
         parser.add_argument(f"--{name}", action="store_true")
     for name in ("attention-dropout", "hidden-dropout"):
         parser.add_argument(f"--{name}", type=float, default=0.0)
     parser.add_argument("--recompute-granularity", choices=["full", "selective"])
     parser.add_argument("--recompute-method", choices=["uniform", "block"])
+    parser.add_argument("--distributed-backend", choices=["gloo", "hccl"], default="gloo")
     return parser.parse_args()
+
+
+def choose_device(options: argparse.Namespace) -> None:
+    """Megatron is written for CUDA, so on any other device its calls are redirected."""
+    if options.distributed_backend == "gloo":
+        megatron_cpu.install()
+    else:
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        megatron_cpu.do_without_cuda()
 
 
 def configure(options: argparse.Namespace) -> Any:
@@ -70,16 +88,20 @@ def configure(options: argparse.Namespace) -> Any:
     shared = {
         name: value for name, value in vars(options).items() if name in TransformerConfig.__dataclass_fields__
     }
+    dtype = torch.bfloat16 if options.bf16 else torch.float32
     return TransformerConfig(
         **shared,
+        gated_linear_unit=options.swiglu,
+        activation_func=torch.nn.functional.silu if options.swiglu else torch.nn.functional.gelu,
         virtual_pipeline_model_parallel_size=per_chunk and options.num_layers // stages // per_chunk,
         num_layers_in_first_pipeline_stage=options.decoder_first_pipeline_num_layers,
         num_layers_in_last_pipeline_stage=options.decoder_last_pipeline_num_layers,
         num_moe_experts=options.num_experts,
         moe_token_dispatcher_type="allgather",
         add_bias_linear=not options.num_experts,
-        use_cpu_initialization=True,
-        pipeline_dtype=torch.float32,
+        use_cpu_initialization=options.distributed_backend == "gloo",
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
         deallocate_pipeline_outputs=True,
         # Batched transfers on gloo mix up the two directions between two interleaved stages.
         batch_p2p_comm=False,
@@ -93,6 +115,7 @@ def build_chunks(options: argparse.Namespace, config: Any) -> list[Any]:
     ddp = DistributedDataParallelConfig(
         use_distributed_optimizer=options.use_distributed_optimizer,
         overlap_grad_reduce=options.overlap_grad_reduce,
+        grad_reduce_in_fp32=options.bf16,
     )
     chunks = []
     for stage in range(virtual) if virtual else [None]:
@@ -104,7 +127,9 @@ def build_chunks(options: argparse.Namespace, config: Any) -> list[Any]:
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             vp_stage=stage,
-        )
+        ).cuda()
+        if options.bf16:
+            model = Float16Module(config, model)
         chunks.append(DistributedDataParallel(config, ddp, model))
     if options.overlap_grad_reduce:
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if virtual else chunks[0].no_sync
@@ -116,14 +141,15 @@ def batches(options: argparse.Namespace) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
     while True:
         starts = torch.randint(options.vocab_size, (options.micro_batch_size, 1), generator=generator)
-        yield (starts + torch.arange(options.seq_length + 1)) % options.vocab_size
+        yield ((starts + torch.arange(options.seq_length + 1)) % options.vocab_size).cuda()
 
 
 def forward_step(data: Iterator[Tensor], model: Any) -> tuple[Tensor, Any]:
     tokens = next(data)
     batch, length = tokens.shape[0], tokens.shape[1] - 1
-    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
-    output = model(tokens[:, :-1], torch.arange(length).expand(batch, length), future, labels=tokens[:, 1:])
+    future = torch.ones(1, 1, length, length, dtype=torch.bool, device=tokens.device).triu(1)
+    positions = torch.arange(length, device=tokens.device).expand(batch, length)
+    output = model(tokens[:, :-1], positions, future, labels=tokens[:, 1:])
     return output, lambda losses: (losses.mean(), {"loss": losses.mean().item()})
 
 
@@ -149,8 +175,8 @@ def train_step(
 
 def main() -> None:
     options = parse_options()
-    megatron_cpu.install()
-    torch.distributed.init_process_group("gloo")
+    choose_device(options)
+    torch.distributed.init_process_group(options.distributed_backend)
     config = configure(options)
     parallel_state.initialize_model_parallel(
         config.tensor_model_parallel_size,
@@ -162,7 +188,10 @@ def main() -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     chunks = build_chunks(options, config)
     sharded = options.use_distributed_optimizer
-    optimizer = get_megatron_optimizer(OptimizerConfig(lr=3e-3, use_distributed_optimizer=sharded), chunks)
+    settings = OptimizerConfig(
+        lr=3e-3, use_distributed_optimizer=sharded, bf16=options.bf16, params_dtype=config.params_dtype
+    )
+    optimizer = get_megatron_optimizer(settings, chunks)
     data = [batches(options) for _ in chunks]
     for step in range(options.train_iters):
         losses = train_step(options, chunks, data, optimizer)

@@ -6,5 +6,6 @@ pub mod commands;
 pub mod launch;
 pub mod output;
 pub mod plan;
+pub mod rehearse;
 mod script_options;
 mod tune;

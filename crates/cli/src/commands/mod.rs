@@ -17,6 +17,7 @@ mod next;
 mod next_candidate;
 mod ops;
 mod paths;
+mod rehearse;
 mod run;
 mod show;
 mod trigger;
@@ -50,6 +51,7 @@ enum Command {
     Export(export::Arguments),
     Diff(diff::Arguments),
     Next(next::Arguments),
+    Rehearse(rehearse::Arguments),
     Tune(tune::Arguments),
     /// One node's part of a trial; `tune` starts it.
     #[command(hide = true)]
@@ -81,6 +83,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Diff(arguments) => diff::run(arguments),
         Command::Export(arguments) => export::run(arguments),
         Command::Next(arguments) => next::run(arguments),
+        Command::Rehearse(arguments) => rehearse::run(arguments),
         Command::Tune(arguments) => tune::run(arguments),
         Command::Trial { folder } => crate::tune::node::run(&folder),
         Command::Bandwidth(arguments) => bandwidth::run(arguments),

@@ -1,0 +1,279 @@
+//! `profile-agent rehearse`.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgGroup, value_parser};
+use indicatif::ProgressBar;
+use profile_agent_core::job::Cluster;
+use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns, parse_size};
+
+use super::layout_flags::LayoutFlags;
+use super::tune::minutes;
+use crate::launch::family::Family;
+use crate::output::{self, printable, table};
+use crate::rehearse::{
+    self, Activity, Depth, LengthSource, Progress, Request, Stage, Subject, Verdict, cluster_of,
+};
+use crate::script_options::InputOptions;
+use profile_agent_script::{Inputs, Script};
+
+const EXAMPLES: &str = "Start it from the folder, and in the environment, that the job is started from.
+
+Examples:
+  profile-agent rehearse --script train.sh -o out
+  profile-agent rehearse --script train.sh -o out --tp 4 --pp 8 --sp 1 --nodes 16 --device a3
+  profile-agent rehearse --rank 3 --world-size 8 -o out -- python train.py";
+
+/// Runs a job with no device, and says whether it starts, whether it fits, and what each stage holds.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, group(ArgGroup::new("job").required(true).args(["script", "rank"])))]
+pub struct Arguments {
+    /// The job's launch script. Only its training command is run.
+    #[arg(long, value_name = "FILE")]
+    script: Option<PathBuf>,
+    /// Play this rank of the command that follows `--`.
+    #[arg(long, value_name = "R", requires_all = ["world_size", "arguments"])]
+    rank: Option<u32>,
+    /// The ranks of that command's job.
+    #[arg(long, value_name = "N", conflicts_with = "script", value_parser = value_parser!(u32).range(1..))]
+    world_size: Option<u32>,
+    /// The folder for captures and logs.
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// The pipeline stages to play, from 0 [default: all].
+    #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with = "rank")]
+    stages: Vec<u32>,
+    /// The tokenizer's size, where its files are not here.
+    #[arg(long, value_name = "V", value_parser = value_parser!(u32).range(4..=1 << 24))]
+    vocab_size: Option<u32>,
+    /// The longest sample of a job that does not pad [default: the dataset's, else --seq-length].
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
+    sample_length: Option<u32>,
+    /// Go without the worst routing, and without the search for samples short enough to fit.
+    #[arg(long)]
+    quick: bool,
+    /// Stop before the first step. That tells whether the job starts, and not whether it fits.
+    #[arg(long, conflicts_with = "quick")]
+    build_only: bool,
+    /// List each stage's layers in the JSON: their classes, settings and sizes.
+    #[arg(long, requires = "json")]
+    layers: bool,
+    /// The most time for the whole rehearsal, in minutes or as in 90s.
+    #[arg(long, value_name = "M", default_value = "60", value_parser = minutes)]
+    minutes: Duration,
+    /// The most ranks to play at once [default: as cores and memory allow].
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    jobs: Option<u16>,
+    /// Print one JSON document.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    inputs: InputOptions,
+    #[command(flatten, next_help_heading = "Cluster")]
+    cluster: ClusterFlags,
+    #[command(flatten, next_help_heading = "Another layout than the script's")]
+    layout: LayoutFlags,
+}
+
+#[derive(clap::Args)]
+struct ClusterFlags {
+    /// Nodes [default: the script's].
+    #[arg(long, value_name = "N", conflicts_with = "rank", value_parser = value_parser!(u32).range(1..))]
+    nodes: Option<u32>,
+    /// Devices that the job uses on each node [default: the script's, else 8].
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..))]
+    devices_per_node: Option<u32>,
+    /// Sequences in a step [default: the script's].
+    #[arg(long, visible_alias = "gbs", value_name = "G", conflicts_with = "rank", value_parser = value_parser!(u32).range(1..))]
+    global_batch_size: Option<u32>,
+    /// A device's memory, in MiB or with a unit [default: that of --device].
+    #[arg(long, value_name = "MIB", value_parser = parse_size)]
+    memory_limit: Option<u64>,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let json = arguments.json;
+    let verdict = match request(arguments) {
+        Ok(request) => with_progress(&request)?,
+        Err(error) => Verdict::default().cut_short(&error),
+    };
+    if json {
+        output::print_json(&verdict)?;
+    } else if verdict.starts.is_some() {
+        output::print(describe(&verdict))?;
+    }
+    if let (None, Some(cause)) = (verdict.starts, &verdict.error) {
+        output::note(format_args!(
+            "the rehearsal cannot go on, so there is no verdict: {}",
+            printable_lines(cause)
+        ));
+    }
+    if let Some(logs) = &verdict.logs {
+        output::note(format_args!("the ranks' output is in {}", logs.display()));
+    }
+    Ok(if verdict.starts == Some(true) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn request(arguments: Arguments) -> Result<Request> {
+    let ClusterFlags { nodes, devices_per_node, global_batch_size, memory_limit } = arguments.cluster;
+    let layout = arguments.layout.stated()?;
+    let inputs = Inputs::from(arguments.inputs.in_this_environment());
+    let (subject, cluster) = if let Some(path) = arguments.script {
+        let script = Script::read_with(&path, inputs)?;
+        let cluster = script_cluster(&script, nodes, devices_per_node)?;
+        let script = script.for_rehearsal(cluster, global_batch_size, layout.as_ref())?;
+        (Subject::Script { script: Box::new(script), stages: arguments.stages }, cluster)
+    } else {
+        let (rank, ranks) = arguments.rank.zip(arguments.world_size).context("give --script, or --rank")?;
+        ensure!(layout.is_none(), "the layout flags rewrite a --script; a command keeps its own");
+        let subject = Subject::Command { words: inputs.arguments, variables: inputs.variables, rank };
+        (subject, cluster_of(ranks, devices_per_node))
+    };
+    let depth = match (arguments.build_only, arguments.quick) {
+        (true, _) => Depth::Build,
+        (false, true) => Depth::Fit,
+        (false, false) => Depth::Everything,
+    };
+    Ok(Request {
+        subject,
+        cluster,
+        output: arguments.output,
+        chip: "Ascend910B2".into(),
+        memory_limit_bytes: memory_limit.unwrap_or(62420 << 20),
+        vocab_size: arguments.vocab_size,
+        sample_length: arguments.sample_length,
+        depth,
+        describes_layers: arguments.layers,
+        side_by_side: arguments.jobs.map(usize::from),
+        time_limit: arguments.minutes,
+    })
+}
+
+fn script_cluster(script: &Script, nodes: Option<u32>, devices_per_node: Option<u32>) -> Result<Cluster> {
+    let missing =
+        |what: &str, flag: &str| format!("{} does not tell {what}: give {flag}", script.path().display());
+    let width = devices_per_node.or(script.devices_per_node());
+    let width = width.with_context(|| missing("the devices on a node", "--devices-per-node"))?;
+    let nodes = nodes.or(script.nodes()).with_context(|| missing("the number of nodes", "--nodes"))?;
+    Ok(cluster_of(nodes.saturating_mul(width), Some(width)))
+}
+
+fn with_progress(request: &Request) -> Result<Verdict> {
+    let spinner = ProgressBar::new_spinner();
+    let last_heading = RefCell::new(String::new());
+    let show = |progress: &Progress<'_>| {
+        let heading = format!("{}: {} of {} ranks done", progress.purpose, progress.finished, progress.total);
+        let ranks =
+            progress.ranks.iter().map(|(rank, activity)| format!("; rank {rank} {}", doing(*activity)));
+        spinner.set_message(format!("{heading}{}", ranks.collect::<String>()));
+        // A log gets a line for each rank, where a terminal has the spinner.
+        if spinner.is_hidden() && last_heading.replace(heading.clone()) != heading {
+            output::note(heading);
+        }
+    };
+    let verdict = rehearse::rehearse(request, &Family::adopt()?, &show);
+    spinner.finish_and_clear();
+    verdict
+}
+
+fn doing(activity: Activity) -> String {
+    match activity {
+        Activity::Importing => "imports the trainer".into(),
+        Activity::Compiling => "compiles an extension".into(),
+        Activity::Step(step) => format!("is in step {step}"),
+        Activity::Evaluating => "evaluates".into(),
+        Activity::WorstRouting => "tries the worst routing".into(),
+    }
+}
+
+fn printable_lines(text: &str) -> String {
+    text.lines().map(printable).collect::<Vec<_>>().join("\n")
+}
+
+fn size(mib: f64) -> String {
+    format_bytes(mib * MIB)
+}
+
+fn describe(verdict: &Verdict) -> String {
+    if let Some(words) = &verdict.error {
+        return format!("The job does not start. The trainer says:\n\n{}", printable_lines(words));
+    }
+    let remarks = verdict.notes.iter().map(|note| format!("Note: {}.", printable_lines(note)));
+    let left_out = format!("Left out: {}.", verdict.left_out.join("; "));
+    let remarks: Vec<String> = [left_out].into_iter().chain(remarks).collect();
+    [findings(verdict).join("\n"), stages(&verdict.stages), remarks.join("\n")].join("\n\n")
+}
+
+fn findings(verdict: &Verdict) -> Vec<String> {
+    let limit = format!("{} on {}", size(verdict.memory_limit_mib), printable(&verdict.device));
+    let mut lines = vec![match &verdict.shortfall {
+        None if verdict.fits.is_none() => "The job starts. It took no step, so it may not fit.".into(),
+        None => format!("The job starts, and fits in {limit}."),
+        Some(shortfall) => format!(
+            "The job starts, but does not fit in {limit}: stage {} {}{}.",
+            shortfall.stage,
+            shortfall.over_mib.map_or("runs out of memory".into(), |over| format!(
+                "needs {} more, with its peak",
+                size(over)
+            )),
+            shortfall.place.as_ref().map(|place| format!(" {}", printable(&place.words))).unwrap_or_default(),
+        ),
+    }];
+    if let (Some(length), Some(source)) = (verdict.sample_length, verdict.sample_length_source) {
+        let origin = match source {
+            LengthSource::Given => "as --sample-length says",
+            LengthSource::Dataset => "the longest in the dataset",
+            LengthSource::SeqLength => {
+                "the most that --seq-length allows; --sample-length gives the real longest"
+            }
+        };
+        lines.push(format!("That holds for samples of {length} tokens, {origin}."));
+    }
+    lines.extend(
+        verdict
+            .fits_up_to_sample_length
+            .map(|length| format!("It fits with samples of up to {length} tokens.")),
+    );
+    let worst = verdict.stages.iter().filter_map(|stage| stage.worst_case_mib).reduce(f64::max);
+    lines.extend(worst.map(|worst| {
+        format!(
+            "That is with balanced routing. With every token sent to one rank's experts, that rank needs {}.",
+            size(worst)
+        )
+    }));
+    lines.extend(
+        verdict
+            .time_ms
+            .map(|ms| format!("A step is predicted, not measured, to take {}.", format_ns(ms * NS_PER_MS))),
+    );
+    lines
+}
+
+fn stages(stages: &[Stage]) -> String {
+    type Figure = fn(&Stage) -> Option<f64>;
+    let all: [(&str, Figure); 7] = [
+        ("between steps", |stage| stage.allocated_mib),
+        ("peak", |stage| stage.need.map(|need| need.highest_mib)),
+        ("+ reserve", |stage| stage.need.map(|need| need.reserve_mib)),
+        ("+ HCCL, CANN", |stage| stage.need.map(|need| need.hccl_mib + need.runtime_mib)),
+        ("+ margin", |stage| stage.need.map(|need| need.margin_mib)),
+        ("= needed", |stage| stage.needed_mib),
+        ("worst routing", |stage| stage.worst_case_mib),
+    ];
+    let columns: Vec<_> =
+        all.iter().filter(|(_, figure)| stages.iter().any(|stage| figure(stage).is_some())).collect();
+    let headers: Vec<&str> =
+        ["stage", "rank"].into_iter().chain(columns.iter().map(|(header, _)| *header)).collect();
+    let mut rows = table(&headers, 0);
+    for stage in stages {
+        let figures = columns.iter().map(|(_, figure)| figure(stage).map_or("-".into(), size));
+        rows.add_row(
+            [stage.stage.to_string(), stage.rank.to_string()].into_iter().chain(figures).collect::<Vec<_>>(),
+        );
+    }
+    rows.to_string()
+}

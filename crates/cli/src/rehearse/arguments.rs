@@ -1,0 +1,182 @@
+//! The training program's arguments, made harmless by the rules of a trial.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+
+use profile_agent_script::{UnknownWord, Word, is_left_out_of_trials, is_log_option, is_output_option};
+
+pub const TOKENIZER_FOLDER: &str = "--tokenizer-name-or-path";
+/// Stands for a path that the script leaves empty or unknown, and that a rehearsal does without.
+const ABSENT: &str = "absent";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Arguments(Vec<Argument>);
+
+/// An option with the words that follow it. The words before the first option have an empty `flag`.
+#[derive(Clone, Debug, PartialEq)]
+struct Argument {
+    flag: String,
+    values: Vec<String>,
+    /// It is one word, `--flag=value`.
+    is_joined: bool,
+}
+
+impl Arguments {
+    pub fn harmless(words: Vec<Word>, outputs: &Path, notes: &mut Vec<String>) -> Result<Self> {
+        let (mut kept, mut left_out, mut redirected) = (Vec::new(), Vec::new(), Vec::new());
+        for (mut argument, unknown) in grouped(words) {
+            let name = argument.name();
+            let value = argument.values.first().cloned().unwrap_or_default();
+            if is_left_out_of_trials(&name) {
+                left_out.push(name);
+                continue;
+            }
+            if names_samples_or_tokenizer(&name) {
+                if unknown.is_some() || value.is_empty() {
+                    argument.values = vec![ABSENT.into()];
+                }
+            } else if !value.is_empty() && (is_log_option(&name) || is_output_option(&name, &value)) {
+                let place = outputs.join(name.trim_start_matches('-')).to_string_lossy().into_owned();
+                // Later words that are not part of a placeholder are the program's operands.
+                let replaced = if is_placeholder(&argument.values) { argument.values.len() } else { 1 };
+                argument.values.splice(..replaced, [place]);
+                redirected.push(name);
+            } else if let Some(unknown) = unknown {
+                let what =
+                    if name.is_empty() { "an argument".into() } else { format!("what follows {name}") };
+                return Err(cannot_know(&unknown, &what));
+            }
+            if is_placeholder(&argument.values) {
+                argument.values = vec![argument.values.join(" ")];
+            }
+            kept.push(argument);
+        }
+        if !left_out.is_empty() {
+            notes.push(format!("the job ran without {}", left_out.join(", ")));
+        }
+        if !redirected.is_empty() {
+            notes.push(format!("{} pointed into the rehearsal's folder", redirected.join(", ")));
+        }
+        Ok(Self(kept))
+    }
+
+    pub fn words(&self) -> Vec<String> {
+        let mut words = Vec::new();
+        for Argument { flag, values, is_joined } in &self.0 {
+            let mut values = values.iter().cloned();
+            if *is_joined {
+                words.push(format!("{flag}={}", values.next().unwrap_or_default()));
+            } else if !flag.is_empty() {
+                words.push(flag.clone());
+            }
+            words.extend(values);
+        }
+        words
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|argument| argument.name() == name)
+    }
+
+    /// The value that counts, which is the last.
+    pub fn value(&self, name: &str) -> Option<&str> {
+        self.0.iter().rfind(|argument| argument.name() == name)?.values.first().map(String::as_str)
+    }
+
+    /// Changes an option's value wherever it is given, and says whether it is.
+    pub fn replace(&mut self, name: &str, value: &str) -> bool {
+        for argument in self.0.iter_mut().filter(|argument| argument.name() == name) {
+            argument.values = vec![value.to_owned()];
+        }
+        self.has(name)
+    }
+
+    /// Whether the program is Megatron-LM's trainer or built on it, and so is given made-up samples.
+    pub fn loads_samples(&self) -> bool {
+        self.0.iter().any(|argument| names_samples_or_tokenizer(&argument.name()))
+            && self.has("--micro-batch-size")
+    }
+}
+
+impl Argument {
+    fn name(&self) -> String {
+        self.flag.replace('_', "-")
+    }
+}
+
+pub fn cannot_know(UnknownWord { place, cause, .. }: &UnknownWord, what: &str) -> anyhow::Error {
+    anyhow!("{place}: only running the script would tell {what} ({cause}); supply it with --set NAME=VALUE")
+}
+
+/// Each option with its words, and the first of those that is unknown.
+fn grouped(words: Vec<Word>) -> Vec<(Argument, Option<UnknownWord>)> {
+    let mut groups = vec![(Argument { flag: String::new(), values: Vec::new(), is_joined: false }, None)];
+    for word in words {
+        let text = word.clone().unwrap_or_else(|unknown| unknown.shown);
+        let is_option =
+            text.trim_start_matches('-').starts_with(char::is_alphabetic) && text.starts_with('-');
+        if is_option {
+            let (flag, value) =
+                text.split_once('=').map_or((&*text, None), |(flag, value)| (flag, Some(value)));
+            let values = value.map(str::to_owned).into_iter().collect();
+            groups.push((Argument { flag: flag.to_owned(), values, is_joined: value.is_some() }, word.err()));
+        } else if let Some((argument, unknown)) = groups.last_mut() {
+            argument.values.push(text);
+            *unknown = unknown.take().or(word.err());
+        }
+    }
+    groups
+}
+
+fn names_samples_or_tokenizer(name: &str) -> bool {
+    let names = ["--tokenizer-type", TOKENIZER_FOLDER, "--tokenizer-model", "--vocab-file", "--merge-file"];
+    name.ends_with("-data-path") || names.contains(&name)
+}
+
+/// MindSpeed-LLM's recipes come with paths such as `your data path`, which the shell splits into words.
+fn is_placeholder(values: &[String]) -> bool {
+    values.len() > 1 && values[0].eq_ignore_ascii_case("your")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn harmless(line: &str) -> Result<String> {
+        let word = |text: &str| match text.contains('…') {
+            true => {
+                Err(UnknownWord { shown: text.into(), place: "a.sh:3".into(), cause: "a command".into() })
+            }
+            false => Ok(text.to_owned()),
+        };
+        let arguments =
+            Arguments::harmless(line.split(' ').map(word).collect(), "/o".as_ref(), &mut Vec::new())?;
+        Ok(arguments.words().join("|"))
+    }
+
+    #[test]
+    fn checkpoints_go_and_outputs_move() {
+        let line =
+            "a.yaml --save your ckpt path --lr -1e-4 --load=… --tensorboard_dir=tb -o out.pt rest --bf16";
+        assert_eq!(
+            harmless(line).unwrap(),
+            "a.yaml|--lr|-1e-4|--tensorboard_dir=/o/tensorboard-dir|-o|/o/o|rest|--bf16"
+        );
+    }
+
+    #[test]
+    fn data_and_tokenizer_need_not_be_known() {
+        let line = "--data-path --tokenizer-name-or-path your tokenizer path --vocab-file …/vocab.json";
+        assert_eq!(
+            harmless(line).unwrap(),
+            "--data-path|absent|--tokenizer-name-or-path|your tokenizer path|--vocab-file|absent"
+        );
+    }
+
+    #[test]
+    fn any_other_unknown_value_is_refused_with_its_line() {
+        let error = harmless("--num-layers …").unwrap_err().to_string();
+        assert!(error.starts_with("a.sh:3") && error.contains("--num-layers"), "{error}");
+    }
+}

@@ -1,0 +1,110 @@
+//! From what a rank held in the rehearsal to what it needs of a device.
+
+use null_cann::Report;
+use profile_agent_core::capture::{Capture, Need};
+use profile_agent_core::units::MIB;
+
+use super::play::{Memory, Outcome};
+use super::verdict::{FirstStep, NeedParts, Place, Stage};
+use profile_agent_report::memory::{self, Place as Within};
+use profile_agent_report::timeline::{StepView, module_name};
+
+/// For CANN's own context, streams and kernels. It is an allowance, not a measurement.
+const RUNTIME_BYTES: u64 = 256 << 20;
+/// For the workspaces that the driver's estimate does not know of, and for timing that makes the
+/// allocator reuse blocks later than here.
+const LEAST_MARGIN_BYTES: u64 = 512 << 20;
+
+pub fn mib(bytes: u64) -> f64 {
+    bytes as f64 / MIB
+}
+
+/// `None` for a rank that did not finish its steps.
+pub fn need(outcome: &Outcome) -> Option<Need> {
+    let steps = outcome.state.second_step.filter(|_| outcome.state.has_finished)?;
+    let evaluation = outcome.state.evaluation.unwrap_or(steps);
+    let highest_bytes = steps.peak_bytes.max(evaluation.peak_bytes);
+    let reserved_bytes = steps.peak_reserved_bytes.max(evaluation.peak_reserved_bytes);
+    Some(Need {
+        highest_bytes,
+        reserve_bytes: reserved_bytes.saturating_sub(highest_bytes),
+        hccl_bytes: outcome.report.hccl_bytes(),
+        runtime_bytes: RUNTIME_BYTES,
+        margin_bytes: margin(&outcome.report),
+    })
+}
+
+/// The rank is over the limit only by blocks that the allocator caches, and would give back if it had to.
+pub fn may_fit_under_pressure(need: &Need, limit: u64) -> bool {
+    need.total_bytes() > limit && need.total_bytes() - need.reserve_bytes <= limit
+}
+
+fn margin(report: &Report) -> u64 {
+    LEAST_MARGIN_BYTES + report.largest_workspace().map_or(0, |(_, bytes)| bytes)
+}
+
+/// `planned_stage` counts where the job did not tell its own.
+pub fn stage(outcome: &Outcome, planned_stage: u32, worst_case: Option<Memory>) -> Stage {
+    let (state, capture) = (&outcome.state, outcome.capture.as_ref());
+    let need = need(outcome);
+    let second_peak = capture.and_then(|capture| capture.steps.get(1)?.peak_bytes);
+    let evaluation_peak = state.evaluation.map(|memory| memory.peak_bytes);
+    // The worst step finds the cache as balanced steps left it, so only its allocations are its own.
+    let with_worst_routing =
+        |need: Need| Some(need.total_bytes() + worst_case?.peak_bytes.saturating_sub(need.highest_bytes));
+    Stage {
+        stage: state.stage.unwrap_or(planned_stage),
+        rank: outcome.rank,
+        allocated_mib: state.second_step.map(|memory| mib(memory.allocated_bytes)),
+        peak_mib: second_peak.max(evaluation_peak).map(mib),
+        needed_mib: need.map(|need| mib(need.total_bytes())),
+        worst_case_mib: need.and_then(with_worst_routing).map(mib),
+        first_step: state.first_step.map(|memory| FirstStep {
+            allocated_mib: mib(memory.allocated_bytes),
+            peak_mib: mib(memory.peak_bytes),
+        }),
+        need: need.map(|need| NeedParts {
+            highest_mib: mib(need.highest_bytes),
+            reserve_mib: mib(need.reserve_bytes),
+            hccl_mib: mib(need.hccl_bytes),
+            runtime_mib: mib(need.runtime_bytes),
+            margin_mib: mib(need.margin_bytes),
+        }),
+        peak_place: capture.map(|capture| peak_place(capture, need, evaluation_peak)),
+        layers: outcome.layers.clone(),
+    }
+}
+
+fn peak_place(capture: &Capture, need: Option<Need>, evaluation_peak: Option<u64>) -> Place {
+    let elsewhere = |words: &str| Place { module: None, pass: None, words: words.into() };
+    if let (None, Some(failure)) = (need, &capture.out_of_memory) {
+        let pass = failure.pass.map(|pass| pass.name());
+        return match &failure.module {
+            Some(module) => {
+                let words = format!("in {module} {}", pass.unwrap_or_default()).trim_end().to_owned();
+                Place { module: Some(module.clone()), pass, words }
+            }
+            None => elsewhere("outside the measured modules"),
+        };
+    }
+    let in_steps = capture.steps.iter().filter_map(|step| step.peak_bytes).max();
+    let highest = need.map(|need| need.highest_bytes);
+    if highest > in_steps {
+        return elsewhere(if highest == evaluation_peak {
+            "in the evaluation"
+        } else {
+            "before the first step"
+        });
+    }
+    let levels = StepView::all(capture).flat_map(|view| memory::curve(&view));
+    let Some(peak) = levels.max_by_key(|level| level.bytes) else { return elsewhere("in a step") };
+    let call = match peak.place {
+        Within::In(call) | Within::Before(call) => Some(call),
+        Within::Optimizer | Within::Elsewhere => None,
+    };
+    Place {
+        module: call.map(|call| module_name(capture, call.module).to_owned()),
+        pass: call.map(|call| call.pass.name()),
+        words: peak.place.describe(capture),
+    }
+}

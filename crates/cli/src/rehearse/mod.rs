@@ -1,0 +1,92 @@
+//! Rehearsal: the job's own trainer plays one rank at a time on a driver that computes nothing.
+//!
+//! [`rehearse`] takes a [`Request`] and gives a [`Verdict`]. It prints nothing.
+
+mod arguments;
+mod budget;
+mod captures;
+mod environment;
+mod installation;
+mod job;
+mod lengths;
+mod play;
+mod progress;
+mod remarks;
+mod request;
+mod rounds;
+mod runner;
+mod verdict;
+
+use std::fs;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use profile_agent_core::job::MAX_DEVICES;
+
+use crate::launch::family::{Family, Interrupted};
+use arguments::TOKENIZER_FOLDER;
+use job::Job;
+pub use job::cluster_of;
+pub use progress::{Activity, Observer, Progress};
+pub use request::{Depth, Request, Subject};
+use rounds::Rounds;
+pub use verdict::{Layer, LengthSource, Stage, Verdict};
+
+/// Fails only with [`Interrupted`]. Whatever else stops the rehearsal is the verdict's `error`.
+/// It ends every process of `family` before it returns.
+pub fn rehearse(request: &Request, family: &Family, observer: Observer<'_>) -> Result<Verdict> {
+    let mut verdict = Verdict::about(&request.chip, request.memory_limit_bytes);
+    match fill(&mut verdict, request, family, observer) {
+        Err(error) if error.is::<Interrupted>() => Err(error),
+        Err(error) => Ok(verdict.cut_short(&error)),
+        Ok(()) => Ok(verdict),
+    }
+}
+
+fn fill(verdict: &mut Verdict, request: &Request, family: &Family, observer: Observer<'_>) -> Result<()> {
+    ensure!(request.cluster.devices <= MAX_DEVICES, "a job may have at most {MAX_DEVICES} devices");
+    let output = std::path::absolute(&request.output)?;
+    let cannot_write = || format!("cannot write to {}", output.display());
+    fs::create_dir_all(&output).with_context(cannot_write)?;
+    let scratch =
+        tempfile::Builder::new().prefix(".rehearsing-").tempdir_in(&output).with_context(cannot_write)?;
+    let job = job(request, &scratch.path().join("outputs"))?;
+    verdict.notes.clone_from(&job.notes);
+
+    let started = SystemTime::UNIX_EPOCH.elapsed()?.as_millis();
+    let run_id = format!("rehearsal-{started}");
+    let mut rounds = Rounds::new(request, &job, family, observer, scratch.path(), &run_id)?;
+    let played = rounds.fill(verdict, &output);
+    // The logs matter most when something went wrong.
+    verdict.logs = rounds.keep_logs(&output.join(run_id));
+    played
+}
+
+fn job(request: &Request, outputs: &Path) -> Result<Job> {
+    fs::create_dir_all(outputs)?;
+    let mut job = match &request.subject {
+        Subject::Script { script, stages } => Job::of_script(script, request.cluster, stages, outputs)?,
+        Subject::Command { words, variables, rank } => {
+            Job::of_command(words, variables, *rank, request.cluster, outputs)?
+        }
+    };
+    // MindSpeed checks that the tokenizer's folder exists before the hooks can make up a tokenizer.
+    if job.arguments.value(TOKENIZER_FOLDER).is_some_and(|path| !job.folder.join(path).exists()) {
+        let empty = outputs.join("no-tokenizer");
+        fs::create_dir(&empty)?;
+        job.arguments.replace(TOKENIZER_FOLDER, &empty.to_string_lossy());
+    }
+    // The hooks give Megatron-LM's trainer its vocabulary and samples. Any other program has only its flags.
+    if !job.arguments.loads_samples() {
+        if request.vocab_size.is_some_and(|size| !job.arguments.replace("--vocab-size", &size.to_string())) {
+            job.notes.push(
+                "--vocab-size has no effect, since the program takes none and names no tokenizer".into(),
+            );
+        }
+        if request.sample_length.is_some() {
+            job.notes.push("--sample-length has no effect, since the program makes its own samples".into());
+        }
+    }
+    Ok(job)
+}

@@ -1,0 +1,191 @@
+"""Takes one rank through its steps, and keeps the command informed. `play.rs` reads what it writes.
+
+The order is two steps, one evaluation if the job has any, and for a mixture of experts one more step
+with the worst routing. Then the process ends, wherever the job's own loop is.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import shutil
+import sys
+from typing import Any, Callable, NoReturn
+
+from . import driver, faults
+
+FOLDER_VARIABLE = "PROFILE_AGENT_REHEARSAL"
+MEASURED_STEPS = 2
+# More optimizers than any job steps in one step.
+MOST_UPDATES_IN_A_STEP = 32
+
+_state: dict[str, Any] = {"steps": 0, "notes": []}
+_process = os.getpid()
+_awaits_evaluation = False
+_routes_worst = False
+_updates = 0
+
+
+def path(name: str) -> str:
+    return os.path.join(os.environ[FOLDER_VARIABLE], name)
+
+
+@functools.lru_cache(maxsize=None)
+def instructions() -> dict[str, Any]:
+    with open(path("instructions.json"), encoding="utf-8") as file:
+        return dict(json.load(file))
+
+
+def tell(**facts: Any) -> None:
+    _state.update(facts)
+    with open(path("state.part"), "w", encoding="utf-8") as file:
+        json.dump(_state, file)
+    os.replace(path("state.part"), path("state.json"))
+
+
+def note(text: str) -> None:
+    """Adds a note to the verdict. It goes out with the next change of state."""
+    if text not in _state["notes"]:
+        _state["notes"].append(text)
+
+
+def give_up(cause: str) -> NoReturn:
+    """Ends the process at once, since the job could catch an exception and carry on."""
+    tell(failure={"fault": "rehearsal", "words": cause})
+    _end(1)
+
+
+def adopt_this_process() -> None:
+    """A forked child is the rank from here on. Other children, such as data loaders, never speak."""
+    global _process
+    _process = os.getpid()
+    instructions.cache_clear()
+
+
+def watch_exit() -> None:
+    # Being the first to register, it runs after the agent has closed its capture.
+    atexit.register(_at_exit)
+
+
+def watch_optimizers() -> None:
+    """The agent tells when a step ends. Had it switched itself off, the job would train to its end."""
+
+    def count_update(*unused: Any) -> None:
+        global _updates
+        _updates += 1
+        if _updates > MOST_UPDATES_IN_A_STEP:
+            give_up("the agent counts none of the job's steps; the rank's log says why")
+
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count_update)
+
+
+def model_built(stage: int, describe_layers: Callable[[], Any], sends_shapes: bool) -> None:
+    """A Megatron job is about to run its first micro-batch."""
+    if "stage" in _state:
+        return
+    if instructions()["describes_layers"]:
+        with open(path("layers.json"), "w", encoding="utf-8") as file:
+            json.dump(describe_layers(), file)
+    last_part = instructions()["last_part"]
+    tell(stage=stage, has_supplied=last_part == "build" or not sends_shapes)
+    if last_part == "build" or (last_part == "supplies" and not sends_shapes):
+        _finish()
+
+
+def expect_evaluation() -> None:
+    global _awaits_evaluation
+    _awaits_evaluation = True
+
+
+def step_ended() -> None:
+    global _updates
+    _updates = 0
+    if "torch_npu" not in sys.modules or not sys.modules["torch"].npu.is_initialized():
+        give_up("the job took a step without using an NPU, and only torch_npu can run with no device")
+    steps = _state["steps"] + 1
+    driver.mark(f"after step {steps}")
+    tell(steps=steps)
+    if _routes_worst:
+        tell(worst_case=_memory())
+        _end(0)
+    elif steps == 1:
+        tell(first_step=_memory(), has_supplied=True)
+        if instructions()["last_part"] in ("supplies", "build"):
+            _finish()
+    elif steps == MEASURED_STEPS and _awaits_evaluation:
+        tell(second_step=_memory())
+        _reset_peaks()
+    elif steps == MEASURED_STEPS:
+        tell(second_step=_memory())
+        _end_measuring()
+    else:
+        note("the job has an evaluation, but did not run it when asked to")
+        _end_measuring()
+
+
+def evaluation_ended() -> None:
+    if _state["steps"] == MEASURED_STEPS and not _routes_worst:
+        tell(evaluation=_memory())
+        _end_measuring()
+
+
+def _end_measuring() -> None:
+    global _routes_worst
+    _keep_report()
+    tell(has_finished=True)
+    if instructions()["last_part"] != "worst_routing" or not _has_routed():
+        _end(0)
+    _routes_worst = True
+    tell(routes=True)
+    driver.route_to_own_experts()
+    _reset_peaks()
+
+
+def _finish() -> NoReturn:
+    tell(has_finished=True)
+    _end(0)
+
+
+def _keep_report() -> None:
+    """The driver's own file is written again at exit, and would then include the worst routing."""
+    driver.write_report()
+    if os.path.exists(path("driver-live.json")):
+        shutil.copyfile(path("driver-live.json"), path("driver.json"))
+
+
+def _has_routed() -> bool:
+    with open(path("driver.json"), encoding="utf-8") as file:
+        return any("topk" in call.get("name", "").lower() for call in json.load(file)["calls"])
+
+
+def _memory() -> dict[str, int]:
+    npu = sys.modules["torch"].npu
+    return {
+        "allocated_bytes": npu.memory_allocated(),
+        "peak_bytes": npu.max_memory_allocated(),
+        "peak_reserved_bytes": npu.max_memory_reserved(),
+    }
+
+
+def _reset_peaks() -> None:
+    sys.modules["torch"].npu.reset_peak_memory_stats()
+
+
+def _end(status: int) -> NoReturn:
+    # An orderly exit would only spend seconds taking down process groups that have no peers.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _at_exit() -> None:
+    if os.getpid() != _process or FOLDER_VARIABLE not in os.environ:
+        return
+    if "torch_npu" in sys.modules and not _state.get("has_finished"):
+        _keep_report()
+    error = getattr(sys, "last_value", None)
+    if error is not None:
+        tell(failure=faults.describe(error))
+        _end(1)

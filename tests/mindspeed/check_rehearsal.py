@@ -1,0 +1,119 @@
+"""What the agent records under MindSpeed-LLM's own trainer, for a small job of each kind."""
+
+import json
+import struct
+
+import pytest
+
+from conftest import cli, execute, export
+from installation import PYTHON, TRAINER, VARIABLES, rehearse, write_script
+
+COMMON = """
+    --use-mcore-models --transformer-impl local --ckpt-format torch --bf16 --use-flash-attn --swiglu
+    --num-layers 4 --hidden-size 512 --ffn-hidden-size 1024 --num-attention-heads 8 --normalization RMSNorm
+    --seq-length 1024 --max-position-embeddings 1024 --position-embedding-type rope --disable-bias-linear
+    --untie-embeddings-and-output-weights --no-gradient-accumulation-fusion --no-masked-softmax-fusion
+    --attention-dropout 0 --hidden-dropout 0 --lr 1e-5 --train-iters 100 --eval-iters 0 --split 100,0,0
+    --tokenizer-type PretrainedFromHF --tokenizer-name-or-path nowhere --data-path nowhere
+    --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --sequence-parallel
+    --micro-batch-size 1 --global-batch-size 64
+"""
+EXPERTS = """
+    --num-experts 8 --moe-router-topk 2 --expert-model-parallel-size 2 --expert-tensor-parallel-size 1
+    --moe-grouped-gemm --moe-token-dispatcher-type alltoall --moe-permutation-async-comm
+"""
+TUNING = "--finetune --is-instruction-dataset --prompt-type qwen3 --tokenizer-not-use-fast"
+KINDS = {
+    "dense": "--eval-iters 10 --split 98,2,0",
+    "moe": EXPERTS,
+    "noop": "--noop-layers 3",
+    "dualpipev": f"{EXPERTS} --schedules-method dualpipev",
+    "lora": f"{TUNING} --stage sft --lora-r 8 --lora-alpha 16 --lora-target-modules linear_qkv linear_fc1",
+    "dpo": "--finetune --stage dpo --is-pairwise-dataset --prompt-type qwen3 --dpo-loss-type sigmoid",
+}
+READER = """
+import json, sys
+from mindspeed.auto_settings.utils.utils import get_module_info
+print(json.dumps([get_module_info(sys.argv[1], key, "memory") for key in ("embedding", "0", "output_layer")]))
+"""
+
+
+def script_of(folder, flags):
+    program = "posttrain_gpt.py" if "--stage" in flags else "pretrain_gpt.py"
+    return write_script(folder / "train.sh", program, f"{COMMON} {flags}".split())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_capture_describes_the_job(kind, tmp_path):
+    out = tmp_path / "out"
+    verdict = rehearse(script_of(tmp_path, KINDS[kind]), "--vocab-size", 4096, output=out)
+    assert verdict["starts"] and verdict["fits"], verdict["error"]
+    assert (verdict["stages"][0]["worst_case_mib"] is not None) == ("--num-experts" in KINDS[kind])
+
+    ranks = export(out)["ranks"]
+    layers = {}
+    for rank in ranks:
+        assert (rank["evidence"], rank["complete"], rank["steps"]) == ("rehearsal", True, 2)
+        assert [rank["layout"][size] for size in ("tp", "pp", "dp", "mbs")] == [2, 2, 2, 1]
+        assert rank["global_batch_size"] == 64
+        assert rank["model"]["num_layers"] == (3 if kind == "noop" else 4)
+        assert (rank["model"]["vocab_size"], rank["model"].get("num_query_groups") or 8) == (4096, 8)
+        for path, module in rank["modules"].items():
+            if module["kind"].endswith("layer") and module["backward_peak_bytes"] is not None:
+                layers[int(path.rpartition(".")[2])] = (rank["stage"], module["kind"])
+    stages = [0, 1, 1, 0] if kind == "dualpipev" else [0, 0, 1, 1]
+    layer = "moe_layer" if "--num-experts" in KINDS[kind] else "layer"
+    expected = {number: (stages[number], layer) for number in range(3 if kind == "noop" else 4)}
+    assert {number: seen for number, seen in layers.items() if seen[1] != "noop_layer"} == expected
+
+    cli("export", out, "--format", "mindspeed", "--memory-only", "-o", tmp_path)
+    (file,) = tmp_path.glob("auto_settings_profiling_2tp_2dp_2pp_1cp_1mbs*_1024seq/*_node0_MODULE.json")
+    read = execute(PYTHON, "-B", "-c", READER, file, TORCH_DEVICE_BACKEND_AUTOLOAD=0, **VARIABLES)
+    embedding, first_layer, output_layer = json.loads(read.stdout.splitlines()[-1])
+    assert 0 < embedding < first_layer < 1 and 0 < output_layer < 1
+
+
+def test_a_refusal_has_the_trainers_words(tmp_path):
+    verdict = rehearse(script_of(tmp_path, "--global-batch-size 63"), "--vocab-size", 4096)
+    assert (verdict["starts"], verdict["fits"]) == (False, None)
+    assert "global batch size (63) is not divisible" in verdict["error"]
+
+
+def test_the_vocabulary_is_never_guessed(tmp_path):
+    verdict = rehearse(script_of(tmp_path, ""))
+    assert verdict["starts"] is None and "--vocab-size" in verdict["error"]
+
+
+def test_the_jobs_own_files_give_the_vocabulary_and_the_longest_sample(tmp_path):
+    words = {f"w{number}": number for number in range(2500)}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
+    (tmp_path / "tokenizer.json").write_text(
+        json.dumps({"version": "1.0", "added_tokens": [], "model": model})
+    )
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "w0", "eos_token": "w1"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ3i", 1, 4, 3, 4, 17, 300, 120)
+    (tmp_path / "chat_packed_input_ids_document.idx").write_bytes(index)
+    own = f"--tokenizer-name-or-path {tmp_path} --data-path {tmp_path}/chat --save {tmp_path}/ckpt"
+    script = script_of(tmp_path, f"{TUNING} --stage sft --no-pad-to-seq-lengths --save-interval 1 {own}")
+    before = {path: path.stat().st_mtime_ns for folder in (tmp_path, TRAINER) for path in folder.iterdir()}
+
+    verdict = rehearse(script, output=tmp_path / "out")
+    assert (verdict["sample_length"], verdict["sample_length_source"]) == (300, "dataset"), verdict["error"]
+    after = {path: path.stat().st_mtime_ns for folder in (tmp_path, TRAINER) for path in folder.iterdir()}
+    assert {path for path in after if after[path] != before.get(path)} == {tmp_path / "out"}
+    first, last = export(tmp_path / "out")["ranks"]
+    assert first["model"]["vocab_size"] in (2500, 2560)
+    # It is padded to a multiple of 8 and split in two, and the last stage learns that from the first.
+    assert last["modules"]["decoder.layers.2"]["input_shapes"][0] == [152, 1, 512]
+
+
+def test_samples_that_are_too_long_get_a_length_that_fits(tmp_path):
+    long = "--seq-length 16384 --max-position-embeddings 16384 --micro-batch-size 4"
+    script = script_of(tmp_path, f"{TUNING} --stage sft --no-pad-to-seq-lengths {long}")
+    options = ["--vocab-size", 65536, "--memory-limit", 9000]
+    verdict = rehearse(script, *options)
+    assert (verdict["fits"], verdict["sample_length"]) == (False, 16384), verdict["error"]
+    length = verdict["fits_up_to_sample_length"]
+    assert rehearse(script, *options, "--sample-length", length)["fits"]
+    assert not rehearse(script, *options, "--sample-length", length * 5 // 4, "--quick")["fits"]
