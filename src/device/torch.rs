@@ -2,6 +2,7 @@
 //! other half.
 
 use profile_agent_core::capture::{DeviceInfo, DeviceUsage};
+use profile_agent_core::device::DeviceKind;
 
 use super::select::Placement;
 use super::{Device, DeviceError, DeviceResult, EventId, Events, Memory, ascend, bridge};
@@ -49,7 +50,8 @@ impl Torch {
             })?;
         let mut info: DeviceInfo =
             serde_json::from_str(&description).map_err(|error| DeviceError::Failed(error.to_string()))?;
-        if placement.kind == "npu" {
+        info.kind = DeviceKind::of_torch_type(placement.kind);
+        if info.kind == Some(DeviceKind::Npu) {
             info.settings.extend(ascend::settings());
         }
         Ok(Self { accelerator, call, info, version, has_counters, has_events, events_in_use: 0 })

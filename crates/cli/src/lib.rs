@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 pub mod commands;
+pub mod device_option;
 pub mod launch;
 pub mod output;
 pub mod plan;

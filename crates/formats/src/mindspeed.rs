@@ -92,7 +92,7 @@ pub fn export(run: &Run, memory_only: bool) -> Result<Export> {
             value.is_none().then(|| format!("the {what} is unknown, and is written as None in the names")),
         );
     }
-    let fused = &run.witness().job.fused_communication;
+    let fused = &run.representative_rank().job.fused_communication;
     if !fused.is_empty() {
         warnings.push(format!(
             "comm_operators lacks the communication fused into kernels ({})",

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::io::DATA_MODE;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use serde::Serialize;
 
 use super::load::read;
 use super::store::{Place, Totals, store};
-use super::{DataType, Operator, Predictor, Processor, Profile, find_profiles};
+use super::{DataType, Operator, Predictor, Profile, find_profiles};
 
 /// Kept as SQLite's `user_version`. A database that only MindSpeed wrote has 0.
 pub const SCHEMA_VERSION: u32 = 1;
@@ -180,7 +181,7 @@ impl Database {
     }
 
     /// See [`Predictor::new`].
-    pub fn predictor(&self, wanted: &Environment, processor: Option<Processor>) -> Result<Predictor> {
+    pub fn predictor(&self, wanted: &Environment, processor: Option<DeviceKind>) -> Result<Predictor> {
         Ok(Predictor::new(self.records()?, wanted, processor))
     }
 }

@@ -26,5 +26,5 @@ mod work;
 
 pub use database::{Database, Environment, Imported, Record, SCHEMA_VERSION};
 pub use files::{MAX_FILE_BYTES, Profile, find_profiles};
-pub use operator::{AttentionShape, DataType, Operator, Processor, Tensor};
+pub use operator::{AttentionShape, DataType, Operator, Tensor};
 pub use predictor::{Prediction, Predictor, Source};

@@ -1,5 +1,7 @@
 //! One operator: its type, and the shapes and data types of its tensors.
 
+use profile_agent_core::device::DeviceKind;
+
 use std::fmt::{self, Display};
 
 /// A tensor's element type, under one name whichever profiler spelled it.
@@ -102,14 +104,6 @@ impl Tensor {
 const NO_SHAPES: &str = "N/A";
 pub(super) const MAX_ELEMENTS: f64 = (1u64 << 63) as f64;
 
-/// The kind of hardware. Times from one kind say nothing about another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Processor {
-    Npu,
-    Gpu,
-    Cpu,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Operator {
     /// The profiler's name for the type, such as `MatMulV3` or `aten::mm`.
@@ -170,12 +164,12 @@ impl Operator {
                 .any(|prefix| kind.starts_with(prefix))
     }
 
-    pub fn processor(&self) -> Option<Processor> {
+    pub fn processor(&self) -> Option<DeviceKind> {
         match self.core.as_str() {
             "" => None,
-            "CPU" => Some(Processor::Cpu),
-            "GPU" => Some(Processor::Gpu),
-            _ => Some(Processor::Npu),
+            "CPU" => Some(DeviceKind::Cpu),
+            "GPU" => Some(DeviceKind::Gpu),
+            _ => Some(DeviceKind::Npu),
         }
     }
 

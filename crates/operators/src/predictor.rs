@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use profile_agent_core::device::DeviceKind;
 use serde::Serialize;
 
 use super::curve::Curve;
 use super::work::{Family, Work};
-use super::{DataType, Environment, Operator, Processor, Record, Tensor};
+use super::{DataType, Environment, Operator, Record, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,7 +56,7 @@ pub struct Predictor {
 
 impl Predictor {
     /// Takes records oldest first. Of the devices that `wanted` and `processor` allow, the newest is used.
-    pub fn new(mut records: Vec<Record>, wanted: &Environment, processor: Option<Processor>) -> Self {
+    pub fn new(mut records: Vec<Record>, wanted: &Environment, processor: Option<DeviceKind>) -> Self {
         records.retain(|record| {
             let own = record.operator.processor();
             (processor.is_none() || own.is_none() || own == processor)

@@ -69,14 +69,14 @@ pub fn doubts(run: &Run) -> Vec<String> {
             ));
         }
     }
-    let witness = run.witness();
-    if !witness.job.fused_communication.is_empty() && run.is_timed() {
-        let kinds = printable(&witness.job.fused_communication.join(", "));
+    let representative = run.representative_rank();
+    if !representative.job.fused_communication.is_empty() && run.is_timed() {
+        let kinds = printable(&representative.job.fused_communication.join(", "));
         findings.push(format!("communication fused into kernels ({kinds}) is part of the modules' times"));
     }
-    if witness.header.module_steps > 0
-        && !witness.steps.is_empty()
-        && witness.blocks().all(|b| b.forward.calls == 0)
+    if representative.header.module_steps > 0
+        && !representative.steps.is_empty()
+        && representative.blocks().all(|b| b.forward.calls == 0)
     {
         findings.push(
             "no block was measured: none matches --modules, or the model is compiled as a whole".into(),

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod devices;
 pub mod diff;
 pub mod findings;
 pub mod html;

@@ -27,7 +27,7 @@ pub fn list(runs: &[Run]) -> String {
             layout(&run.layout()),
             state.into(),
             format!("{} of {}", run.ranks.len(), run.world_size()),
-            run.witness().best_step_ns().map_or(UNKNOWN.into(), format_ns),
+            run.representative_rank().best_step_ns().map_or(UNKNOWN.into(), format_ns),
         ]);
     }
     rows.to_string()
@@ -42,13 +42,13 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
         })?;
         stages = [(rank.job.stage, vec![rank])].into();
     }
-    let witness = run.witness();
+    let representative = run.representative_rank();
     let mut parts = vec![format!(
         "Run {}, started {}: {} steps on {}, {}",
         printable(&run.id),
         started(run),
-        witness.steps.len(),
-        if run.is_timed() { printable(&witness.header.device.backend) } else { "no device".into() },
+        representative.steps.len(),
+        if run.is_timed() { printable(&representative.header.device.backend) } else { "no device".into() },
         layout(&run.layout()),
     )];
     for (stage, ranks) in &stages {

@@ -9,6 +9,7 @@ mod tinker;
 mod bandwidth;
 mod captures;
 mod completions;
+mod devices;
 mod diff;
 mod doctor;
 mod export;
@@ -69,6 +70,7 @@ enum Command {
     Search(search::Arguments),
     /// Predicts a table of layouts from a table of measured runs.
     Predict(predict::Arguments),
+    Devices(devices::Arguments),
     /// Takes Tinker's own flags, and gives Tinker's numbers.
     Tinker(tinker::Arguments),
     Paths(paths::Arguments),
@@ -93,6 +95,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Search(arguments) => search::run(arguments),
         Command::Predict(arguments) => predict::run(arguments),
+        Command::Devices(arguments) => devices::run(arguments),
         Command::Paths(arguments) => paths::run(arguments),
         Command::Completions(arguments) => completions::run(arguments, Arguments::command()),
         Command::Tinker(arguments) => tinker::run(arguments),

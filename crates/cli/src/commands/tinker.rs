@@ -329,5 +329,5 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         num_layer_list: simulated.num_layer_list.map(|list| list.0).unwrap_or_default(),
         ..Layout::default()
     };
-    simulate(request, layout, view)
+    simulate(request, Some(layout), view)
 }

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use profile_agent_core::job::Workload;
-use profile_agent_operators::{AttentionShape, DataType, Database, Environment, Operator, Processor, Source};
+use profile_agent_operators::{AttentionShape, DataType, Database, Environment, Operator, Source};
 use profile_agent_planner::cost::{
-    AttentionCall, DeviceClass, Evidence, Kernel, KernelTime, OperatorTimes, kernels_needed,
+    AttentionCall, Evidence, Kernel, KernelTime, OperatorTimes, kernels_needed,
 };
 
 const NS_PER_US: f64 = 1e3;
@@ -20,11 +20,7 @@ pub(super) fn look_up(
 ) -> Result<String> {
     // Only a capture tells for sure what the job runs on.
     let processor =
-        (!evidence.runs.is_empty() && !evidence.profile.sets.is_empty()).then_some(match evidence.device {
-            DeviceClass::Cpu => Processor::Cpu,
-            DeviceClass::Switched => Processor::Gpu,
-            DeviceClass::Meshed => Processor::Npu,
-        });
+        (!evidence.runs.is_empty() && !evidence.profile.sets.is_empty()).then_some(evidence.hardware.kind());
     let wanted = Environment { device: device.map(str::to_owned), ..Environment::default() };
     let predictor = Database::open(path)?.predictor(&wanted, processor)?;
     let data_type = workload.model.dtype.as_deref().and_then(DataType::parse).unwrap_or(DataType::BF16);

@@ -4,16 +4,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use profile_agent_core::capture::find_captures;
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Cluster, Layout, ModelSizes, Switches, Workload};
 use profile_agent_core::profile::{self, Loaded};
 use profile_agent_core::units::parse_size;
 use profile_agent_formats::{runs, tinker};
-use profile_agent_planner::cost::{self, DeviceClass, Evidence, MeasuredRun};
+use profile_agent_planner::cost::{self, Evidence, MeasuredRun};
+use profile_agent_planner::device::Hardware;
 use profile_agent_planner::search::cut_down::{are_cut_down, evidence_about};
 use profile_agent_script::{Dialect, Script};
 use serde::Serialize;
 
 use super::{DEFAULT_LIMIT_BYTES, operators, settle_limit};
+use crate::device_option::DeviceOption;
 use crate::script_options::InputOptions;
 
 /// Between the 32,000 of older tokenizers and the 128,000 or more of newer ones.
@@ -59,7 +62,9 @@ pub struct Request {
     /// The model's layers, where a cut-down model was profiled.
     #[arg(long, value_name = "L", value_parser = clap::value_parser!(u32).range(1..))]
     pub num_layers: Option<u32>,
-    /// A device's memory, in MiB or with a unit [default: the captured device's, else 57000].
+    #[command(flatten)]
+    pub device: DeviceOption,
+    /// A device's memory, in MiB or with a unit [default: the named or captured device's, else 57000].
     #[arg(long, value_name = "MIB", value_parser = parse_size)]
     pub memory_limit: Option<u64>,
     #[arg(long, value_enum, default_value_t)]
@@ -132,6 +137,9 @@ impl Problem {
         if let Some(script) = &script {
             inform(&mut evidence, script);
         }
+        let device = request.device.read()?;
+        let limit_bytes = device.as_ref().map(|device| device.memory_bytes()).or(limit_bytes);
+        evidence.hardware = device.map_or(evidence.hardware, Hardware::Known);
         let limit_bytes = request.memory_limit.or(limit_bytes).map(|bytes| bytes as f64);
         let mut table = table;
         let limit_bytes = if table.is_empty() {
@@ -198,8 +206,11 @@ fn read_profiles(paths: &[PathBuf], captures: &Loaded, script: Option<&Script>) 
         [path] if captures.runs.is_empty() => {
             let folder = tinker::read_folder(path)?;
             found.script = folder.script;
-            found.evidence =
-                Evidence { profile: folder.profile, device: DeviceClass::Meshed, ..Evidence::default() };
+            found.evidence = Evidence {
+                profile: folder.profile,
+                hardware: Hardware::Typical(DeviceKind::Npu),
+                ..Evidence::default()
+            };
         }
         [path, ..] => {
             bail!("{} is a Tinker profile, which cannot be merged with other profiles", path.display())
@@ -222,7 +233,7 @@ fn is_partial_tinker(folder: &Path) -> bool {
 
 fn read_captures(Loaded { runs, warnings }: &Loaded, script: Option<&Script>) -> Result<Found> {
     let Some(newest) = runs.last() else { return Ok(Found::default()) };
-    let header = &newest.witness().header;
+    let header = &newest.representative_rank().header;
     let found = Found {
         limit_bytes: header.memory_limit_bytes.or(header.device.total_bytes),
         notes: warnings.clone(),
@@ -327,6 +338,6 @@ fn inform(evidence: &mut Evidence, script: &Script) {
         && evidence.profile.sets.is_empty()
         && script.dialect() != Some(Dialect::Megatron)
     {
-        evidence.device = DeviceClass::Meshed;
+        evidence.hardware = Hardware::Typical(DeviceKind::Npu);
     }
 }

@@ -1,7 +1,8 @@
 //! Learning from a table of runs, which may be of several models.
 
 use profile_agent_core::job::{ModelSizes, Workload};
-use profile_agent_planner::cost::{DeviceClass, Evidence, FullModel, MeasuredRun};
+use profile_agent_planner::cost::{Evidence, FullModel, MeasuredRun, typical_outside_bytes};
+use profile_agent_planner::device::Hardware;
 
 use super::DEFAULT_LIMIT_BYTES;
 
@@ -11,7 +12,7 @@ use super::DEFAULT_LIMIT_BYTES;
 pub fn settle_limit(runs: &mut [MeasuredRun], given_bytes: Option<f64>) -> f64 {
     let peaks = runs.iter().flat_map(|run| &run.stage_memory_bytes).map(|peak| peak.1);
     let highest = peaks.fold(0.0, f64::max);
-    let evident = (highest + DeviceClass::default().outside_bytes()).max(DEFAULT_LIMIT_BYTES);
+    let evident = (highest + typical_outside_bytes(Hardware::default().kind())).max(DEFAULT_LIMIT_BYTES);
     let ran_under = given_bytes.filter(|&limit| limit >= highest).unwrap_or(evident);
     for run in runs {
         // A failure under an unknown limit tells nothing of other layouts.

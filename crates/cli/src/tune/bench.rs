@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::io::write_whole;
 use profile_agent_core::job::Workload;
 use profile_agent_core::settings;
@@ -287,9 +288,9 @@ fn identity(script: &Script, job: &Workload) -> BTreeMap<String, Value> {
 
 fn import_operators(folder: &Path, database: &Path) -> Result<()> {
     let Some(run) = captured(folder) else { return Ok(()) };
-    let device = &run.witness().header.device;
+    let device = &run.representative_rank().header.device;
     let environment = Environment {
-        device: device.name.clone().filter(|_| device.backend != "cpu"),
+        device: device.name.clone().filter(|_| device.kind() != Some(DeviceKind::Cpu)),
         ..Environment::default()
     };
     let mut database = Database::create(database)?;

@@ -89,7 +89,7 @@ fn measured(run: &Run) -> Option<Outcome> {
 
 /// A trainer that overrides its flags would have another layout's figures learnt as this one's.
 fn mismatch(record: &Record, run: &Run) -> Option<String> {
-    let (ran, asked) = (run.witness().job.layout.as_ref()?, &record.layout);
+    let (ran, asked) = (run.representative_rank().job.layout.as_ref()?, &record.layout);
     let sizes = |layout: &Layout| (layout.tp, layout.pp, layout.dp, layout.cp, layout.ep, layout.mbs);
     (sizes(ran) != sizes(asked)).then(|| {
         format!(

@@ -64,7 +64,7 @@ pub fn watch(child: &mut Child, family: &Family, folder: &Path, steps: u64, limi
 }
 
 fn show(bar: &ProgressBar, run: Option<&Run>, steps: u64) {
-    let done = run.map(|run| run.witness().steps.len() as u64);
+    let done = run.map(|run| run.representative_rank().steps.len() as u64);
     bar.set_position(done.unwrap_or(0));
     bar.set_message(done.map_or("starting".to_owned(), |done| format!("step {done} of {steps}")));
 }

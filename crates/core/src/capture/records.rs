@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::device::DeviceKind;
 use crate::job::{Layout, ModelSizes};
 
 /// The first record: who measured, where, and how.
@@ -59,6 +60,9 @@ pub enum Evidence {
 pub struct DeviceInfo {
     /// `cpu`, `torch-npu`, `torch` or `acl`.
     pub backend: String,
+    /// Stated by the `torch` back end, which serves several kinds. Read it through [`Self::kind`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<DeviceKind>,
     /// Why that back end was chosen.
     pub reason: String,
     pub name: Option<String>,
@@ -66,6 +70,24 @@ pub struct DeviceInfo {
     pub total_bytes: Option<u64>,
     /// Runtime settings that change the figures, such as `TASK_QUEUE_ENABLE`.
     pub settings: BTreeMap<String, String>,
+}
+
+impl DeviceInfo {
+    /// `None` where the job ended before it had a device.
+    pub fn kind(&self) -> Option<DeviceKind> {
+        if self.kind.is_some() {
+            return self.kind;
+        }
+        // Captures of release 0.1.0 state no kind under `torch`, but torch_npu names every chip so.
+        let is_ascend = self.name.as_deref().is_some_and(|name| name.starts_with("Ascend"));
+        match self.backend.as_str() {
+            "cpu" => Some(DeviceKind::Cpu),
+            "torch-npu" | "acl" => Some(DeviceKind::Npu),
+            "torch" if is_ascend => Some(DeviceKind::Npu),
+            "torch" => Some(DeviceKind::Gpu),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -98,7 +98,7 @@ impl Run {
     }
 
     /// The rank that got furthest, and so knows most about the job.
-    pub fn witness(&self) -> &RankProfile {
+    pub fn representative_rank(&self) -> &RankProfile {
         let progress = |rank: &&RankProfile| (rank.layout().known_mbs().is_some(), rank.steps.len());
         self.ranks.iter().rev().max_by_key(progress).unwrap_or(&self.ranks[0])
     }
@@ -109,11 +109,11 @@ impl Run {
     }
 
     pub fn layout(&self) -> Layout {
-        self.witness().layout()
+        self.representative_rank().layout()
     }
 
     pub fn model(&self) -> &ModelSizes {
-        &self.witness().job.model
+        &self.representative_rank().job.model
     }
 
     pub fn world_size(&self) -> u32 {
@@ -218,8 +218,8 @@ pub fn same_model(a: &Run, b: &Run) -> Result<(), String> {
     let differ = |what: &str, in_a: &dyn std::fmt::Display, in_b: &dyn std::fmt::Display| {
         Err(format!(
             "the captures are of different models: {what} is {in_a} in {} and {in_b} in {}",
-            a.witness().path.display(),
-            b.witness().path.display()
+            a.representative_rank().path.display(),
+            b.representative_rank().path.display()
         ))
     };
     let sizes = |run: &Run| serde_json::to_value(run.model()).unwrap_or_default();
@@ -234,9 +234,10 @@ pub fn same_model(a: &Run, b: &Run) -> Result<(), String> {
     // A plain model states few sizes, but its parameters tell it apart.
     let sharding = |run: &Run| {
         let Layout { tp, pp, ep, vpp, num_layer_list, .. } = run.layout();
-        (tp, pp, ep, vpp, num_layer_list, run.witness().job.stage, run.world_size())
+        (tp, pp, ep, vpp, num_layer_list, run.representative_rank().job.stage, run.world_size())
     };
-    let parameters = |run: &Run| run.witness().of_kind(ModuleKind::Root).next()?.info.parameter_bytes;
+    let parameters =
+        |run: &Run| run.representative_rank().of_kind(ModuleKind::Root).next()?.info.parameter_bytes;
     match (parameters(a), parameters(b)) {
         (Some(in_a), Some(in_b)) if in_a != in_b && sharding(a) == sharding(b) => {
             differ("parameter_bytes", &in_a, &in_b)

@@ -30,7 +30,7 @@ pub fn export(runs: &[Run], links: &Links, label: &ModelLabel) -> Result<Export>
     let BlockProfile { model, mut sets, .. } = block_profile(runs);
     let mut warnings = Vec::new();
     let failed = account_for_runs(runs, &sets, &mut warnings);
-    sets.retain(|set| set.shape.cp == 1);
+    sets.retain(|set| set.shape.cp() == 1);
     ensure!(
         !sets.is_empty(),
         "no run has what a Tinker profile needs: an embedding, layers and an output layer, from the first and the last \
@@ -46,7 +46,7 @@ pub fn export(runs: &[Run], links: &Links, label: &ModelLabel) -> Result<Export>
     groups.extend(failed.into_iter().map(|shape| (shape, [[OUT_OF_MEMORY; 8]; 4])));
     groups.sort_by_key(|(shape, _)| *shape);
     let rows = |(shape, blocks): &(BlockShape, [[f64; 8]; 4])| {
-        let BlockShape { tp, sp, ep, mbs, .. } = *shape;
+        let (tp, sp, ep, mbs) = (shape.tp(), shape.sp(), shape.ep(), shape.mbs());
         let config = format!("{name}_{size}_tp{tp}_sp{}_ep{ep}_mbs{mbs}_algo0", u8::from(sp));
         let row = |(block, figures): (&&str, &[f64; 8])| format!("{config},{block},{}\n", numbers(*figures));
         BLOCK_NAMES.iter().zip(blocks).map(row).collect::<String>()
@@ -93,7 +93,8 @@ fn account_for_runs(runs: &[Run], sets: &[BlockSet], warnings: &mut Vec<String>)
         } else if layout.recompute.is_selective() {
             "Tinker has no selective recompute"
         } else if sets.iter().any(|set| set.shape == shape) {
-            let lacks_memory = run.witness().blocks().any(|block| block.forward.peak_bytes.is_none());
+            let lacks_memory =
+                run.representative_rank().blocks().any(|block| block.forward.peak_bytes.is_none());
             warnings.extend(
                 lacks_memory.then(|| format!("run {id} lacks some memory figures, which are written as 0")),
             );
@@ -172,7 +173,7 @@ fn numbers(values: impl IntoIterator<Item = f64>) -> String {
 fn size_label(model: &ModelSizes, set: &BlockSet) -> String {
     let [head, layer, norm, tail] = blocks(set, model).map(|block| block.weight_bytes);
     let bytes =
-        (head + layer * f64::from(model.num_layers.unwrap_or(1)) + norm + tail) * f64::from(set.shape.tp);
+        (head + layer * f64::from(model.num_layers.unwrap_or(1)) + norm + tail) * f64::from(set.shape.tp());
     match bytes / if model.dtype.as_deref() == Some("fp32") { 4.0 } else { 2.0 } {
         parameters if parameters >= 1e9 => format!("{:.0}b", parameters / 1e9),
         parameters => format!("{:.0}m", (parameters / 1e6).ceil()),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use profile_agent_core::io::{Column, InputError, MAX_TEXT_BYTES, Row, Table, read_json, read_text};
-use profile_agent_core::job::ModelSizes;
+use profile_agent_core::job::{Layout, ModelSizes};
 use profile_agent_core::units::MIB;
 use profile_agent_planner::cost::{Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Layers, Links};
 use serde::Deserialize;
@@ -84,7 +84,7 @@ pub fn read_folder(folder: &Path) -> Result<Folder, InputError> {
     };
     let bf16 = info.bf16.unwrap_or(!label.to_lowercase().contains("chatglm"));
     let unless_bf16 = if info.params_dtype == "torch.float32" { "fp32" } else { "fp16" };
-    let most_ep = sets.iter().map(|set| set.shape.ep).max().filter(|&ep| ep > 1);
+    let most_ep = sets.iter().map(|set| set.shape.ep()).max().filter(|&ep| ep > 1);
     let model = ModelSizes {
         name: Some(label.clone()),
         // A single layer is that of the cut-down model which Tinker profiles.
@@ -182,7 +182,7 @@ fn read_block(row: &Row, columns: &[Column]) -> Result<(Block, bool), InputError
 
 /// Reads `{model}_{size}_tp1_sp0_ep1_mbs1_algo0` from its end, since the model's name may hold anything.
 fn parse_config(row: &Row, column: Column) -> Result<(String, BlockShape), InputError> {
-    let mut shape = BlockShape { tp: 1, sp: false, ep: 1, cp: 1, mbs: 1 };
+    let mut shape = Layout::default();
     let mut parts: Vec<_> = row.text(column).split('_').collect();
     let mut seen = Vec::new();
     while let Some(part) = parts.last() {
@@ -208,7 +208,7 @@ fn parse_config(row: &Row, column: Column) -> Result<(String, BlockShape), Input
     if row.text(column).is_empty() {
         return Err(row.error_in(column, "empty, but must name a configuration"));
     }
-    Ok((parts.join("-"), shape))
+    Ok((parts.join("-"), BlockShape::of(&shape)))
 }
 
 pub fn has_links(folder: &Path) -> bool {

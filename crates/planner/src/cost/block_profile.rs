@@ -1,10 +1,8 @@
 //! Measured costs of a transformer's blocks and of the links between devices.
 
-use std::fmt::{self, Display};
+use profile_agent_core::job::ModelSizes;
 
-use profile_agent_core::job::{Layout, ModelSizes};
-
-use super::Layers;
+use super::{BlockShape, Layers};
 
 /// What one micro-batch costs in one block, on one device.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -39,39 +37,6 @@ impl Block {
             forward_reserve_bytes: combine(self.forward_reserve_bytes, other.forward_reserve_bytes),
             backward_reserve_bytes: combine(self.backward_reserve_bytes, other.backward_reserve_bytes),
         }
-    }
-}
-
-/// The part of a layout that sets the tensor shapes inside a block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct BlockShape {
-    pub tp: u32,
-    pub sp: bool,
-    pub ep: u32,
-    pub cp: u32,
-    pub mbs: u32,
-}
-
-impl BlockShape {
-    pub fn of(layout: &Layout) -> Self {
-        let &Layout { tp, sp, ep, cp, mbs, .. } = layout;
-        Self { tp, sp, ep, cp, mbs }
-    }
-
-    /// The plainest layout with these shapes.
-    pub fn layout(self) -> Layout {
-        let Self { tp, sp, ep, cp, mbs } = self;
-        Layout { tp, sp, ep, cp, mbs, ..Layout::default() }
-    }
-}
-
-impl Display for BlockShape {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "tp {} sp {} ep {}", self.tp, u8::from(self.sp), self.ep)?;
-        if self.cp > 1 {
-            write!(out, " cp {}", self.cp)?;
-        }
-        write!(out, " mbs {}", self.mbs)
     }
 }
 

@@ -2,7 +2,8 @@
 
 use profile_agent_core::job::{Layout, Workload};
 
-use super::{BlockProfile, DeviceClass, OperatorTimes};
+use super::{BlockProfile, OperatorTimes};
+use crate::device::Hardware;
 
 /// One whole run.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +44,6 @@ pub struct Evidence {
     /// The job whose blocks were profiled, where it differs from the one being planned.
     pub profiled: Option<Workload>,
     pub runs: Vec<MeasuredRun>,
-    pub device: DeviceClass,
+    pub hardware: Hardware,
     pub operators: OperatorTimes,
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use profile_agent_core::capture::{ModuleKind, StepKind, TensorShape};
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Cluster, MAX_LAYERS, ModelSizes, Workload};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run, median};
 
-use super::{Block, BlockProfile, BlockSet, BlockShape, DeviceClass, Evidence, Layers, Links, MeasuredRun};
+use super::{Block, BlockProfile, BlockSet, BlockShape, Evidence, Layers, Links, MeasuredRun};
+use crate::device::Hardware;
 
 /// One set of blocks for each shape among `runs`, which are oldest first and of one model.
 ///
@@ -29,27 +31,24 @@ pub fn block_profile(runs: &[Run]) -> BlockProfile {
 
 /// The blocks, whole steps, peaks and failures of `runs`, which are oldest first and of one model.
 pub fn evidence(runs: &[Run]) -> Evidence {
-    let device = runs.last().map(|run| match run.witness().header.device.backend.as_str() {
-        "cpu" => DeviceClass::Cpu,
-        "torch" => DeviceClass::Switched,
-        _ => DeviceClass::Meshed,
-    });
+    let hardware =
+        runs.iter().rev().find_map(|run| Hardware::captured(&run.representative_rank().header.device));
     Evidence {
         profile: block_profile(runs),
         profiled: runs.last().map(workload_of),
         runs: runs.iter().filter_map(measured_run).collect(),
-        device: device.unwrap_or_default(),
+        hardware: hardware.unwrap_or_default(),
         ..Evidence::default()
     }
 }
 
 /// The job that a run was of. Its global batch is 0 where neither the job nor its steps show it.
 pub fn workload_of(run: &Run) -> Workload {
-    let (witness, layout) = (run.witness(), run.layout());
+    let (representative, layout) = (run.representative_rank(), run.layout());
     let counted =
-        witness.micro_batches.map(|count| count.saturating_mul(layout.dp).saturating_mul(layout.mbs));
-    let mut switches = witness.job.switches.clone();
-    switches.extend(witness.job.fused_communication.iter().map(|kind| format!("--use-ascend-{kind}")));
+        representative.micro_batches.map(|count| count.saturating_mul(layout.dp).saturating_mul(layout.mbs));
+    let mut switches = representative.job.switches.clone();
+    switches.extend(representative.job.fused_communication.iter().map(|kind| format!("--use-ascend-{kind}")));
     let kinds = layer_kinds(run);
     if kinds.contains(&ModuleKind::Layer) && kinds.contains(&ModuleKind::MoeLayer) {
         let pattern: Vec<_> =
@@ -60,9 +59,9 @@ pub fn workload_of(run: &Run) -> Workload {
         model: sizes(run),
         cluster: Cluster {
             devices: run.world_size(),
-            devices_per_node: witness.header.local_world_size.unwrap_or(run.world_size()).max(1),
+            devices_per_node: representative.header.local_world_size.unwrap_or(run.world_size()).max(1),
         },
-        global_batch_size: witness.job.global_batch_size.or(counted).unwrap_or(0),
+        global_batch_size: representative.job.global_batch_size.or(counted).unwrap_or(0),
         switches: switches.into_iter().collect(),
     }
 }
@@ -179,16 +178,16 @@ fn block(module: &ModuleProfile, finished_a_step: bool) -> Option<Block> {
 
 fn measured_run(run: &Run) -> Option<MeasuredRun> {
     let out_of_memory = run.out_of_memory().is_some();
-    if !out_of_memory && run.witness().steps.is_empty() {
+    if !out_of_memory && run.representative_rank().steps.is_empty() {
         return None;
     }
-    let header = &run.witness().header;
+    let header = &run.representative_rank().header;
     let peak = |rank: &&RankProfile| rank.highest(|step| step.peak_reserved_bytes).max(rank.peak_bytes());
     let outside =
         |rank: &RankProfile| rank.highest(|step| step.device?.used_bytes.checked_sub(step.reserved_bytes?));
     let stages = run.stages().into_iter();
     // The CPU back end reports the machine's memory, which is no limit that the job ran under.
-    let device_bytes = header.device.total_bytes.filter(|_| header.device.backend != "cpu");
+    let device_bytes = header.device.total_bytes.filter(|_| header.device.kind() != Some(DeviceKind::Cpu));
     Some(MeasuredRun {
         step_ns: median(run.ranks.iter().filter_map(|rank| Some(rank.step_ns(StepKind::Timed)?.median))),
         optimizer_ns: run

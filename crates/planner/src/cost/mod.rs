@@ -9,21 +9,21 @@ mod full;
 mod layers;
 mod operators;
 pub mod schedule;
+mod shape;
 mod tinker;
 
 use std::ops::Range;
 
 use profile_agent_core::job::{Illegal, Layout, Workload};
 
-pub use block_profile::{
-    Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Collective, CollectiveCurve, Links,
-};
+pub use block_profile::{Bandwidths, Block, BlockProfile, BlockSet, Collective, CollectiveCurve, Links};
 pub use estimate::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageEstimate, TimeTerms};
 pub use evidence::{Evidence, MeasuredRun};
 pub use from_runs::{block_profile, evidence, workload_of};
-pub use full::{DeviceClass, FullModel, FullStages, Pricing, kernels_needed, unmodelled_flags};
+pub use full::{FullModel, FullStages, Pricing, kernels_needed, typical_outside_bytes, unmodelled_flags};
 pub use layers::{Layers, stage_ranges};
 pub use operators::{AttentionCall, Kernel, KernelTime, OperatorTimes};
+pub use shape::BlockShape;
 pub use tinker::TinkerModel;
 
 /// Why a layout has no price.

@@ -31,7 +31,7 @@ pub fn search_full(
 ) -> Result<Outcome, Refusal> {
     let search = Search { model, workload, space, limit_bytes };
     let node = workload.cluster.devices_per_node;
-    let widest = model.measured_shapes().map(|shape| shape.tp).fold(node, u32::max);
+    let widest = model.measured_shapes().map(|shape| shape.tp()).fold(node, u32::max);
     let outcome = search.run(widest, top)?;
     // Tensor parallelism across nodes is slow, and so the last resort.
     match outcome.results.is_empty() && widest < workload.cluster.devices {

@@ -50,7 +50,7 @@ fn layouts(model: &TinkerModel, workload: &Workload, space: &Space) -> Vec<Layou
     for shape in model.profile.sets.iter().filter(|set| !set.out_of_memory).map(|set| set.shape) {
         for pp in divisors(devices, most_stages) {
             let uneven = space.even_stages && !most_stages.is_multiple_of(pp);
-            if uneven || !devices.is_multiple_of(shape.tp.saturating_mul(shape.ep).saturating_mul(pp)) {
+            if uneven || !devices.is_multiple_of(shape.tp().saturating_mul(shape.ep()).saturating_mul(pp)) {
                 continue;
             }
             for (recompute, dist_opt) in [

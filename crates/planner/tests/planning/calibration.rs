@@ -1,12 +1,15 @@
 //! The `full` model's formulas against published ones, and its fit against runs with a known truth.
 
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Layout, Recompute, Workload};
-use profile_agent_planner::cost::{CostModel, DeviceClass, Estimate, Evidence, FullModel, MeasuredRun};
+use profile_agent_planner::cost::{CostModel, Estimate, Evidence, FullModel, MeasuredRun};
+use profile_agent_planner::device::Hardware;
 
 use super::gpt;
 
-fn uncalibrated(workload: &Workload, layout: Layout, device: DeviceClass) -> Estimate {
-    let model = FullModel::fit(&Evidence { device, ..Evidence::default() }, workload);
+fn uncalibrated(workload: &Workload, layout: Layout, kind: DeviceKind) -> Estimate {
+    let model =
+        FullModel::fit(&Evidence { hardware: Hardware::Typical(kind), ..Evidence::default() }, workload);
     model.estimate(workload, &workload.fill(layout)).unwrap()
 }
 
@@ -22,7 +25,7 @@ fn a_layers_activations_are_the_published_ones() {
         (Layout { recompute: Recompute::Full, ..base.clone() }, sbh * 2.0),
     ] {
         let held = |layers| {
-            uncalibrated(&gpt(layers, 8, 8), layout.clone(), DeviceClass::Cpu).stages[1].memory.activations
+            uncalibrated(&gpt(layers, 8, 8), layout.clone(), DeviceKind::Cpu).stages[1].memory.activations
         };
         assert_eq!(held(42) - held(40), expected, "{layout:?}");
     }
@@ -37,7 +40,7 @@ fn a_parameter_takes_the_bytes_that_megatron_documents() {
         workload.model.dtype = Some(dtype.to_owned());
         let parameters = 10.0 * (12.0 * 2048.0 + 2.0) * 2048.0 + 32768.0 * 2048.0;
         for (dist_opt, expected) in [(false, plain), (true, sharded)] {
-            let memory = uncalibrated(&workload, Layout { dist_opt, ..Layout::default() }, DeviceClass::Cpu)
+            let memory = uncalibrated(&workload, Layout { dist_opt, ..Layout::default() }, DeviceKind::Cpu)
                 .stages[0]
                 .memory;
             assert_eq!((memory.weights + memory.gradients + memory.optimizer) / parameters, expected);
@@ -49,7 +52,7 @@ fn a_parameter_takes_the_bytes_that_megatron_documents() {
 fn each_dimension_has_its_price() {
     let mut workload = gpt(16, 16, 64);
     (workload.model.flash_attention, workload.model.num_experts) = (Some(true), Some(16));
-    let first = |workload: &Workload, layout| uncalibrated(workload, layout, DeviceClass::Switched).stages[0];
+    let first = |workload: &Workload, layout| uncalibrated(workload, layout, DeviceKind::Gpu).stages[0];
     let base = Layout { pp: 2, ..Layout::default() };
     let plain = first(&workload, base.clone());
     assert_eq!(plain.time.collectives, 0.0);
@@ -84,8 +87,7 @@ fn errors(disturb: impl Fn(usize, f64) -> f64) -> Vec<f64> {
         .into_iter()
         .flat_map(|tp| [1, 2, 4].into_iter().flat_map(move |pp| [1, 2, 4].map(|mbs| (tp, pp, mbs))));
     let runs = grid.map(|(tp, pp, mbs)| {
-        let estimate =
-            uncalibrated(&workload, Layout { tp, pp, mbs, ..Layout::default() }, DeviceClass::Switched);
+        let estimate = uncalibrated(&workload, Layout { tp, pp, mbs, ..Layout::default() }, DeviceKind::Gpu);
         let time = estimate.stages[0].time;
         let step_ns = 0.5 * time.total() + time.collectives + 0.7 * time.gradient_sync;
         MeasuredRun { step_ns: Some(step_ns), ..MeasuredRun::new(workload.clone(), estimate.layout) }
@@ -128,7 +130,7 @@ fn a_ring_of_short_blocks_is_slower_than_data_parallelism() {
     (workload.model.flash_attention, workload.model.seq_length) = (Some(true), Some(8192));
     let step_ns = |cp| {
         let layout = Layout { cp, mbs: cp, dist_opt: true, ..Layout::default() };
-        uncalibrated(&workload, layout, DeviceClass::Meshed).step_ns()
+        uncalibrated(&workload, layout, DeviceKind::Npu).step_ns()
     };
     assert!(step_ns(1) < step_ns(2) && 1.5 * step_ns(1) < step_ns(8));
 }

@@ -175,10 +175,10 @@ fn differences(a: &Run, b: &Run) -> Vec<String> {
     let facts: [(&str, Fact); 3] = [
         ("layout", |run| words::layout(&run.layout())),
         ("device", |run| {
-            let device = &run.witness().header.device;
+            let device = &run.representative_rank().header.device;
             device.name.clone().unwrap_or_else(|| device.backend.clone())
         }),
-        ("timing", |run| format!("{:?}", run.witness().header.timing).to_lowercase()),
+        ("timing", |run| format!("{:?}", run.representative_rank().header.timing).to_lowercase()),
     ];
     let differing = facts.iter().filter(|(_, fact)| fact(a) != fact(b));
     notes.extend(differing.map(|(name, fact)| format!("the {name} was {} and is now {}", fact(a), fact(b))));

@@ -193,10 +193,11 @@ fn figures(run: &Run, data: &Data) -> Vec<Figure> {
         let hooks = if timed.is_some() { "" } else { ", with module hooks on" };
         let remark = format!("{} to {}{hooks}", format_ns(ns.min), format_ns(ns.max));
         figures.push(Figure { name: "Step", value: format_ns(ns.median), remark });
-        let (witness, layout) = (run.witness(), run.layout());
+        let (representative, layout) = (run.representative_rank(), run.layout());
         let from_layout =
-            || Some(f64::from(witness.micro_batches?) * f64::from(layout.mbs) * f64::from(layout.dp));
-        let samples = witness.job.global_batch_size.map(f64::from).or_else(from_layout).filter(|&n| n > 0.0);
+            || Some(f64::from(representative.micro_batches?) * f64::from(layout.mbs) * f64::from(layout.dp));
+        let samples =
+            representative.job.global_batch_size.map(f64::from).or_else(from_layout).filter(|&n| n > 0.0);
         if let Some(samples) = samples.filter(|_| ns.median > 0.0) {
             let (rate, remark) = match run.model().seq_length {
                 Some(length) => {

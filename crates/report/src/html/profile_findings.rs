@@ -200,7 +200,8 @@ fn passes(data: &Data) -> Option<Finding> {
 }
 
 fn extent(run: &Run) -> Finding {
-    let (steps, ranks) = (count(run.witness().steps.len(), "step"), count(run.ranks.len(), "rank"));
+    let (steps, ranks) =
+        (count(run.representative_rank().steps.len(), "step"), count(run.ranks.len(), "rank"));
     let detail = "The job's first step is warm-up, and is left out of the figures where there are others.";
     Finding::new(0.0, format!("The capture holds {steps} of {ranks}"), detail.into())
 }

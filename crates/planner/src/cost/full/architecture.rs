@@ -108,14 +108,15 @@ impl Architecture {
         let element = if dtype == "fp32" { 4.0 } else { 2.0 };
         let seen = profile.sets.iter().find(|set| !set.out_of_memory);
         let seen_hidden = seen.map(|set| {
-            let parts = f64::from(set.shape.cp) * f64::from(if set.shape.sp { set.shape.tp } else { 1 });
-            set.layers.get(0).input_bytes * parts / (element * sequence * f64::from(set.shape.mbs))
+            let parts =
+                f64::from(set.shape.cp()) * f64::from(if set.shape.sp() { set.shape.tp() } else { 1 });
+            set.layers.get(0).input_bytes * parts / (element * sequence * f64::from(set.shape.mbs()))
         });
         let hidden = size(model.hidden_size)
             .or(seen_hidden.filter(|&size| size >= 1.0))
             .ok_or_else(|| unknown("hidden size"))?;
         let seen_vocabulary =
-            seen.map(|set| set.head.weight_bytes * f64::from(set.shape.tp) / (element * hidden));
+            seen.map(|set| set.head.weight_bytes * f64::from(set.shape.tp()) / (element * hidden));
         let vocabulary = size(model.vocab_size).or(seen_vocabulary.filter(|&size| size >= 1.0));
         let heads = size(model.num_attention_heads).unwrap_or((hidden / 128.0).max(1.0));
         let gated =

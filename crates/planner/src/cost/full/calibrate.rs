@@ -130,7 +130,7 @@ pub(super) fn learn_blocks(machine: &mut Machine, profiled: &Workload) -> Option
         let passes = shaped.passes(&machine.network(speeds, profiled));
         passes.layers.sum(layers.clone(), |layer: &Passes| layer.forward + layer.backward)
     };
-    let mut times = Measurements::new(machine.class.speeds(), &formula);
+    let mut times = Measurements::new(Speeds::prior(&machine.hardware), &formula);
     for (shaped, measured) in &sets {
         let time = measured.layers.sum(layers.clone(), |layer: &Block| layer.forward_ns + layer.backward_ns);
         times.add(shaped, Point::new(profiled, &shaped.shape.layout()), time);

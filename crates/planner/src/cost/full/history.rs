@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use profile_agent_core::job::{Layout, ModelSizes, Workload};
+use profile_agent_core::job::{Dimension, Layout, ModelSizes, Workload};
 
 use super::architecture::Options;
 use crate::cost::{Basis, BlockProfile, BlockShape, MeasuredRun};
@@ -103,7 +103,7 @@ impl History {
         let block_failed = self
             .too_large
             .iter()
-            .any(|&large| large.mbs <= shape.mbs && large == BlockShape { mbs: large.mbs, ..shape });
+            .any(|&large| large.mbs() <= shape.mbs() && large == shape.with(Dimension::Mbs, large.mbs()));
         let mut record =
             Record { failed_within_bytes: block_failed.then_some(f64::INFINITY), ..Record::default() };
         if self.runs.is_empty() {
@@ -135,38 +135,21 @@ impl History {
 
     /// For a layout that has not been timed.
     pub fn basis(&self, workload: &Workload, layout: &Layout) -> Basis {
-        let of_shape = |shape: BlockShape| [shape.tp, shape.sp.into(), shape.ep, shape.cp, shape.mbs];
-        let of_rest = |l: &Layout| {
-            [
-                l.pp,
-                l.vpp,
-                l.dp,
-                l.dist_opt.into(),
-                l.recompute.is_whole().into(),
-                l.recompute.is_selective().into(),
-            ]
-        };
-        let runs = || {
-            self.finished
-                .iter()
-                .filter(|(hidden, _)| *hidden == workload.model.hidden_size)
-                .map(|(_, run)| run)
-        };
-        let shapes = self.profiled.iter().copied().chain(runs().map(BlockShape::of));
-        let within = encloses(shapes.map(of_shape), of_shape(BlockShape::of(layout)))
-            && (runs().next().is_none() || encloses(runs().map(of_rest), of_rest(layout)));
-        if within { Basis::Interpolated } else { Basis::Extrapolated }
-    }
-}
-
-/// In every dimension, some point is as low as `inner` and some point as high.
-fn encloses<const N: usize>(points: impl Iterator<Item = [u32; N]>, inner: [u32; N]) -> bool {
-    let (mut below, mut above) = ([false; N], [false; N]);
-    for point in points {
-        for axis in 0..N {
-            below[axis] |= point[axis] <= inner[axis];
-            above[axis] |= point[axis] >= inner[axis];
+        let of_this_model = self.finished.iter().filter(|(hidden, _)| *hidden == workload.model.hidden_size);
+        let runs: Vec<&Layout> = of_this_model.map(|(_, run)| run).collect();
+        for &dimension in Dimension::ALL {
+            let mut measured: Vec<u32> = runs.iter().map(|run| run.get(dimension)).collect();
+            if BlockShape::has(dimension) {
+                measured.extend(self.profiled.iter().map(|shape| shape.get(dimension)));
+            } else if runs.is_empty() {
+                // A profile of blocks alone serves any arrangement of them.
+                continue;
+            }
+            let value = layout.get(dimension);
+            if !(measured.iter().any(|low| *low <= value) && measured.iter().any(|high| *high >= value)) {
+                return Basis::Extrapolated;
+            }
         }
+        Basis::Interpolated
     }
-    below.into_iter().chain(above).all(|reached| reached)
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use profile_agent_core::job::{Workload, divisors};
+use profile_agent_core::job::{Layout, Workload, divisors};
 
 use super::architecture::Architecture;
 use super::work::Counter;
@@ -19,7 +19,7 @@ pub(super) fn calls(model: &Architecture, shape: BlockShape) -> BTreeMap<Kernel,
         *calls.borrow_mut().entry(kernel).or_default() += times * *blocks.borrow();
         None
     };
-    let counter = Counter::new(model, shape, shape.tp, &note);
+    let counter = Counter::new(model, shape, shape.tp(), &note);
     counter.tail();
     for (count, &has_experts) in model.is_expert_layer.within(0..model.layers) {
         blocks.replace(count);
@@ -35,15 +35,18 @@ pub fn kernels_needed(workload: &Workload, evidence: &Evidence) -> BTreeSet<Kern
     let mut add = |job: &Workload, shapes: &mut dyn Iterator<Item = BlockShape>| {
         let Ok(model) = Architecture::of(job, &evidence.profile) else { return };
         let is_possible = |shape: &BlockShape| {
-            f64::from(shape.tp) <= model.heads
-                && (1.0..=MAX_TOKENS).contains(&(model.sequence * f64::from(shape.mbs) / f64::from(shape.cp)))
+            f64::from(shape.tp()) <= model.heads
+                && (1.0..=MAX_TOKENS)
+                    .contains(&(model.sequence * f64::from(shape.mbs()) / f64::from(shape.cp())))
         };
         shapes.filter(is_possible).for_each(|shape| kernels.extend(calls(&model, shape).into_keys()));
     };
     let batches: Vec<_> = divisors(batch, 1024).collect();
     let grids = divisors(devices, 1024).flat_map(|tp| divisors(devices / tp, 1024).map(move |cp| (tp, cp)));
     let mut shapes = grids.flat_map(|(tp, cp)| {
-        batches.iter().flat_map(move |&mbs| [false, true].map(|sp| BlockShape { tp, sp, ep: 1, cp, mbs }))
+        batches.iter().flat_map(move |&mbs| {
+            [false, true].map(|sp| BlockShape::of(&Layout { tp, sp, cp, mbs, ..Layout::default() }))
+        })
     });
     add(workload, &mut shapes);
     add(

@@ -21,13 +21,14 @@ use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::profile::median;
 
 use super::{BlockProfile, BlockShape, CostModel, Estimate, Evidence, MeasuredRun, OperatorTimes, Refusal};
+use crate::device::Hardware;
 use architecture::Architecture;
 use calibrate::Prepared;
 use history::History;
 pub use kernels::kernels_needed;
 use likeness::Point;
 use network::Network;
-pub use parameters::DeviceClass;
+pub use parameters::typical_outside_bytes;
 use parameters::{Footprints, Parameters, Prior, Speeds};
 pub use pricing::{FullStages, Pricing};
 use regression::Posterior;
@@ -46,24 +47,27 @@ pub struct FullModel {
 impl FullModel {
     /// Learns from the evidence. Where there is more than the fit can take, runs of `planned`'s model go first.
     pub fn fit(evidence: &Evidence, planned: &Workload) -> Self {
-        let class = evidence.device;
+        let hardware = &evidence.hardware;
         let mut machine = Machine {
             profile: evidence.profile.clone(),
-            class,
+            hardware: hardware.clone(),
             scales: Vec::new(),
             operators: evidence.operators.clone(),
         };
         let (speeds, footprints) =
             match calibrate::learn_blocks(&mut machine, evidence.profiled.as_ref().unwrap_or(planned)) {
-                Some(fitted) => (class.speeds().around_blocks(fitted), class.footprints().around_blocks()),
-                None => (class.speeds(), class.footprints()),
+                Some(fitted) => (
+                    Speeds::prior(hardware).around_blocks(fitted),
+                    Footprints::prior(hardware.kind()).around_blocks(),
+                ),
+                None => (Speeds::prior(hardware), Footprints::prior(hardware.kind())),
             };
         // Scrambled, so that the first runs of a sorted table are a fair sample of it.
         let mut runs: Vec<(u32, &MeasuredRun)> = (0..).zip(&evidence.runs).collect();
         runs.sort_by_key(|(index, run)| (run.workload.model != planned.model, index.reverse_bits()));
         let runs: Vec<_> = runs.into_iter().filter_map(|(_, run)| Prepared::new(&machine, run)).collect();
-        let outside_bytes =
-            median(evidence.runs.iter().filter_map(|run| run.outside_bytes)).unwrap_or(class.outside_bytes());
+        let outside_bytes = median(evidence.runs.iter().filter_map(|run| run.outside_bytes))
+            .unwrap_or(typical_outside_bytes(hardware.kind()));
         Self {
             time: calibrate::learn_time(&machine, speeds, &runs),
             memory: calibrate::learn_memory(footprints, &runs, outside_bytes),
@@ -114,7 +118,7 @@ impl CostModel for FullModel {
 #[derive(Clone, Debug)]
 struct Machine {
     profile: BlockProfile,
-    class: DeviceClass,
+    hardware: Hardware,
     scales: Vec<(BlockShape, Blocks<Scale>)>,
     operators: OperatorTimes,
 }
@@ -133,7 +137,7 @@ impl Machine {
 
     fn network<'a>(&'a self, speeds: &'a Speeds, workload: &Workload) -> Network<'a> {
         let devices_per_node = workload.cluster.devices_per_node;
-        Network { speeds, links: &self.profile.links, class: self.class, devices_per_node }
+        Network::new(speeds, &self.profile.links, &self.hardware, devices_per_node)
     }
 }
 

@@ -1,10 +1,10 @@
 //! The time of transfers and collectives, by the links that a group crosses.
 
-use super::parameters::{DeviceClass, Speeds};
+use super::parameters::Speeds;
 use crate::cost::{Bandwidths, Collective, Links};
+use crate::device::Hardware;
 
-/// The links of one device in a full mesh.
-const MESH_LINKS: f64 = 7.0;
+const NS_PER_US: f64 = 1e3;
 /// Starting a collective's kernel, and its handshake.
 const COLLECTIVE_START_NS: f64 = 15e3;
 
@@ -15,40 +15,78 @@ pub(super) struct Group {
     pub stride: u32,
 }
 
+/// Devices that reach each other without the network: a node, or all the nodes on one fabric.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Network<'a> {
-    pub speeds: &'a Speeds,
-    pub links: &'a Links,
-    pub class: DeviceClass,
-    pub devices_per_node: u32,
+struct Island<'a> {
+    devices: u32,
+    /// One device's rate within it, in bytes a nanosecond, and the latency of a hop.
+    rate: f64,
+    hop_ns: f64,
+    /// In a mesh, the links that share that rate.
+    mesh_links: Option<u32>,
+    /// These replace the rate and the latency.
+    measured: Option<&'a Bandwidths>,
 }
 
-impl Network<'_> {
-    /// The members of a group that share a node.
+impl Island<'_> {
+    /// The members of a group that share an island.
     fn neighbours(&self, group: Group) -> u32 {
-        (self.devices_per_node / group.stride.max(1)).clamp(1, group.size)
+        (self.devices / group.stride.max(1)).clamp(1, group.size)
     }
 
-    fn nodes(&self, group: Group) -> u32 {
+    /// The islands that a group lies on.
+    fn spanned_by(&self, group: Group) -> u32 {
         group.size.div_ceil(self.neighbours(group))
     }
 
-    /// How much slower a group's flows are than one between two nodes alone.
-    fn crowding(&self, group: Group) -> f64 {
-        1.0 + self.speeds.congestion * f64::from(self.nodes(group)).log2()
+    /// Sending `bytes` within the island, spread over `peers`.
+    fn send_ns(&self, bytes: f64, peers: u32) -> f64 {
+        let links = self.mesh_links.unwrap_or(1);
+        let links_used = f64::from(peers.clamp(1, links));
+        match self.measured {
+            Some(measured) => measured_ns(measured, bytes / links_used),
+            None => self.hop_ns + bytes / (self.rate * links_used / f64::from(links)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Network<'a> {
+    pub speeds: &'a Speeds,
+    links: &'a Links,
+    node: Island<'a>,
+    fabric: Option<Island<'a>>,
+}
+
+impl<'a> Network<'a> {
+    pub fn new(speeds: &'a Speeds, links: &'a Links, hardware: &Hardware, devices_per_node: u32) -> Self {
+        let node = Island {
+            devices: devices_per_node,
+            rate: speeds.node_bytes * speeds.generation,
+            hop_ns: speeds.node_hop_ns,
+            mesh_links: hardware.mesh_links(),
+            measured: links.within_node.as_ref(),
+        };
+        // Transfers that were measured between nodes went through the fabric, if there is one.
+        let described = hardware.device().zip(hardware.fabric()).filter(|_| links.between_nodes.is_none());
+        let fabric = described.map(|(device, fabric)| Island {
+            devices: (fabric.devices / device.node.devices).saturating_mul(devices_per_node),
+            rate: node.rate * fabric.gb_per_s / device.node.gb_per_s,
+            hop_ns: node.hop_ns + fabric.latency_us * NS_PER_US,
+            mesh_links: None,
+            measured: None,
+        });
+        Self { speeds, links, node, fabric }
     }
 
-    /// Sending `bytes` within a node, spread over `peers`.
-    fn within_ns(&self, bytes: f64, peers: u32) -> f64 {
-        let meshed = self.class == DeviceClass::Meshed;
-        let links = if meshed { f64::from(peers).clamp(1.0, MESH_LINKS) } else { 1.0 };
-        match &self.links.within_node {
-            Some(measured) => measured_ns(measured, bytes / links),
-            None => {
-                let speed = self.speeds.node_bytes * if meshed { links / MESH_LINKS } else { 1.0 };
-                self.speeds.node_hop_ns + bytes / (speed * self.speeds.generation)
-            }
-        }
+    /// The islands that a group's traffic sees: the fabric's once the group leaves its node.
+    fn island(&self, group: Group) -> &Island<'a> {
+        self.fabric.as_ref().filter(|_| self.node.spanned_by(group) > 1).unwrap_or(&self.node)
+    }
+
+    /// How much slower a group's flows are than one between two islands alone.
+    fn crowding(&self, group: Group) -> f64 {
+        1.0 + self.speeds.congestion * f64::from(self.island(group).spanned_by(group)).log2()
     }
 
     /// Sending `bytes` through one device's share of the network.
@@ -59,19 +97,26 @@ impl Network<'_> {
         }
     }
 
-    pub fn send_ns(&self, bytes: f64, crosses_nodes: bool) -> f64 {
-        if crosses_nodes { self.between_ns(bytes) } else { self.within_ns(bytes, 1) }
+    /// A transfer between two of the ranks from `low` to `high`, which may be the farthest apart.
+    pub fn send_ns(&self, bytes: f64, low: u32, high: u32) -> f64 {
+        let mut islands = [&self.node].into_iter().chain(&self.fabric);
+        match islands.find(|island| low / island.devices == high / island.devices) {
+            Some(island) => island.send_ns(bytes, 1),
+            None => self.between_ns(bytes),
+        }
     }
 
     /// Every member sending `bytes` to the next, point to point, and so over one link.
     pub fn pass_on_ns(&self, bytes: f64, group: Group) -> f64 {
-        self.send_ns(bytes, self.nodes(group) > 1)
+        let island = self.island(group);
+        if island.spanned_by(group) > 1 { self.between_ns(bytes) } else { island.send_ns(bytes, 1) }
     }
 
     /// The same as a step of a collective, in which neighbours pool their links and shares of the network.
     fn shift_ns(&self, bytes: f64, group: Group) -> f64 {
-        let neighbours = self.neighbours(group);
-        let within = if neighbours > 1 { self.within_ns(bytes, neighbours - 1) } else { 0.0 };
+        let island = self.island(group);
+        let neighbours = island.neighbours(group);
+        let within = if neighbours > 1 { island.send_ns(bytes, neighbours - 1) } else { 0.0 };
         let share = bytes * self.crowding(group) / f64::from(neighbours);
         let between = if neighbours < group.size { self.between_ns(share) } else { 0.0 };
         within.max(between)
@@ -82,21 +127,25 @@ impl Network<'_> {
         if group.size <= 1 || bytes <= 0.0 {
             return 0.0;
         }
-        let ring_ns = || {
-            // Chunks stream round the ring, so only the hops that leave a node add the network's latency.
-            let inner_hops = if self.nodes(group) > 1 { group.size - self.nodes(group) } else { 0 };
-            let saved = f64::from(inner_hops) * (self.between_ns(0.0) - self.within_ns(0.0, 1)).max(0.0);
-            let hops = f64::from(group.size - 1) * self.shift_ns(bytes / f64::from(group.size), group);
-            COLLECTIVE_START_NS + hops - saved
-        };
         // Gathers and scatters come in pairs, so half an all-reduce is their mean.
         let half_ns = self.collective_ns(Collective::AllReduce, bytes, group).map(|ns| ns / 2.0);
-        half_ns.or_else(|| self.collective_ns(Collective::AllGather, bytes, group)).unwrap_or_else(ring_ns)
+        let measured_ns = half_ns.or_else(|| self.collective_ns(Collective::AllGather, bytes, group));
+        measured_ns.unwrap_or_else(|| self.ring_ns(bytes, group))
+    }
+
+    fn ring_ns(&self, bytes: f64, group: Group) -> f64 {
+        let island = self.island(group);
+        let islands = island.spanned_by(group);
+        let hops_ns = f64::from(group.size - 1) * self.shift_ns(bytes / f64::from(group.size), group);
+        // Chunks stream round the ring, so only the hops that leave an island add the network's latency.
+        let inner_hops = if islands > 1 { group.size - islands } else { 0 };
+        let saved_ns = f64::from(inner_hops) * (self.between_ns(0.0) - island.send_ns(0.0, 1)).max(0.0);
+        COLLECTIVE_START_NS + hops_ns - saved_ns
     }
 
     /// The measured time, where groups of just this form were measured.
     fn collective_ns(&self, collective: Collective, bytes: f64, group: Group) -> Option<f64> {
-        let form = (collective, group.size, self.neighbours(group));
+        let form = (collective, group.size, self.node.neighbours(group));
         let mut curves = self.links.collectives.iter();
         let curve = curves.find(|curve| (curve.collective, curve.ranks, curve.ranks_per_node) == form)?;
         Some(measured_ns(&curve.speeds, bytes))
@@ -110,8 +159,10 @@ impl Network<'_> {
         if let Some(ns) = self.collective_ns(Collective::AllToAll, bytes, group) {
             return ns;
         }
-        let (neighbours, part) = (self.neighbours(group), bytes / f64::from(group.size));
-        let within = f64::from(neighbours - 1) * self.within_ns(part, neighbours - 1);
+        let island = self.island(group);
+        let neighbours = island.neighbours(group);
+        let part = bytes / f64::from(group.size);
+        let within = f64::from(neighbours - 1) * island.send_ns(part, neighbours - 1);
         within.max(f64::from(group.size - neighbours) * self.between_ns(part * self.crowding(group)))
     }
 }

@@ -1,17 +1,9 @@
 //! What calibration may change, and what is believed before anything is measured.
 
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::units::{GIB, MIB};
 
-/// The kind of machine, which picks the defaults.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum DeviceClass {
-    /// Accelerators that meet at a switch in each node.
-    #[default]
-    Switched,
-    /// Accelerators with a direct link between each pair in a node, as in an Atlas 800T A2.
-    Meshed,
-    Cpu,
-}
+use crate::device::{Device, Hardware};
 
 /// Positive numbers with a log-normal prior.
 pub(super) trait Parameters: Copy {
@@ -134,32 +126,63 @@ parameters! {
     }
 }
 
-impl DeviceClass {
-    pub(super) fn speeds(self) -> Prior<Speeds> {
-        let Prior { centre, spread } = Speeds::ACCELERATOR;
-        let one_core = Speeds {
-            matmul_flops: 60.0,
-            attention_flops: 30.0,
-            memory_bytes: 8.0,
-            node_bytes: 1.0,
-            network_bytes: 0.5,
-            node_hop_ns: 200e3,
-            network_hop_ns: 300e3,
-            ..centre
-        };
-        let centre = match self {
-            // NVLink's bus bandwidth on an A100.
-            Self::Switched => Speeds { node_bytes: 230.0, ..centre },
-            Self::Meshed => centre,
-            Self::Cpu => one_core,
-        };
-        Prior { centre, spread }
+// The shares of a known device's peak rates that a training job sustains. They are the typical device's rates
+// above, over the peaks of an Ascend 910B2 and of an A100, rounded.
+const MATMUL_EFFICIENCY: f64 = 0.7;
+const ATTENTION_EFFICIENCY: f64 = 0.45;
+const MEMORY_EFFICIENCY: f64 = 0.75;
+const NODE_LINK_EFFICIENCY: f64 = 0.77;
+const NETWORK_EFFICIENCY: f64 = 0.6;
+
+const GFLOPS_PER_TFLOPS: f64 = 1e3;
+/// NVLink's bus bandwidth on an A100, in GB/s.
+const TYPICAL_GPU_NODE_RATE: f64 = 230.0;
+
+impl Speeds {
+    pub fn prior(hardware: &Hardware) -> Prior<Self> {
+        let Prior { centre, spread } = Self::ACCELERATOR;
+        match hardware {
+            Hardware::Known(device) => Self::prior_of(device),
+            Hardware::Typical(DeviceKind::Npu) => Prior { centre, spread },
+            Hardware::Typical(DeviceKind::Gpu) => {
+                Prior { centre: Self { node_bytes: TYPICAL_GPU_NODE_RATE, ..centre }, spread }
+            }
+            Hardware::Typical(DeviceKind::Cpu) => {
+                let one_core = Self {
+                    matmul_flops: 60.0,
+                    attention_flops: 30.0,
+                    memory_bytes: 8.0,
+                    node_bytes: 1.0,
+                    network_bytes: 0.5,
+                    node_hop_ns: 200e3,
+                    network_hop_ns: 300e3,
+                    ..centre
+                };
+                Prior { centre: one_core, spread }
+            }
+        }
     }
 
-    pub(super) fn footprints(self) -> Prior<Footprints> {
-        let Prior { centre, spread } = Footprints::ACCELERATOR;
+    fn prior_of(device: &Device) -> Prior<Self> {
+        let Prior { centre, spread } = Self::ACCELERATOR;
+        let centre = Self {
+            matmul_flops: MATMUL_EFFICIENCY * device.tflops * GFLOPS_PER_TFLOPS,
+            attention_flops: ATTENTION_EFFICIENCY * device.tflops * GFLOPS_PER_TFLOPS,
+            memory_bytes: MEMORY_EFFICIENCY * device.memory_gb_per_s,
+            node_bytes: NODE_LINK_EFFICIENCY * device.node.gb_per_s,
+            network_bytes: NETWORK_EFFICIENCY * device.network_gb_per_s,
+            ..centre
+        };
+        // The peaks are known, so only the shares of them that a job reaches are in doubt.
+        Prior { centre, spread: Self { generation: 0.1, ..spread } }
+    }
+}
+
+impl Footprints {
+    pub fn prior(kind: DeviceKind) -> Prior<Self> {
+        let Prior { centre, spread } = Self::ACCELERATOR;
         // The CPU back end counts tensors alone.
-        let exact = Footprints {
+        let exact = Self {
             gathered: 0.0,
             run_ahead: 0.0,
             logits_again: 0.0,
@@ -169,13 +192,13 @@ impl DeviceClass {
             reserve: 0.0,
             ..centre
         };
-        Prior { centre: if self == Self::Cpu { exact } else { centre }, spread }
+        Prior { centre: if kind == DeviceKind::Cpu { exact } else { centre }, spread }
     }
+}
 
-    /// The runtime's context and the buffers of its communicators.
-    pub fn outside_bytes(self) -> f64 {
-        if self == Self::Cpu { 0.0 } else { 3.0 * GIB }
-    }
+/// The runtime's context and the buffers of its communicators, where no run has shown them.
+pub fn typical_outside_bytes(kind: DeviceKind) -> f64 {
+    if kind == DeviceKind::Cpu { 0.0 } else { 3.0 * GIB }
 }
 
 impl Prior<Speeds> {

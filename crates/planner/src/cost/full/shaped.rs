@@ -99,9 +99,17 @@ pub(super) struct Shaped {
 
 /// How many doublings lie between two shapes. Changes that bring communication count twice.
 fn distance(a: BlockShape, b: BlockShape) -> f64 {
-    let doublings = |a: u32, b: u32| (f64::from(a) / f64::from(b)).log2().abs();
-    let sharding = doublings(a.tp, b.tp) + doublings(a.ep, b.ep) + doublings(a.cp, b.cp);
-    2.0 * sharding + doublings(a.mbs, b.mbs) + f64::from(u8::from(a.sp != b.sp))
+    let mut sum = 0.0;
+    for dimension in BlockShape::dimensions() {
+        let (in_a, in_b) = (a.get(dimension), b.get(dimension));
+        if dimension.about().is_switch {
+            sum += f64::from(in_a.abs_diff(in_b));
+        } else {
+            let doublings = (f64::from(in_a.max(1)) / f64::from(in_b.max(1))).log2().abs();
+            sum += if dimension.divides_the_job() { 2.0 * doublings } else { doublings };
+        }
+    }
+    sum
 }
 
 impl Shaped {
@@ -190,11 +198,11 @@ impl Shaped {
         let accumulation =
             memory_ns((work.parameters + work.expert_parameters) * 2.0 * model.options.gradient);
 
-        let exposed = if model.options.overlap_tensor && shape.sp { OVERLAPPED_SHARE } else { 1.0 };
+        let exposed = if model.options.overlap_tensor && shape.sp() { OVERLAPPED_SHARE } else { 1.0 };
         let exchange =
-            exposed * network.gather_ns(self.whole_hidden_bytes, Group { size: shape.tp, stride: 1 });
-        let ulysses = Group { size: model.options.context.ulysses_size(shape.cp), stride: shape.tp };
-        let ring = Group { size: shape.cp / ulysses.size, stride: shape.tp * ulysses.size };
+            exposed * network.gather_ns(self.whole_hidden_bytes, Group { size: shape.tp(), stride: 1 });
+        let ulysses = Group { size: model.options.context.ulysses_size(shape.cp()), stride: shape.tp() };
+        let ring = Group { size: shape.cp() / ulysses.size, stride: shape.tp() * ulysses.size };
         let ring_ns = |bytes: f64, attention: f64| match ring.size > 1 && bytes > 0.0 {
             // Each send hides behind one block of attention.
             true => {
@@ -204,7 +212,8 @@ impl Shaped {
             false => 0.0,
         };
         let both_ways = network.all_to_all_ns(work.attention_tensors, ulysses)
-            + 2.0 * network.all_to_all_ns(work.dispatched, Group { size: shape.ep, stride: self.expert_tp });
+            + 2.0
+                * network.all_to_all_ns(work.dispatched, Group { size: shape.ep(), stride: self.expert_tp });
         let forward_collectives =
             work.forward_exchanges * exchange + both_ways + ring_ns(work.key_values, attention);
         let backward_collectives = work.backward_exchanges * exchange
@@ -212,9 +221,9 @@ impl Shaped {
             + ring_ns(2.0 * work.key_values, attention_backward);
 
         // The host launches ahead of the device, so the slower of the two sets the pace.
-        let calls = if shape.tp > 1 { EXCHANGE_LAUNCHES * work.forward_exchanges } else { 0.0 };
+        let calls = if shape.tp() > 1 { EXCHANGE_LAUNCHES * work.forward_exchanges } else { 0.0 };
         let host =
-            work.launches * speeds.host_ns * (1.0 + calls + speeds.straggling * f64::from(shape.tp - 1));
+            work.launches * speeds.host_ns * (1.0 + calls + speeds.straggling * f64::from(shape.tp() - 1));
         let pace =
             |host: f64, device: f64| factor * soft_max(host, device).max(work.swapped / speeds.swap_bytes);
         let device_forward = rest + products + attention + forward_collectives;

@@ -18,8 +18,6 @@ pub(super) struct Timed<'a> {
     placed: Placed<'a>,
     network: Network<'a>,
     passes: Blocks<Passes>,
-    /// One transfer between stages, within a node and between nodes.
-    transfer_ns: [f64; 2],
 }
 
 /// One micro-batch through one chunk.
@@ -31,16 +29,7 @@ struct ChunkCost {
 
 impl<'a> Timed<'a> {
     pub fn new(placed: Placed<'a>, network: Network<'a>) -> Self {
-        // Megatron sends the hidden state in `tp` parts, with sequence parallelism or without.
-        let parts = if placed.layout.sp { 1.0 } else { f64::from(placed.layout.tp) };
-        let send =
-            |crosses| network.speeds.transfers * network.send_ns(placed.shaped.hidden_bytes / parts, crosses);
-        Self {
-            placed,
-            network,
-            passes: placed.shaped.passes(&network),
-            transfer_ns: [send(false), send(true)],
-        }
+        Self { placed, network, passes: placed.shaped.passes(&network) }
     }
 
     /// How far the host sets the pace of the layers, from 0 to 1.
@@ -48,11 +37,17 @@ impl<'a> Timed<'a> {
         self.passes.layers.get(self.placed.prediction_layer()).host_bound
     }
 
-    fn crosses_nodes(&self, from: u32, to: u32) -> bool {
-        let cluster = self.placed.workload.cluster;
-        let ranks = cluster.devices / self.placed.layout.pp;
-        let (low, high) = (from.min(to) * ranks, (from.max(to) + 1) * ranks - 1);
-        low / cluster.devices_per_node != high / cluster.devices_per_node
+    /// Sending `bytes` from each rank of one stage to its peer in another.
+    fn send_ns(&self, bytes: f64, from: u32, to: u32) -> f64 {
+        let ranks_a_stage = self.placed.workload.cluster.devices / self.placed.layout.pp;
+        self.network.send_ns(bytes, from.min(to) * ranks_a_stage, (from.max(to) + 1) * ranks_a_stage - 1)
+    }
+
+    /// Passing one micro-batch's hidden state, or its gradient, between two stages.
+    fn transfer_ns(&self, from: u32, to: u32) -> f64 {
+        // Megatron sends the hidden state in `tp` parts, with sequence parallelism or without.
+        let parts = if self.placed.layout.sp { 1.0 } else { f64::from(self.placed.layout.tp) };
+        self.network.speeds.transfers * self.send_ns(self.placed.shaped.hidden_bytes / parts, from, to)
     }
 
     fn chunk(&self, stage: u32, level: u32, layers: &Range<u32>) -> ChunkCost {
@@ -83,8 +78,7 @@ impl<'a> Timed<'a> {
         };
         cost.times.backward_ns += cost.terms.recompute;
 
-        let transfer =
-            |other: u32| self.transfer_ns[usize::from(self.crosses_nodes(stage, other % layout.pp))];
+        let transfer = |other: u32| self.transfer_ns(stage, other % layout.pp);
         let onward = if is_last { 0.0 } else { transfer(stage + 1) };
         if layout.vpp > 1 && placed.shaped.model.options.overlap_transfers {
             cost.times.flight_ns = onward;
@@ -151,7 +145,7 @@ impl<'a> Timed<'a> {
         let shares_embedding = model.tied && layout.pp > 1 && (stage == 0 || placed.is_last(stage));
         let embedding = shares_embedding.then(|| {
             let bytes = placed.shaped.parts.head.work.parameters * options.gradient;
-            network.speeds.sync * network.send_ns(bytes, self.crosses_nodes(0, layout.pp - 1))
+            network.speeds.sync * self.send_ns(bytes, 0, layout.pp - 1)
         });
         exposed(reduce, options.overlap_gradients, own().map(|times| times.backward_ns).sum())
             + exposed(gather, options.overlap_gather, own().map(|times| times.forward_ns).sum())

@@ -67,9 +67,9 @@ pub(super) struct Counter<'a> {
 
 impl<'a> Counter<'a> {
     pub fn new(model: &'a Architecture, shape: BlockShape, expert_tp: u32, look_up: LookUp<'a>) -> Self {
-        let tp = f64::from(shape.tp);
-        let tokens = model.sequence * f64::from(shape.mbs) / f64::from(shape.cp);
-        let own_tokens = if shape.sp { tokens / tp } else { tokens };
+        let tp = f64::from(shape.tp());
+        let tokens = model.sequence * f64::from(shape.mbs()) / f64::from(shape.cp());
+        let own_tokens = if shape.sp() { tokens / tp } else { tokens };
         Self { model, shape, tp, expert_tp: f64::from(expert_tp), tokens, own_tokens, look_up }
     }
 
@@ -115,8 +115,8 @@ impl<'a> Counter<'a> {
         Work {
             traffic: 4.0 * self.whole_hidden_bytes(),
             launches: 0.4,
-            forward_exchanges: if self.shape.sp { 1.0 } else { 2.0 },
-            backward_exchanges: if self.shape.sp { 1.0 } else { 0.0 },
+            forward_exchanges: if self.shape.sp() { 1.0 } else { 2.0 },
+            backward_exchanges: if self.shape.sp() { 1.0 } else { 0.0 },
             parameters,
             kept_hidden: self.hidden_bytes() + self.mask_bytes(),
             // The lookup's gradient is dense.
@@ -133,7 +133,7 @@ impl<'a> Counter<'a> {
             // The loss makes about five passes over the logits in fp32.
             traffic: 2.0 * self.hidden_bytes() + logits * (model.element + 4.0 * 8.0),
             launches: 0.8,
-            forward_exchanges: if self.shape.sp { 1.0 } else { 0.0 },
+            forward_exchanges: if self.shape.sp() { 1.0 } else { 0.0 },
             backward_exchanges: 2.0,
             kept_hidden: 2.0 * self.hidden_bytes(),
             kept_split: 4.0 * logits,
@@ -157,10 +157,10 @@ impl<'a> Counter<'a> {
             traffic: 10.0 * hidden + 2.0 * self.mask_bytes(),
             launches: 1.0,
             forward_exchanges: 4.0,
-            backward_exchanges: if self.shape.sp { 6.0 } else { 4.0 },
+            backward_exchanges: if self.shape.sp() { 6.0 } else { 4.0 },
             parameters: 2.0 * model.hidden,
             kept_hidden: (2.0 + norm_outputs) * hidden + 2.0 * self.mask_bytes(),
-            gathered: if self.shape.sp { 2.0 * self.whole_hidden_bytes() } else { 0.0 },
+            gathered: if self.shape.sp() { 2.0 * self.whole_hidden_bytes() } else { 0.0 },
             working: 2.0 * self.whole_hidden_bytes(),
             ..Work::default()
         };
@@ -205,7 +205,7 @@ impl<'a> Counter<'a> {
         work.attention_tensors = work.key_values + tokens * (queries + outputs) * element;
         work.traffic += 2.0 * work.attention_tensors;
         // Each further hop of a ring is a call and a send, and its output is merged into the sum in fp32.
-        let hops = f64::from(self.shape.cp / model.options.context.ulysses_size(self.shape.cp) - 1);
+        let hops = f64::from(self.shape.cp() / model.options.context.ulysses_size(self.shape.cp()) - 1);
         work.launches += 0.2 * hops;
         work.traffic += hops * tokens * outputs * (element + 8.0);
         let scores = tokens * model.sequence * heads;
@@ -227,10 +227,10 @@ impl<'a> Counter<'a> {
 
     /// Under context parallelism, one call for each hop of the ring, on the heads that Ulysses leaves.
     fn fused_attention_ns(&self, heads: f64, kv_heads: f64) -> Option<[f64; 2]> {
-        let ulysses = f64::from(self.model.options.context.ulysses_size(self.shape.cp));
-        let ring = f64::from(self.shape.cp) / ulysses;
+        let ulysses = f64::from(self.model.options.context.ulysses_size(self.shape.cp()));
+        let ring = f64::from(self.shape.cp()) / ulysses;
         let call = AttentionCall {
-            batch: self.shape.mbs.into(),
+            batch: self.shape.mbs().into(),
             heads: (heads / ulysses).ceil() as u64,
             key_value_heads: (kv_heads / ulysses).ceil() as u64,
             length: (self.model.sequence / ring) as u64,
@@ -258,7 +258,7 @@ impl<'a> Counter<'a> {
     }
 
     fn experts(&self, work: &mut Work, experts: Experts) {
-        let (model, ep) = (self.model, f64::from(self.shape.ep));
+        let (model, ep) = (self.model, f64::from(self.shape.ep()));
         let local = (experts.count / ep).max(1.0);
         // The expected largest of `ep` sums of `local` loads.
         let excess = if experts.balanced { 0.0 } else { EXPERT_LOAD_SPREAD * (2.0 * ep.ln() / local).sqrt() };

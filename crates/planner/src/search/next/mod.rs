@@ -39,9 +39,12 @@ pub fn propose(runs: &[Run], question: &Question) -> Result<Proposal, String> {
     runs.iter().try_for_each(|run| same_model(run, newest))?;
     let base = newest.layout();
     let alike: Vec<&Run> = runs.iter().filter(|run| rest_of(&run.layout()) == rest_of(&base)).collect();
-    let witness = newest.witness();
-    let limit =
-        [question.memory_limit_bytes, witness.header.memory_limit_bytes, witness.header.device.total_bytes];
+    let representative = newest.representative_rank();
+    let limit = [
+        question.memory_limit_bytes,
+        representative.header.memory_limit_bytes,
+        representative.header.device.total_bytes,
+    ];
     let limit_bytes = limit.into_iter().flatten().next().unwrap_or(DEFAULT_LIMIT_BYTES);
     let is_as_run = question.global_batch_size.is_none() && question.micro_batch_sizes.is_empty();
     if is_as_run
@@ -52,8 +55,12 @@ pub fn propose(runs: &[Run], question: &Question) -> Result<Proposal, String> {
     }
     let plan = Plan {
         limit_bytes,
-        global_batch: question.global_batch_size.or(witness.job.global_batch_size),
-        micro_batches: alike.iter().rev().find_map(|run| run.witness().micro_batches).unwrap_or(1),
+        global_batch: question.global_batch_size.or(representative.job.global_batch_size),
+        micro_batches: alike
+            .iter()
+            .rev()
+            .find_map(|run| run.representative_rank().micro_batches)
+            .unwrap_or(1),
         tokens_per_sample: newest.model().seq_length,
         failed: failures(&alike),
         base,
@@ -93,7 +100,7 @@ fn failures(runs: &[&Run]) -> BTreeSet<Setting> {
         let setting = setting_of(&run.layout());
         if run.out_of_memory().is_some() {
             failed.insert(setting);
-        } else if !run.witness().steps.is_empty() {
+        } else if !run.representative_rank().steps.is_empty() {
             failed.remove(&setting);
         }
     }

@@ -10,7 +10,7 @@ use crate::search::{Advice, Excluded, ReProfile, Space, advise};
 
 /// Megatron jobs do, and the C++ trainers that describe themselves in full.
 pub fn states_its_model(run: &Run) -> bool {
-    let (job, model) = (&run.witness().job, run.model());
+    let (job, model) = (&run.representative_rank().job, run.model());
     let sizes = [model.num_layers, model.hidden_size, model.seq_length, job.global_batch_size];
     sizes.iter().all(|size| size.is_some_and(|size| size > 0)) && run.layout().known_mbs().is_some()
 }

@@ -1,0 +1,61 @@
+//! What is known of the machine that a job runs on.
+
+use profile_agent_core::capture::DeviceInfo;
+use profile_agent_core::device::DeviceKind;
+
+use super::catalog::device_with_chip;
+use super::specification::{Device, Fabric, Topology};
+
+/// An Atlas 800T A2 and a DGX A100 both have this many devices.
+const TYPICAL_NODE_DEVICES: u32 = 8;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Hardware {
+    /// Only the kind is known, so the rates are those of an Ascend 910B or an A100, within wide bounds.
+    Typical(DeviceKind),
+    Known(Device),
+}
+
+impl Default for Hardware {
+    fn default() -> Self {
+        Self::Typical(DeviceKind::Gpu)
+    }
+}
+
+impl Hardware {
+    /// The device of a capture. `None` where it tells neither a chip nor a kind that the planner knows.
+    pub fn captured(info: &DeviceInfo) -> Option<Self> {
+        let kind = info.kind()?;
+        let known = info.name.as_deref().and_then(device_with_chip).filter(|device| device.kind == kind);
+        Some(known.cloned().map_or(Self::Typical(kind), Self::Known))
+    }
+
+    pub fn kind(&self) -> DeviceKind {
+        match self {
+            Self::Typical(kind) => *kind,
+            Self::Known(device) => device.kind,
+        }
+    }
+
+    pub fn device(&self) -> Option<&Device> {
+        match self {
+            Self::Typical(_) => None,
+            Self::Known(device) => Some(device),
+        }
+    }
+
+    /// Where a node is a mesh, the links that each device has.
+    pub fn mesh_links(&self) -> Option<u32> {
+        match self {
+            Self::Typical(DeviceKind::Npu) => Some(TYPICAL_NODE_DEVICES - 1),
+            Self::Known(Device { node, .. }) if node.topology == Topology::Mesh => {
+                Some(node.devices.max(2) - 1)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn fabric(&self) -> Option<Fabric> {
+        self.device()?.fabric
+    }
+}
