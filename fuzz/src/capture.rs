@@ -7,7 +7,9 @@ use std::io::sink;
 use profile_agent_core::capture::Capture;
 use profile_agent_core::profile::{RankProfile, Run};
 use profile_agent_formats::{csv, json, mindspeed};
-use profile_agent_planner::search::next::{Question, propose};
+use profile_agent_planner::Sources;
+use profile_agent_planner::proposal::propose;
+use profile_agent_planner::search::Space;
 use profile_agent_report as report;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -19,6 +21,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = mindspeed::export(&runs[0]);
     // It takes a hundred times as long as the rest.
     if bytes.len().is_multiple_of(8) {
-        let _ = propose(&runs, &Question::default());
+        let _ = propose(&Sources { captures: &runs, ..Sources::default() }, &Space::default(), None);
     }
 });

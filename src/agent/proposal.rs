@@ -8,8 +8,10 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use profile_agent_core::io::{DATA_MODE, write_whole};
 use profile_agent_core::profile::{self, Run, same_model};
-use profile_agent_planner::search::next::{Question, propose};
-use serde_json::json;
+use profile_agent_core::units::MIB;
+use profile_agent_planner::Sources;
+use profile_agent_planner::proposal::{Proposal, propose};
+use profile_agent_planner::search::Space;
 
 use super::injection;
 use crate::system::without_write_signals;
@@ -26,9 +28,9 @@ const NO_SIZE: &str = "nothing to propose without the micro-batch size: dimensio
 type Answer = Result<String, String>;
 
 #[derive(Clone, Default)]
-pub struct Proposal(Arc<(Mutex<Option<Answer>>, Condvar)>);
+pub struct PendingProposal(Arc<(Mutex<Option<Answer>>, Condvar)>);
 
-impl Proposal {
+impl PendingProposal {
     /// Starts on the captures in `folder`, for the run that holds `capture`. Only the rank that
     /// `publishes` writes the file and the line.
     pub fn start(folder: PathBuf, capture: PathBuf, publishes: bool) -> Self {
@@ -77,18 +79,24 @@ fn answer(folder: &Path, capture: &Path, publishes: bool) -> Answer {
     runs.retain(|run| same_model(run, &own).is_ok());
     let has_size = own.layout().known_mbs().is_some();
     runs.push(own);
-    let proposal = match propose(&runs, &Question::default()) {
-        Err(_) if !has_size => json!({"next": null, "best": null, "summary": NO_SIZE}),
-        proposal => json!(proposal?),
+    let sources = Sources { captures: &runs, ..Sources::default() };
+    let proposal = match propose(&sources, &Space::default(), None) {
+        Ok(proposal) => proposal,
+        Err(_) if !has_size => Proposal {
+            summary: NO_SIZE.to_owned(),
+            memory_limit_mib: sources.memory_limit_bytes() / MIB,
+            ..Proposal::default()
+        },
+        Err(refusal) => return Err(refusal.to_string()),
     };
-    let document = format!("{proposal:#}\n");
+    let document = serde_json::to_string_pretty(&proposal).map_err(|error| error.to_string())? + "\n";
     if publishes {
         let path = folder.join("next.json");
         without_write_signals(|| write_whole(&path, document.as_bytes(), DATA_MODE))
             .map_err(|error| error.to_string())?;
         let caution =
             if drifting { "; the window was still drifting, so consider a later start step" } else { "" };
-        tracing::warn!("{}{caution} ({})", proposal["summary"].as_str().unwrap_or_default(), path.display());
+        tracing::warn!("{}{caution} ({})", proposal.summary, path.display());
     }
     Ok(document)
 }

@@ -9,7 +9,7 @@ use profile_agent_core::capture::{
 };
 use profile_agent_core::settings::Settings;
 
-use super::proposal::Proposal;
+use super::proposal::PendingProposal;
 use super::{Phase, launch};
 use crate::device::select::Choice;
 use crate::recorder::{Entry, Fault, Outcome, Recorder};
@@ -50,7 +50,7 @@ pub struct Session {
     last_trigger: Option<Trigger>,
     last_poll: Instant,
     last_capture: Option<PathBuf>,
-    proposal: Option<Proposal>,
+    proposal: Option<PendingProposal>,
 }
 
 impl Session {
@@ -244,7 +244,11 @@ impl Session {
     /// The proposal as JSON, from the last window that closed. Any rank may ask.
     pub fn next_config(&mut self) -> Option<Result<String, String>> {
         let capture = self.last_capture.clone()?;
-        Some(self.proposal.get_or_insert_with(|| Proposal::start(self.folder.clone(), capture, false)).wait())
+        Some(
+            self.proposal
+                .get_or_insert_with(|| PendingProposal::start(self.folder.clone(), capture, false))
+                .wait(),
+        )
     }
 
     pub(super) fn finish(mut self) -> Outcome {
@@ -269,7 +273,7 @@ impl Session {
         drop(recorder);
         let first_measuring_rank = self.settings.ranks.iter().map(|range| *range.start()).min().unwrap_or(0);
         let publishes = has_result && self.identity.rank == first_measuring_rank && self.identity.is_timed();
-        self.proposal = publishes.then(|| Proposal::start(self.folder.clone(), capture.clone(), true));
+        self.proposal = publishes.then(|| PendingProposal::start(self.folder.clone(), capture.clone(), true));
         self.last_capture = Some(capture);
         Ok(())
     }

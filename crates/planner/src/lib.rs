@@ -1,8 +1,27 @@
 //! Prices layouts, searches them, and chooses the next run. It reads no file and prints nothing, since
 //! the loaded library calls it as well as the command.
+//!
+//! A caller reads its inputs into [`Sources`]. These make a [`Problem`], which a [`Planner`] answers.
+//! Dependencies run one way: `device`, `cost`, `search`, `note`, `problem`, `priced`, `planner`, and the rest.
 
 #![forbid(unsafe_code)]
 
 pub mod cost;
 pub mod device;
+mod explanation;
+mod note;
+mod overview;
+mod planner;
+mod prediction;
+mod priced;
+mod problem;
+pub mod proposal;
 pub mod search;
+
+pub use explanation::Explanation;
+pub use note::Note;
+pub use overview::{Overview, ShownLayout};
+pub use planner::Planner;
+pub use prediction::{Prediction, predict};
+pub use priced::PricedLayout;
+pub use problem::{CostModelKind, FoundOperators, OperatorSource, Problem, ScriptJob, Sources, Stated};

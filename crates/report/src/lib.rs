@@ -7,6 +7,7 @@ pub mod diff;
 pub mod findings;
 pub mod html;
 pub mod memory;
+pub mod plan;
 pub mod proposal;
 pub mod run;
 pub mod terminal;

@@ -15,7 +15,6 @@ mod doctor;
 mod export;
 mod layout_flags;
 mod next;
-mod next_candidate;
 mod ops;
 mod paths;
 mod rehearse;
@@ -23,6 +22,7 @@ mod run;
 mod show;
 mod trigger;
 mod tune;
+mod view;
 
 use std::io;
 use std::process::ExitCode;

@@ -1,23 +1,24 @@
 //! `predict`: the time and memory of each layout in a table.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
 use profile_agent_core::units::{MIB, parse_size};
-use profile_agent_formats::runs::{read_layouts, read_runs};
-use profile_agent_planner::cost::{CostModel, unmodelled_flags};
+use profile_agent_formats::runs::read_layouts;
+use profile_agent_planner::predict;
+use profile_agent_report as report;
 
-use super::simulate::View;
+use super::view::View;
+use crate::device_option::DeviceOption;
 use crate::output::{self, printable};
-use crate::plan::{self, Calibration, Document, Entry};
+use crate::plan::{self, Request, ResultsDocument};
 
 const EXAMPLE: &str = "docs/planning.md lists the columns of both tables.
 
 Example:
-  profile-agent predict layouts.csv --runs known.csv --memory-limit 76000";
+  profile-agent predict layouts.csv --runs known.csv --device h100";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLE)]
@@ -28,49 +29,43 @@ pub struct Arguments {
     /// Measured runs to learn from.
     #[arg(long, value_name = "KNOWN.csv")]
     runs: Option<PathBuf>,
-    /// A device's memory, in MiB or with a unit [default: 57000, or what the known runs needed].
+    #[command(flatten)]
+    device: DeviceOption,
+    /// A device's memory, in MiB or with a unit [default: the named device's, else 57000 or what the known runs needed].
     #[arg(long, value_name = "MIB", value_parser = parse_size)]
     memory_limit: Option<u64>,
     #[command(flatten)]
     view: View,
 }
 
-pub fn run(Arguments { layouts, runs, memory_limit, view }: Arguments) -> Result<ExitCode> {
-    let layouts = read_layouts(&layouts)?;
-    let mut runs = runs.as_deref().map(read_runs).transpose()?.unwrap_or_default();
-    let limit_bytes = plan::settle_limit(&mut runs, memory_limit.map(|bytes| bytes as f64));
-    let unmodelled: BTreeSet<_> =
-        layouts.iter().flat_map(|(workload, _)| unmodelled_flags(&workload.switches)).collect();
-    let mut document = Document {
-        memory_limit_mib: limit_bytes / MIB,
-        first_answer: runs.iter().all(|run| run.step_ns.is_none() && run.stage_memory_bytes.is_empty()),
-        unmodelled_flags: unmodelled.into_iter().collect(),
-        ..Document::default()
-    };
-    if document.first_answer {
-        document.notes.push(
-            "nothing is measured, so these are first answers from the sizes and a typical device".into(),
-        );
-    }
-    if !document.unmodelled_flags.is_empty() {
-        document.notes.push(format!(
-            "these flags affect cost and are not modelled: {}",
-            document.unmodelled_flags.join(", ")
-        ));
-    }
-    document.notes.iter().for_each(|note| output::note(printable(note)));
+pub fn run(Arguments { layouts, runs, device, memory_limit, view }: Arguments) -> Result<ExitCode> {
+    let rows = read_layouts(&layouts)?;
+    let request = Request { runs, device, memory_limit, ..Request::default() };
+    let no_captures = plan::load_captures(&[])?;
+    let (sources, _) = plan::read_sources(&request, &no_captures)?;
+    let prediction = predict(&sources, &rows)?;
+    prediction.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
 
-    let (mut calibration, mut details) = (Calibration::new(runs), String::new());
-    for (number, (workload, layout)) in (1..).zip(&layouts) {
-        let estimate = calibration.model_for(workload).estimate(workload, layout)?;
-        document.results.push(Entry::new(&estimate, workload, limit_bytes, view.detail));
+    let mut results = Vec::with_capacity(rows.len());
+    let mut details = String::new();
+    for (number, (estimate, priced)) in (1..).zip(prediction.results) {
+        results.push(if view.detail { priced.with_terms(&estimate) } else { priced });
         if view.detail && !view.json {
-            details += &format!("\n\n#{number}: {}", plan::details(&estimate));
+            details += &format!("\n\n#{number}: {}", report::plan::details(&estimate));
         }
     }
-    match view.json {
-        true => output::print_json(&document)?,
-        false => output::print(plan::summary(&document.results) + &details)?,
+    if view.json {
+        output::print_json(&ResultsDocument {
+            results,
+            device: sources.stated.device.as_ref().map(|device| device.name.clone()),
+            memory_limit_mib: sources.memory_limit_bytes() / MIB,
+            first_answer: prediction.is_first_answer,
+            unmodelled_flags: prediction.unmodelled_flags,
+            notes: prediction.notes,
+            ..ResultsDocument::default()
+        })?;
+    } else {
+        output::print(report::plan::summary(&results, None) + &details)?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -6,13 +6,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 use profile_agent_core::job::{Dimension, Layout};
-use profile_agent_planner::search::{Allowed, Space};
-use profile_agent_report::html;
+use profile_agent_planner::Planner;
+use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::search::{Allowed, Outcome, Space};
+use profile_agent_report::{self as report, html};
 
-use super::simulate::View;
+use super::view::View;
 use crate::output::{self, printable};
-use crate::plan::page::PlanReport;
-use crate::plan::{self, Bounds, Document, Entry, Planner, Problem, Request};
+use crate::plan::{self, Bounds, Gathered, Request, ResultsDocument};
 
 const EXAMPLE: &str = "Examples:
   profile-agent search out --nodes 4 --devices-per-node 8 --global-batch-size 256
@@ -43,7 +44,7 @@ pub struct Wanted {
     pub html: Option<PathBuf>,
     /// Say why layouts with these values lost or do not fit, as in tp=8,pp=1.
     #[arg(long, value_name = "NAME=VALUE,...", value_parser = question)]
-    pub why: Vec<Question>,
+    pub why: Vec<WhyQuestion>,
     #[command(flatten)]
     pub view: View,
 }
@@ -55,13 +56,13 @@ fn top(text: &str) -> Result<usize, &'static str> {
 
 /// Some dimensions of a layout, pinned.
 #[derive(Clone)]
-pub struct Question {
+pub struct WhyQuestion {
     text: String,
     space: Space,
     plainest: Layout,
 }
 
-fn question(text: &str) -> Result<Question, String> {
+fn question(text: &str) -> Result<WhyQuestion, String> {
     let (mut space, mut layout) = (Space::default(), Layout::default());
     for pair in text.split([',', ' ']).filter(|pair| !pair.is_empty()) {
         let pinned = pair.split_once('=').and_then(|(name, value)| Some((name, value.parse::<u32>().ok()?)));
@@ -71,7 +72,7 @@ fn question(text: &str) -> Result<Question, String> {
         space = space.with(dimension, Allowed::only(value));
         layout.set(dimension, value);
     }
-    Ok(Question { text: text.to_owned(), space, plainest: layout })
+    Ok(WhyQuestion { text: text.to_owned(), space, plainest: layout })
 }
 
 pub fn run(Arguments { request, bounds, wanted }: Arguments) -> Result<ExitCode> {
@@ -79,60 +80,85 @@ pub fn run(Arguments { request, bounds, wanted }: Arguments) -> Result<ExitCode>
 }
 
 pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitCode> {
-    let planner = Planner::new(Problem::gather(request)?);
-    let (problem, view) = (&planner.problem, wanted.view);
-    problem.notes.iter().for_each(|note| output::note(printable(note)));
+    let Gathered { problem, script } = plan::gather(request, &plan::load_captures(&request.profiles)?)?;
+    let planner = Planner::new(problem);
+    planner.problem.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
     let writes_files = wanted.output.is_some() || wanted.html.is_some();
     let outcome = planner.search(space, if writes_files { usize::MAX } else { wanted.top })?;
-    let mut document = Document::new(&planner, &[], false);
-    let (mut best, mut details) = (None, Vec::new());
-    for (number, found) in (1..).zip(outcome.results.iter().take(wanted.top)) {
-        let estimate = planner.estimate(&found.layout)?;
-        document.results.push(Entry::new(&estimate, &problem.workload, problem.limit_bytes, view.detail));
-        details
-            .extend((view.detail && !view.json).then(|| format!("#{number}: {}", plan::details(&estimate))));
-        best.get_or_insert(estimate);
+    let mut answer = SearchAnswer::new(&planner, &outcome, wanted)?;
+
+    if writes_files {
+        let page = report::plan::page(&planner.overview(space, &outcome.results, None, &[])?, &[])?;
+        if let Some(path) = &wanted.html {
+            html::save(path, &page)?;
+        }
+        if let Some(parent) = &wanted.output {
+            let log = output::unstyled(&answer.text(wanted.view));
+            let (folder, notes) =
+                plan::write_results(&planner, script.as_ref(), &outcome.results, parent, &log)?;
+            html::save(&folder.join(html::FILE_NAME), &page)?;
+            notes.iter().for_each(|note| output::note(printable(note)));
+            output::note(format_args!("wrote {}", folder.display()));
+            answer.document.folder = Some(folder.display().to_string());
+        }
     }
-    let closest = outcome.closest.map(|found| planner.estimate(&found.layout)).transpose()?;
-    document.closest = closest
-        .as_ref()
-        .map(|estimate| Entry::new(estimate, &problem.workload, problem.limit_bytes, view.detail));
-    for question in &wanted.why {
-        let answer = plan::explain(&planner, &question.space, &question.plainest, best.as_ref())?;
-        document.why.push(format!("{}: {answer}", question.text));
+    if wanted.view.json {
+        if answer.estimates.is_empty() {
+            output::note(&answer.verdict);
+        }
+        output::print_json(&answer.document)?;
+    } else {
+        output::print(answer.text(wanted.view))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What a search shows.
+struct SearchAnswer {
+    /// Those of the document's results.
+    estimates: Vec<Estimate>,
+    document: ResultsDocument,
+    /// The best layout, or why there is none.
+    verdict: String,
+}
+
+impl SearchAnswer {
+    fn new(planner: &Planner, outcome: &Outcome, wanted: &Wanted) -> Result<Self> {
+        let limit_bytes = planner.problem.limit_bytes;
+        let priced = |estimate: &Estimate| wanted.view.priced(planner, estimate);
+        let mut estimates = Vec::new();
+        for found in outcome.results.iter().take(wanted.top) {
+            estimates.push(planner.estimate(&found.layout)?);
+        }
+        let original = planner.own_layout().ok().as_ref().map(priced);
+        let mut document = ResultsDocument::new(planner, estimates.iter().map(priced).collect(), original);
+        let closest = outcome.closest.as_ref().map(|found| planner.estimate(&found.layout)).transpose()?;
+        document.closest = closest.as_ref().map(priced);
+        for question in &wanted.why {
+            let explanation = planner.explain(&question.space, &question.plainest)?;
+            let sentence = report::plan::explanation(&explanation, estimates.first(), limit_bytes);
+            document.why.push(format!("{}: {sentence}", question.text));
+        }
+        let verdict = match estimates.first() {
+            Some(best) => format!("Best: {}", best.layout.flags()),
+            None => report::plan::nothing_fits(closest.as_ref(), limit_bytes),
+        };
+        Ok(Self { estimates, document, verdict })
     }
 
-    let verdict = match &best {
-        Some(best) => format!("Best: {}", plan::describe(&best.layout)),
-        None => plan::nothing_fits(closest.as_ref(), problem.limit_bytes),
-    };
-    let report = || {
-        let table = best.is_some().then(|| plan::summary(&document.results));
-        let parts =
-            table.into_iter().chain(details.clone()).chain([verdict.clone()]).chain(document.why.clone());
-        parts.collect::<Vec<_>>().join("\n\n")
-    };
-    let report = if view.json && wanted.output.is_none() { String::new() } else { report() };
-    let page = PlanReport { planner: &planner, space, results: &outcome.results, chosen: None, trials: &[] };
-    let page = if writes_files { page.render()? } else { String::new() };
-    if let Some(path) = &wanted.html {
-        html::save(path, &page)?;
+    fn text(&self, view: View) -> String {
+        let document = &self.document;
+        let mut parts = Vec::new();
+        if !document.results.is_empty() {
+            parts.push(report::plan::summary(&document.results, document.original.iter().flatten().next()));
+        }
+        if view.detail {
+            for (number, estimate) in (1..).zip(&self.estimates) {
+                parts.push(format!("#{number}: {}", report::plan::details(estimate)));
+            }
+        }
+        parts.push(self.verdict.clone());
+        parts.extend_from_slice(&document.why);
+        parts.join("\n\n")
     }
-    if let Some(parent) = &wanted.output {
-        let (folder, notes) =
-            plan::write_results(&planner, &outcome.results, parent, &output::unstyled(&report))?;
-        html::save(&folder.join(html::FILE_NAME), &page)?;
-        notes.iter().for_each(|note| output::note(printable(note)));
-        output::note(format_args!("wrote {}", folder.display()));
-        document.folder = Some(folder.display().to_string());
-    }
-    if !view.json {
-        output::print(report)?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    if best.is_none() {
-        output::note(verdict);
-    }
-    output::print_json(&document)?;
-    Ok(ExitCode::SUCCESS)
 }

@@ -2,13 +2,16 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use profile_agent_core::job::Layout;
+use profile_agent_planner::Planner;
+use profile_agent_report as report;
 
 use super::layout_flags::LayoutFlags;
+use super::view::View;
 use crate::output::{self, printable};
-use crate::plan::{self, Document, Planner, Problem, Request};
+use crate::plan::{self, Request, ResultsDocument};
 
 const EXAMPLE: &str =
     "With no layout flag, the script's own layout is priced. With any, each one left out means off, or 1.
@@ -33,16 +36,6 @@ pub struct Arguments {
     view: View,
 }
 
-#[derive(Args, Clone, Copy, Default)]
-pub struct View {
-    /// Show each stage's time and memory, term by term.
-    #[arg(long)]
-    pub detail: bool,
-    /// Print one JSON document.
-    #[arg(long)]
-    pub json: bool,
-}
-
 pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<ExitCode> {
     simulate(request, flags.stated()?, view)
 }
@@ -51,23 +44,20 @@ pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<Exit
 pub fn simulate(mut request: Request, layout: Option<Layout>, view: View) -> Result<ExitCode> {
     let listed = layout.iter().flat_map(|layout| &layout.num_layer_list);
     request.listed_layers = listed.copied().reduce(u32::saturating_add);
-    let planner = Planner::new(Problem::gather(&request)?);
-    planner.problem.notes.iter().for_each(|note| output::note(printable(note)));
-    let layout = match layout {
-        Some(layout) => layout,
-        None => planner.problem.script.as_ref().context("give --tp and --pp, or --script")?.layout()?,
-    };
-    let layout = planner.complete(layout);
-    planner.check(&layout)?;
-    let estimates = [planner.estimate(&layout)?];
-    let document = Document::new(&planner, &estimates, view.detail);
+    let planner = Planner::new(plan::gather(&request, &plan::load_captures(&request.profiles)?)?.problem);
+    let own = planner.own_layout();
+    let estimate = layout.map_or_else(|| own.clone(), |layout| planner.simulate(layout))?;
+    planner.problem.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
+    let results = vec![view.priced(&planner, &estimate)];
+    let original = own.ok().map(|own| view.priced(&planner, &own));
     if view.json {
-        output::print_json(&document)?;
-    } else {
-        output::print(plan::summary(&document.results))?;
-        if view.detail {
-            output::print(format_args!("\n{}", plan::details(&estimates[0])))?;
-        }
+        output::print_json(&ResultsDocument::new(&planner, results, original))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let other = original.filter(|original| original.layout != estimate.layout);
+    output::print(report::plan::summary(&results, other.as_ref()))?;
+    if view.detail {
+        output::print(format_args!("\n{}", report::plan::details(&estimate)))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -17,9 +17,10 @@ use profile_agent_script::{Permission, RunLine};
 use serde_json::{Map, Value, json};
 
 use super::search::{Wanted, search};
-use super::simulate::{View, simulate};
+use super::simulate::simulate;
+use super::view::View;
 use crate::output;
-use crate::plan::{CostModelName, Problem, Request};
+use crate::plan::{self, CostModelOption, Gathered, Request};
 use crate::script_options::InputOptions;
 use crate::tune::tinker::Sweep;
 use crate::tune::{self, Setup};
@@ -246,14 +247,15 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
     let Some(path) = &wanted.pretrain_script_path else {
         missing("give -sh SCRIPT to profile, or another -m")
     };
-    let problem = Problem::gather(&Request {
+    let request = Request {
         script: Some(path.clone()),
         nodes: Some(1),
         devices_per_node: Some(wanted.max_npu),
         global_batch_size: flags.global_batch_size,
         inputs: InputOptions::default().in_this_environment(),
         ..Request::default()
-    })?;
+    };
+    let Gathered { problem, script } = plan::gather(&request, &plan::load_captures(&[])?)?;
     let sweep = Sweep {
         tp: wanted.prof_tp.clone().unwrap_or_default(),
         sp: wanted.prof_sp.clone().unwrap_or_default(),
@@ -268,7 +270,7 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
         .unwrap_or_else(|| jiff::ZonedDateTime::now().strftime("%y%m%d-%H%M%S").to_string());
     let [name, size, task] = [&wanted.model_name, &wanted.model_size, &task].map(|part| file_name_part(part));
     let folder = wanted.save_path.join(format!("profiled-data-{name}-{size}-{task}"));
-    let script = problem.script.as_ref().context("give -sh SCRIPT")?;
+    let script = script.as_ref().context("give -sh SCRIPT")?;
     let setup =
         Setup { permission: Permission::new(flags.as_written, flags.run_line.clone()), ..Setup::default() };
     tune::tinker::profile(script, &problem.workload, &sweep, &setup, &folder)?;
@@ -310,7 +312,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         global_batch_size: flags.global_batch_size,
         num_layers: flags.num_layers,
         memory_limit: Some(flags.memory_limit),
-        cost_model: CostModelName::Tinker,
+        cost_model: CostModelOption::Tinker,
         ..Request::default()
     };
     let (view, simulated) = (View { detail: flags.detail, json: flags.json }, flags.layout);

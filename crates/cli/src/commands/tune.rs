@@ -11,7 +11,7 @@ use profile_agent_script::{Permission, RunLine};
 use serde_json::json;
 
 use crate::output;
-use crate::plan::{self, Bounds, Problem, Request, describe};
+use crate::plan::{self, Bounds, Gathered, Request};
 use crate::script_options::DialectOption;
 use crate::tune::{Budget, Campaign, Course, Method, Setup};
 
@@ -116,8 +116,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         Database::create(database)?;
     }
     let given = plan::load_captures(&request.profiles)?;
-    let problem = Problem::with_captures(&request, &given)?;
-    let script = problem.script.as_ref().context("give --script")?;
+    let Gathered { problem, script } = plan::gather(&request, &given)?;
+    let script = script.as_ref().context("give --script")?;
     ensure!(
         problem.workload.model.num_layers == script.model().num_layers,
         "tune takes the model from the script: set its layers in {}",
@@ -164,7 +164,7 @@ fn preview(campaign: &Campaign, json: bool) -> Result<ExitCode> {
     match &next {
         Some((next, script)) => {
             campaign.setup.list_changes(&script.changes);
-            let (number, layout) = (next.record.number, describe(&next.run.layout));
+            let (number, layout) = (next.record.number, next.run.layout.flags());
             output::note(format_args!("trial {number} would be {layout} ({})", next.record.reason));
         }
         None => output::note("no further run is worth its cost"),

@@ -6,21 +6,21 @@ use anyhow::Result;
 use profile_agent_core::io::DATA_MODE;
 use profile_agent_formats::tinker::ResultFolder;
 use profile_agent_planner::search::Found;
-use profile_agent_script::{ApplyOptions, layout_fragment};
-
-use super::{CostModelName, Planner};
+use profile_agent_planner::{CostModelKind, Planner};
+use profile_agent_script::{ApplyOptions, Script, layout_fragment};
 
 const SCRIPTS: usize = 10;
 
 /// Returns the new folder, and what the user should know about the scripts in it.
 pub fn write_results(
     planner: &Planner,
+    script: Option<&Script>,
     results: &[Found],
     parent: &Path,
     log: &str,
 ) -> Result<(PathBuf, Vec<String>)> {
     let problem = &planner.problem;
-    let (workload, like_tinker) = (&problem.workload, problem.cost_model == CostModelName::Tinker);
+    let (workload, like_tinker) = (&problem.workload, problem.cost_model == CostModelKind::Tinker);
     let folder = ResultFolder::create(parent, &problem.label, workload)?;
     let estimates = || results.iter().map(|found| Ok(planner.estimate(&found.layout)?));
     folder.write_table(estimates(), !like_tinker)?;
@@ -28,8 +28,7 @@ pub fn write_results(
         global_batch_size: Some(workload.global_batch_size),
         devices: Some(workload.cluster.devices),
         // Without a script, the estimates count on the overlap that Tinker's flags ask for.
-        like_tinker: like_tinker
-            || (problem.script.is_none() && workload.switches.has("--overlap-grad-reduce")),
+        like_tinker: like_tinker || (script.is_none() && workload.switches.has("--overlap-grad-reduce")),
         ..ApplyOptions::default()
     };
     // Each note, with the ranks that it is about.
@@ -39,7 +38,7 @@ pub fn write_results(
         let flags =
             || layout_fragment(&estimate.layout, workload.model.num_layers, &options).map(String::into_bytes);
         let (content, mode, said) =
-            match problem.script.as_ref().map(|script| (script, script.apply(&estimate.layout, &options))) {
+            match script.map(|script| (script, script.apply(&estimate.layout, &options))) {
                 Some((script, Ok(rewrite))) => (rewrite.bytes, script.mode(), rewrite.notes),
                 Some((_, Err(refusal))) => {
                     (flags()?, DATA_MODE, vec![format!("only the flags are written: {refusal:#}")])
@@ -56,12 +55,8 @@ pub fn write_results(
     }
     let notes: Vec<_> =
         notes.into_iter().map(|(note, ranks)| format!("rank {}: {note}", ranks.join(", "))).collect();
-    let lines: Vec<&str> = problem
-        .notes
-        .iter()
-        .map(String::as_str)
-        .chain([log])
-        .chain(notes.iter().map(String::as_str))
-        .collect();
+    let mut lines: Vec<String> = problem.notes.iter().map(ToString::to_string).collect();
+    lines.push(log.to_owned());
+    lines.extend_from_slice(&notes);
     Ok((folder.finish(&(lines.join("\n") + "\n"), problem.limit_bytes)?, notes))
 }

@@ -1,28 +1,14 @@
-//! Planning: from a user's folders, script and flags to priced layouts, and to what is shown of them.
+//! The command's side of planning: its options, reading what they name, and writing the results.
 
 mod bounds;
 mod document;
-mod explain;
 mod folder;
+mod inputs;
 mod operators;
-pub mod page;
-mod planner;
-mod problem;
-mod report;
-mod small;
-mod tables;
-
-use profile_agent_core::units::MIB;
+mod request;
 
 pub use bounds::{Bounds, dimension_option};
-pub use document::{Document, Entry};
-pub use explain::explain;
+pub use document::ResultsDocument;
 pub use folder::write_results;
-pub use planner::Planner;
-pub use problem::{CostModelName, Problem, Request, load_captures};
-pub use report::{describe, details, nothing_fits, summary};
-pub use small::CutDown;
-pub use tables::{Calibration, settle_limit};
-
-/// Tinker's, which leaves room on a device of 64 GiB.
-pub const DEFAULT_LIMIT_BYTES: f64 = 57000.0 * MIB;
+pub use inputs::{Gathered, gather, load_captures, read_sources};
+pub use request::{CostModelOption, Request};

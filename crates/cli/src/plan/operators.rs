@@ -1,46 +1,54 @@
 //! Operator times from the database, as the plain data that the cost model takes.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use profile_agent_core::job::Workload;
+use profile_agent_core::device::DeviceKind;
 use profile_agent_operators::{AttentionShape, DataType, Database, Environment, Operator, Source};
-use profile_agent_planner::cost::{
-    AttentionCall, Evidence, Kernel, KernelTime, OperatorTimes, kernels_needed,
-};
+use profile_agent_planner::cost::{AttentionCall, Kernel, KernelTime, OperatorTimes};
+use profile_agent_planner::{FoundOperators, OperatorSource};
 
 const NS_PER_US: f64 = 1e3;
 
-/// Gives the evidence the times that any layout of `workload` needs. Returns a note for the user.
-pub(super) fn look_up(
-    path: &Path,
-    device: Option<&str>,
-    workload: &Workload,
-    evidence: &mut Evidence,
-) -> Result<String> {
-    // Only a capture tells for sure what the job runs on.
-    let processor =
-        (!evidence.runs.is_empty() && !evidence.profile.sets.is_empty()).then_some(evidence.hardware.kind());
-    let wanted = Environment { device: device.map(str::to_owned), ..Environment::default() };
-    let predictor = Database::open(path)?.predictor(&wanted, processor)?;
-    let data_type = workload.model.dtype.as_deref().and_then(DataType::parse).unwrap_or(DataType::BF16);
-    let time = |kernel: Kernel| {
-        let prediction = predictor.predict(&operator(kernel, data_type));
-        let ns = prediction.duration_us.filter(|us| *us > 0.0)? * NS_PER_US;
-        Some((kernel, KernelTime { ns, is_measured: prediction.source == Source::Measured }))
-    };
-    let times: OperatorTimes = kernels_needed(workload, evidence).into_iter().filter_map(time).collect();
-    let note = match predictor.environment().filter(|_| !times.is_empty()) {
-        Some(environment) => format!(
-            "{} operators of this model were measured on {}, and the others are estimated from {}",
-            times.values().filter(|time| time.is_measured).count(),
-            environment.device.as_deref().unwrap_or("an unnamed device"),
-            path.display()
-        ),
-        None => format!("{} has no matrix products of this job's device, so it is not used", path.display()),
-    };
-    evidence.operators = times;
-    Ok(note)
+pub(super) struct OperatorFile {
+    path: PathBuf,
+    database: Database,
+    wanted: Environment,
+}
+
+impl OperatorFile {
+    /// Without a `device`, the database's newest is taken.
+    pub fn open(path: &Path, device: Option<String>) -> Result<Self> {
+        let wanted = Environment { device, ..Environment::default() };
+        Ok(Self { path: path.to_owned(), database: Database::open(path)?, wanted })
+    }
+}
+
+impl OperatorSource for OperatorFile {
+    fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    fn look_up(
+        &self,
+        kernels: BTreeSet<Kernel>,
+        dtype: Option<&str>,
+        kind: Option<DeviceKind>,
+    ) -> Result<FoundOperators, String> {
+        let predictor = self.database.predictor(&self.wanted, kind).map_err(|error| format!("{error:#}"))?;
+        let data_type = dtype.and_then(DataType::parse).unwrap_or(DataType::BF16);
+        let mut times = OperatorTimes::new();
+        for kernel in kernels {
+            let prediction = predictor.predict(&operator(kernel, data_type));
+            if let Some(us) = prediction.duration_us.filter(|us| *us > 0.0) {
+                let is_measured = prediction.source == Source::Measured;
+                times.insert(kernel, KernelTime { ns: us * NS_PER_US, is_measured });
+            }
+        }
+        let device = predictor.environment().and_then(|environment| environment.device.clone());
+        Ok(FoundOperators { times, device })
+    }
 }
 
 fn operator(kernel: Kernel, data_type: DataType) -> Operator {

@@ -28,7 +28,6 @@ use super::watch::{Ending, watch};
 use crate::launch::family::{Family, Interrupted};
 use crate::launch::preload;
 use crate::output::{self, printable};
-use crate::plan::describe;
 
 /// When this many fail before any has run, the layouts are not to blame.
 const FIRST_FAILURES: usize = 2;
@@ -188,7 +187,7 @@ impl<'a> Bench<'a> {
         output::note(format_args!(
             "trial {}{cut}: {} ({})",
             record.number,
-            describe(&record.layout),
+            record.layout.flags(),
             record.reason
         ));
         self.store.start(&record)?;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use profile_agent_core::job::Layout;
 use profile_agent_core::profile::median;
 use profile_agent_formats::mindspeed;
+use profile_agent_planner::Planner;
 use profile_agent_script::{Script, TrialScript};
 
 use super::bench::{Bench, Setup};
@@ -15,7 +16,6 @@ use super::outcome::{Outcome, captured};
 use super::result::{Stop, Summary};
 use super::store::{Record, Store};
 use crate::output::{self, printable};
-use crate::plan::{Planner, describe};
 
 /// A script that cannot be given this many layouts in a row cannot be given any.
 const REFUSALS: usize = 12;
@@ -85,7 +85,7 @@ impl Campaign<'_> {
     ) -> Result<Option<(Proposed, TrialScript)>> {
         let is_last =
             records.len() + 1 >= self.budget.runs || self.time_left(records) < 2 * usual_time(records);
-        let mut refusals = Vec::new();
+        let mut refusals: Vec<(Layout, _)> = Vec::new();
         while let Some(proposed) = self.course.propose(planner, records, avoided, is_last)? {
             let Proposed { run, record } = &proposed;
             let layout = record.whole_layout();
@@ -93,7 +93,7 @@ impl Campaign<'_> {
             match self.setup.script(self.script, &planner.problem.workload, run, &folder) {
                 Ok(script) => {
                     for (layout, cause) in refusals {
-                        output::note(printable(&format!("passing over {}: {cause:#}", describe(&layout))));
+                        output::note(printable(&format!("passing over {}: {cause:#}", layout.flags())));
                     }
                     return Ok(Some((proposed, script)));
                 }

@@ -3,17 +3,18 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use profile_agent_core::job::{Cluster, Dimension, Layout, ModelSizes};
+use profile_agent_core::job::{Cluster, Dimension, Layout};
 use profile_agent_core::profile::Loaded;
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_formats::mindspeed;
+use profile_agent_planner::Planner;
 use profile_agent_planner::cost::Estimate;
 use profile_agent_planner::search::Space;
-use profile_agent_planner::search::cut_down::{Kinship, SmallRun, kinship, mindspeed_runs};
+use profile_agent_planner::search::cut_down::{SmallRun, mindspeed_runs};
 
 use super::outcome::{Outcome, captured};
-use super::store::{Record, Sizes, Store};
-use crate::plan::{Planner, Problem, Request};
+use super::store::{Record, Store};
+use crate::plan::{self, Request};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Method {
@@ -59,11 +60,9 @@ impl Course {
         if captures.runs.is_empty() {
             request.memory_limit = request.memory_limit.or(capacity.map(|mib| (mib * MIB) as u64));
         }
-        let mut problem = Problem::with_captures(&request, &captures)?;
-        // Whether the script's layout fits is for a trial to say.
-        problem.script_is_the_job &= records.is_empty();
+        let mut problem = plan::gather(&request, &captures)?.problem;
         if captures.runs.len() > self.given.runs.len() {
-            believe_captures(&mut problem);
+            problem.adopt_captured_sizes();
         }
         for record in records.iter().filter(|r| matches!(r.outcome, Some(Outcome::OutOfMemory { .. }))) {
             let workload = match record.stands_for {
@@ -77,13 +76,6 @@ impl Course {
 
     pub fn is_cut_down(&self, planner: &Planner) -> bool {
         self.room.devices < planner.problem.workload.cluster.devices
-    }
-
-    /// The script's own layout, where that is legal for the job.
-    pub fn own_layout(planner: &Planner) -> Option<Estimate> {
-        let layout = planner.complete(planner.problem.script.as_ref()?.layout().ok()?);
-        planner.check(&layout).ok()?;
-        planner.estimate(&layout).ok()
     }
 
     /// `avoided` are layouts that cannot be run. The last run of a budget goes to confirming the answer.
@@ -102,7 +94,7 @@ impl Course {
             (is_new(&run) && !avoided.contains(&estimate.layout))
                 .then(|| self.proposed(planner, records, run, Some(estimate), reason))
         };
-        let own = || trial(&Self::own_layout(planner)?, "the script's own layout");
+        let own = || trial(&planner.own_layout().ok()?, "the script's own layout");
         if self.baseline
             && let Some(own) = own()
         {
@@ -155,32 +147,12 @@ impl Course {
         reason: &str,
     ) -> Proposed {
         let is_whole = run.job == planner.problem.workload;
-        let predicted = planner.estimate_for(&run.job, &run.layout).filter(|_| !planner.is_first_answer());
+        let predicted =
+            planner.estimate_for(&run.job, &run.layout).ok().filter(|_| !planner.is_first_answer());
         let mut record = Record::new(records, &run, reason);
         record.stands_for = (!is_whole).then(|| whole.map_or(&run.layout, |whole| &whole.layout).clone());
         record.predicted_time_ms = predicted.as_ref().map(|estimate| estimate.step_ns() / NS_PER_MS);
         record.predicted_memory_mib = predicted.as_ref().map(|estimate| estimate.memory_bytes() / MIB);
         Proposed { run, record }
-    }
-}
-
-/// The trials ran this very script, so where they and its flags differ, the trainer has its own defaults.
-fn believe_captures(problem: &mut Problem) {
-    let Problem { workload, evidence, notes, .. } = problem;
-    if let Some(profiled) = &evidence.profiled
-        && kinship(&profiled.model, &workload.model) != Some(Kinship::Scaled)
-    {
-        workload.model =
-            ModelSizes { num_layers: workload.model.num_layers, ..profiled.model.or(&workload.model) };
-        notes.retain(|note| !note.ends_with("in the profile"));
-    }
-    let whole = Sizes::of(workload);
-    for run in &mut evidence.runs {
-        let sizes = Sizes::of(&run.workload);
-        let has_size = (sizes.devices, sizes.global_batch_size, sizes.model.num_layers)
-            == (whole.devices, whole.global_batch_size, whole.model.num_layers);
-        if has_size && kinship(&sizes.model, &whole.model) == Some(Kinship::SameBlocks) {
-            run.workload = workload.clone();
-        }
     }
 }

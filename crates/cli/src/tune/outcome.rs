@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::logs::Logs;
 use super::store::Record;
-use crate::plan::describe;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -94,7 +93,7 @@ fn mismatch(record: &Record, run: &Run) -> Option<String> {
     (sizes(ran) != sizes(asked)).then(|| {
         format!(
             "the trainer did not follow its flags, and ran {} on {} devices",
-            describe(ran),
+            ran.flags(),
             run.world_size()
         )
     })

@@ -7,18 +7,17 @@ use anyhow::Result;
 use profile_agent_core::job::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::{Planner, PricedLayout};
 use profile_agent_report::html;
+use profile_agent_report::plan::{self, ReportedTrial, TrialResult, nothing_fits};
 use profile_agent_script::Rewrite;
 use serde::Serialize;
 
 use super::answers::{Answers, BEST_SCRIPT, DOCUMENT};
 use super::campaign::Campaign;
-use super::course::Course;
 use super::outcome::Outcome;
 use super::store::{Record, write_json};
 use crate::output::{self, printable};
-use crate::plan::page::{PlanReport, Trial, TrialResult};
-use crate::plan::{Entry, Planner, describe, nothing_fits};
 
 /// The layouts that are tried, best first, when the script cannot be given one.
 const FALLBACKS: usize = 50;
@@ -37,12 +36,12 @@ pub enum Stop {
 #[derive(Serialize)]
 pub struct Summary {
     /// `None` when nothing fits.
-    best: Option<Entry>,
+    best: Option<PricedLayout>,
     script: Option<PathBuf>,
     /// The best layout ran at full size, within the limit.
     confirmed: bool,
     /// The layout that the user's script has.
-    original: Option<Entry>,
+    original: Option<PricedLayout>,
     stopped: Stop,
     memory_limit_mib: f64,
     trials: Vec<Record>,
@@ -80,7 +79,7 @@ impl Summary {
         };
 
         let mut answers = Answers::open(campaign.folder)?;
-        let mut notes = problem.notes.clone();
+        let mut notes: Vec<String> = problem.notes.iter().map(ToString::to_string).collect();
         let [path, page, document] = [BEST_SCRIPT, html::FILE_NAME, DOCUMENT].map(|name| {
             let place = answers.place(name);
             if !place.ends_with(name) {
@@ -97,23 +96,20 @@ impl Summary {
             None if path.exists() => notes.push(format!("{} is from an earlier start", path.display())),
             None => {}
         }
-        let entry = |estimate: &Estimate| Entry::new(estimate, &problem.workload, problem.limit_bytes, false);
+        let entry = |estimate: &Estimate| planner.priced(estimate);
         let best = chosen.as_ref().map(|(estimate, _)| *estimate);
         let results = planner.search(&campaign.course.space, REPORTED)?.results;
-        let report = PlanReport {
-            planner,
-            space: &campaign.course.space,
-            results: &results,
-            chosen: best.map(|best| &best.layout),
-            trials: &trials.iter().map(reported).collect::<Vec<_>>(),
-        };
-        html::save(&page, &report.render()?)?;
+        let reported: Vec<_> = trials.iter().map(reported).collect();
+        let tried: Vec<_> = reported.iter().map(|trial| trial.layout.clone()).collect();
+        let overview =
+            planner.overview(&campaign.course.space, &results, best.map(|best| &best.layout), &tried)?;
+        html::save(&page, &plan::page(&overview, &reported)?)?;
         answers.claim(&page)?;
         let summary = Self {
             best: best.map(entry),
             script: best.map(|_| path),
             confirmed: best.is_some() && best == advice.best_measured.as_ref(),
-            original: Course::own_layout(planner).as_ref().map(entry),
+            original: planner.own_layout().ok().as_ref().map(entry),
             stopped,
             memory_limit_mib: problem.limit_bytes / MIB,
             verdict: nothing_fits(advice.closest.as_ref().or(advice.candidates.first()), problem.limit_bytes),
@@ -140,7 +136,7 @@ impl Summary {
         let cut = if trial.stands_for.is_some() { ", cut down" } else { "" };
         [
             trial.number.to_string(),
-            describe(&trial.layout),
+            trial.layout.flags(),
             format!("{result}{cut}"),
             time(trial.predicted_time_ms),
             time(time_ms),
@@ -149,7 +145,7 @@ impl Summary {
         ]
     }
 
-    fn comparison(&self, best: &Entry) -> Option<String> {
+    fn comparison(&self, best: &PricedLayout) -> Option<String> {
         let original = self.original.as_ref()?;
         let ran =
             self.trials.iter().any(|trial| trial.stands_for.is_none() && trial.layout == original.layout);
@@ -165,8 +161,8 @@ impl Summary {
     }
 }
 
-fn reported(trial: &Record) -> Trial {
-    Trial {
+fn reported(trial: &Record) -> ReportedTrial {
+    ReportedTrial {
         layout: trial.whole_layout().clone(),
         cut_down: trial.stands_for.is_some(),
         reason: trial.reason.clone(),
@@ -204,7 +200,7 @@ impl fmt::Display for Summary {
         let (Some(best), Some(script)) = (&self.best, &self.script) else {
             return write!(out, "{}", self.verdict);
         };
-        writeln!(out, "Best: {}", describe(&best.layout))?;
+        writeln!(out, "Best: {}", best.layout.flags())?;
         writeln!(
             out,
             "{} a step and {} of {}, {}.",

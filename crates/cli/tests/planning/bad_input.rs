@@ -132,3 +132,10 @@ fn when_nothing_fits_the_closest_is_named() {
         assert!(!desk.results(&format!("{search} --memory-limit {}", needed + 1.0)).is_empty());
     }
 }
+
+#[test]
+fn a_layout_flag_without_a_value_is_named_as_the_cause() {
+    let desk = Desk::new();
+    desk.write("train.sh", llama_script("").replace("parallel-size 2", "parallel-size $DEPTH"));
+    desk.refuses("simulate --script train.sh", "--pipeline-model-parallel-size");
+}

@@ -49,13 +49,19 @@ fn a_script_alone_gives_a_first_answer_that_simulate_reproduces() {
 }
 
 #[test]
-fn a_scripts_own_layout_fits_unless_the_user_sets_the_limit() {
+fn a_scripts_own_layout_is_priced_and_never_assumed_to_fit() {
     let desk = Desk::new();
-    desk.write("train.sh", llama_script("--micro-batch-size 2 --use-distributed-optimizer"));
-    let fits = |flags: &str| {
-        desk.results(&format!("simulate --script train.sh --tp 1 --pp 2 --mbs 2 --dist-opt 1 {flags}"))[0]["fits"].clone()
-    };
-    assert_eq!((fits(""), fits("--memory-limit 57000")), (true.into(), false.into()));
+    desk.write(
+        "train.sh",
+        llama_script("--micro-batch-size 2 --use-distributed-optimizer --reset-position-ids"),
+    );
+    let document = desk.json("simulate --script train.sh");
+    assert_eq!(document, desk.json("simulate --script train.sh --tp 1 --pp 2 --mbs 2 --dist-opt 1"));
+    assert_eq!(document, desk.json("simulate --script train.sh --memory-limit 57000"));
+    assert_eq!(document["original"], document["results"][0]);
+    assert_eq!(document["original"]["fits"], false);
+    assert!(document["notes"].to_string().contains("over the limit of 57000 MiB"));
+    assert_eq!(desk.json("search --script train.sh --tp 2 --pp 1")["original"], document["original"]);
 }
 
 #[test]

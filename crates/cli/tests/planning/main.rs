@@ -1,6 +1,7 @@
 //! `simulate`, `search`, `predict` and `tinker`, as a user runs them.
 
 mod bad_input;
+mod devices;
 mod full;
 mod next;
 mod operators;

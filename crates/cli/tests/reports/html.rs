@@ -1,8 +1,9 @@
 //! What the pages say. `tests/test_reports.py` opens them in a browser.
 
-use profile_agent_cli::plan::page::{PlanReport, Trial, TrialResult};
-use profile_agent_cli::plan::{Planner, Problem, Request};
+use profile_agent_cli::plan::{self, Request};
+use profile_agent_planner::Planner;
 use profile_agent_planner::search::Space;
+use profile_agent_report::plan::{ReportedTrial, TrialResult, page};
 use serde_json::{Value, json};
 
 use super::job::{FORMULA, Job, MARKUP, MIB, MS};
@@ -142,9 +143,10 @@ fn a_tunes_choice_and_trials_are_reported() {
     let desk = Desk::with(&[]);
     desk.add_script();
     let request = Request { script: Some(desk.path("train.sh")), ..Request::default() };
-    let (planner, space) = (Planner::new(Problem::gather(&request).unwrap()), Space::default());
+    let planner = Planner::new(plan::gather(&request, &plan::load_captures(&[]).unwrap()).unwrap().problem);
+    let space = Space::default();
     let results = planner.search(&space, 3).unwrap().results;
-    let trial = |place: usize, result| Trial {
+    let trial = |place: usize, result| ReportedTrial {
         layout: results[place].layout.clone(),
         cut_down: false,
         reason: MARKUP.into(),
@@ -157,9 +159,8 @@ fn a_tunes_choice_and_trials_are_reported() {
         trial(2, TrialResult::Measured { time_ms: 1000.0, memory_mib: None }),
     ];
     let chosen = Some(&results[2].layout);
-    let page = PlanReport { planner: &planner, space: &space, results: &results, chosen, trials: &trials }
-        .render()
-        .unwrap();
+    let tried = trials.clone().map(|trial| trial.layout);
+    let page = page(&planner.overview(&space, &results, chosen, &tried).unwrap(), &trials).unwrap();
     assert!(page.contains("A step took 1.00 s in its trial.") && !page.contains("<img"));
     let data = data(&page);
     assert_eq!(items(&data["layouts"]).iter().find(|layout| layout["is_best"] == true).unwrap()["trial"], 1);

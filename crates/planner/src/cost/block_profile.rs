@@ -54,6 +54,13 @@ pub struct BlockSet {
     pub out_of_memory: bool,
 }
 
+impl BlockSet {
+    /// The blocks of a rehearsal have sizes, and times of zero.
+    pub fn is_timed(&self) -> bool {
+        self.layers.get(0).forward_ns > 0.0
+    }
+}
+
 /// Point-to-point speed by message size.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bandwidths {
@@ -119,6 +126,10 @@ pub struct BlockProfile {
 }
 
 impl BlockProfile {
+    pub fn has_times(&self) -> bool {
+        self.sets.iter().any(BlockSet::is_timed)
+    }
+
     pub fn find(&self, shape: BlockShape) -> Option<&BlockSet> {
         self.sets.iter().find(|set| set.shape == shape)
     }

@@ -1,6 +1,9 @@
 //! A layout's price, term by term.
 
+use std::fmt::{self, Display};
+
 use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::units::MIB;
 use serde::Serialize;
 
 /// Declares a struct of terms that add up, each known by its field's name.
@@ -80,6 +83,21 @@ pub enum Basis {
     Extrapolated,
 }
 
+impl Display for Basis {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+/// One block's cost for one micro-batch, without recompute.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BlockEstimate {
+    pub path: String,
+    pub forward_ns: f64,
+    pub backward_ns: f64,
+    pub activation_bytes: Option<f64>,
+}
+
 /// How sure a model is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Confidence {
@@ -132,6 +150,8 @@ pub struct Estimate {
     pub ran_within_bytes: Option<f64>,
     /// The layout ran out of memory under this limit, which settles any limit as low.
     pub failed_within_bytes: Option<f64>,
+    /// A rehearsal of this very layout gave its memory.
+    pub is_rehearsed: bool,
     pub confidence: Option<Confidence>,
 }
 
@@ -145,15 +165,42 @@ impl Estimate {
         self.stages.iter().map(|stage| stage.memory.total()).fold(0.0, f64::max)
     }
 
-    pub fn fits(&self, limit_bytes: f64) -> bool {
-        self.ran_within_bytes.is_some_and(|bytes| bytes <= limit_bytes)
-            || (self.failed_within_bytes.is_none_or(|bytes| bytes < limit_bytes)
-                && self.needed_bytes() < limit_bytes)
+    /// The stage that holds most, and what it holds; of several, the first.
+    pub fn fullest_stage(&self) -> Option<(usize, MemoryTerms)> {
+        let stages = self.stages.iter().map(|stage| stage.memory).enumerate();
+        stages.rev().max_by(|a, b| a.1.total().total_cmp(&b.1.total()))
     }
 
-    /// What must stay under the memory limit.
-    pub fn needed_bytes(&self) -> f64 {
+    /// The peak, what lies outside the allocator, and the margin.
+    pub fn predicted_need_bytes(&self) -> f64 {
         self.memory_bytes() + self.outside_bytes + self.margin_bytes
+    }
+
+    /// What must stay within the memory limit. Runs overrule the prediction: it is more than any known limit
+    /// that the layout failed under, and no more than one that it ran under.
+    pub fn needed_bytes(&self) -> f64 {
+        let at_least = self.failed_within_bytes.filter(|bytes| bytes.is_finite()).map_or(0.0, just_over);
+        self.predicted_need_bytes().max(at_least).min(self.ran_within_bytes.unwrap_or(f64::INFINITY))
+    }
+
+    /// [`Self::needed_bytes`], where a failure under an unknown limit counts as one under `limit_bytes`.
+    pub fn needed_under(&self, limit_bytes: f64) -> f64 {
+        let has_failed = self.failed_within_bytes.is_some_and(f64::is_infinite);
+        let at_least = if has_failed { just_over(limit_bytes) } else { 0.0 };
+        self.needed_bytes().max(at_least).min(self.ran_within_bytes.unwrap_or(f64::INFINITY))
+    }
+
+    pub fn fits(&self, limit_bytes: f64) -> bool {
+        self.needed_under(limit_bytes) <= limit_bytes
+    }
+
+    /// Whether a run or a rehearsal has shown anything of this layout's memory.
+    pub fn has_run(&self) -> bool {
+        self.is_rehearsed || self.ran_within_bytes.or(self.failed_within_bytes).is_some()
+    }
+
+    pub fn is_timed(&self) -> bool {
+        self.confidence.is_some_and(|confidence| confidence.basis == Basis::Measured)
     }
 
     /// `None` when the sequence length is unknown.
@@ -161,4 +208,9 @@ impl Estimate {
         let tokens = f64::from(workload.model.seq_length?) * f64::from(workload.global_batch_size);
         Some(tokens / f64::from(workload.cluster.devices) / (self.step_ns() / 1e9))
     }
+}
+
+/// The least that shows as more in whole MiB.
+fn just_over(bytes: f64) -> f64 {
+    bytes + MIB
 }

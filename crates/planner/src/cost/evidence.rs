@@ -3,7 +3,7 @@
 use profile_agent_core::job::{Layout, Workload};
 
 use super::{BlockProfile, OperatorTimes};
-use crate::device::Hardware;
+use crate::device::{Device, Hardware};
 
 /// One whole run.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +20,8 @@ pub struct MeasuredRun {
     pub out_of_memory: bool,
     /// The memory that the run had.
     pub limit_bytes: Option<f64>,
+    /// No device or no peer took part, so it has peaks and never a time.
+    pub is_rehearsal: bool,
 }
 
 impl MeasuredRun {
@@ -34,7 +36,13 @@ impl MeasuredRun {
             outside_bytes: None,
             out_of_memory: false,
             limit_bytes: None,
+            is_rehearsal: false,
         }
+    }
+
+    /// Whether a real job gave a time or a peak.
+    pub fn has_measurements(&self) -> bool {
+        !self.is_rehearsal && (self.step_ns.is_some() || !self.stage_memory_bytes.is_empty())
     }
 }
 
@@ -44,6 +52,38 @@ pub struct Evidence {
     /// The job whose blocks were profiled, where it differs from the one being planned.
     pub profiled: Option<Workload>,
     pub runs: Vec<MeasuredRun>,
+    /// What all this was measured on.
     pub hardware: Hardware,
+    /// The device that the plan is for, where that is another. The times are then scaled to its rates.
+    pub planned_device: Option<Device>,
     pub operators: OperatorTimes,
+}
+
+impl Evidence {
+    /// Whether an operator, a block or a step was timed.
+    pub fn has_times(&self) -> bool {
+        self.profile.has_times()
+            || !self.operators.is_empty()
+            || self.runs.iter().any(|run| run.step_ns.is_some())
+    }
+
+    /// Whether anything was measured in a real job.
+    pub fn has_measurements(&self) -> bool {
+        self.has_times() || self.runs.iter().any(MeasuredRun::has_measurements)
+    }
+
+    /// The device that the plan is for, where it is known.
+    pub fn device(&self) -> Option<&Device> {
+        self.planned_device.as_ref().or(self.hardware.device())
+    }
+
+    /// The peak rate that MFU is a share of. Times from an unknown device have none, since a typical
+    /// device's would make any share of them.
+    pub fn peak_tflops(&self) -> Option<f64> {
+        match self.device() {
+            Some(device) => Some(device.tflops),
+            None if self.has_times() => None,
+            None => Hardware::typical_device(self.hardware.kind()).map(|device| device.tflops),
+        }
+    }
 }

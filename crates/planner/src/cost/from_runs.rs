@@ -31,15 +31,18 @@ pub fn block_profile(runs: &[Run]) -> BlockProfile {
 
 /// The blocks, whole steps, peaks and failures of `runs`, which are oldest first and of one model.
 pub fn evidence(runs: &[Run]) -> Evidence {
-    let hardware =
-        runs.iter().rev().find_map(|run| Hardware::captured(&run.representative_rank().header.device));
     Evidence {
         profile: block_profile(runs),
         profiled: runs.last().map(workload_of),
         runs: runs.iter().filter_map(measured_run).collect(),
-        hardware: hardware.unwrap_or_default(),
+        hardware: captured_hardware(runs).unwrap_or_default(),
         ..Evidence::default()
     }
+}
+
+/// The device of the newest of `runs` that tells one.
+pub fn captured_hardware(runs: &[Run]) -> Option<Hardware> {
+    runs.iter().rev().find_map(|run| Hardware::captured(&run.representative_rank().header.device))
 }
 
 /// The job that a run was of. Its global batch is 0 where neither the job nor its steps show it.

@@ -17,21 +17,25 @@ use std::ops::Range;
 use profile_agent_core::job::{Illegal, Layout, Workload};
 
 pub use block_profile::{Bandwidths, Block, BlockProfile, BlockSet, Collective, CollectiveCurve, Links};
-pub use estimate::{Basis, Confidence, Estimate, MemoryTerms, Spread, StageEstimate, TimeTerms};
+pub use estimate::{
+    Basis, BlockEstimate, Confidence, Estimate, MemoryTerms, Spread, StageEstimate, TimeTerms,
+};
 pub use evidence::{Evidence, MeasuredRun};
-pub use from_runs::{block_profile, evidence, workload_of};
-pub use full::{FullModel, FullStages, Pricing, kernels_needed, typical_outside_bytes, unmodelled_flags};
+pub use from_runs::{block_profile, captured_hardware, evidence, workload_of};
+pub use full::{
+    FullModel, FullStages, Pricing, kernels_needed, training_flops, typical_outside_bytes, unmodelled_flags,
+};
 pub use layers::{Layers, stage_ranges};
 pub use operators::{AttentionCall, Kernel, KernelTime, OperatorTimes};
 pub use shape::BlockShape;
 pub use tinker::TinkerModel;
 
-/// Why a layout has no price.
+/// Why a layout has no price, or a problem no answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error(transparent)]
     Illegal(#[from] Illegal),
-    /// The layout may run, but the model lacks what it needs to price it.
+    /// The layout may run, but the planner lacks what it needs to price it.
     #[error("{0}")]
     Unknown(String),
 }

@@ -79,6 +79,7 @@ impl CostModel for TinkerModel<'_> {
             margin_bytes: 0.0,
             ran_within_bytes: None,
             failed_within_bytes: costs.blocks.out_of_memory.then_some(f64::INFINITY),
+            is_rehearsed: false,
             confidence: None,
         })
     }

@@ -31,6 +31,11 @@ impl Device {
         self.chips.first().map(String::as_str)
     }
 
+    /// Whether this describes the same chip, perhaps with other figures. One that names no chip may be any.
+    pub fn has_chip_of(&self, other: &Self) -> bool {
+        self.chips.is_empty() || self.chips.iter().any(|chip| other.chips.contains(chip))
+    }
+
     pub fn memory_bytes(&self) -> u64 {
         (self.memory_mib * MIB).round() as u64
     }

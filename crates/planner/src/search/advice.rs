@@ -6,12 +6,14 @@ use profile_agent_core::job::{Layout, Workload};
 
 use super::re_profile::re_profiles;
 use super::{ReProfile, Space, choose_run, search_full};
-use crate::cost::{Basis, CostModel, Estimate, FullModel, Refusal};
+use crate::cost::{CostModel, Estimate, FullModel, Refusal};
 
 /// The fastest layouts that are weighed, under each share of the memory limit. The search fills the
 /// memory that it is given, so only a tighter limit yields the layouts that are sure to fit.
 const WEIGHED: usize = 48;
 const SHARES_OF_LIMIT: [f64; 3] = [1.0, 0.85, 0.65];
+/// After a failure, layouts like the failed one may fill the first places, so this many are weighed.
+const WEIGHED_AFTER_FAILURE: usize = 20 * WEIGHED;
 /// The chance that a layout starts, when it has everything that set a failed one apart.
 const CHANCE_LIKE_FAILED: f64 = 0.05;
 
@@ -26,6 +28,8 @@ pub struct Excluded<'a> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NextRun {
+    /// Among the candidates, in the order in which they were given.
+    pub place: usize,
     pub estimate: Estimate,
     pub reason: String,
     pub chance_to_fit: f64,
@@ -48,6 +52,7 @@ pub struct Advice {
     pub closest: Option<Estimate>,
 }
 
+/// The advice among the layouts of a space.
 pub fn advise(
     model: &FullModel,
     workload: &Workload,
@@ -55,12 +60,10 @@ pub fn advise(
     limit_bytes: f64,
     excluded: Excluded,
 ) -> Result<Advice, Refusal> {
-    let usual = |layouts: &[Layout]| layouts.iter().map(|l| workload.usual_form(l)).collect::<BTreeSet<_>>();
-    let (failed, covered) = (usual(excluded.failed), usual(excluded.covered));
-    let suspects = Suspects::new(&failed, &model.layouts_finished());
-    // Layouts like a failed one may fill the first places.
-    let top = if failed.is_empty() { WEIGHED + covered.len() } else { 20 * WEIGHED };
-    let (mut layouts, mut closest) = (BTreeSet::new(), None);
+    let top =
+        if excluded.failed.is_empty() { WEIGHED + excluded.covered.len() } else { WEIGHED_AFTER_FAILURE };
+    let mut layouts = BTreeSet::new();
+    let mut closest = None;
     for share in SHARES_OF_LIMIT {
         let outcome = search_full(model, workload, space, share * limit_bytes, top)?;
         if outcome.results.is_empty() {
@@ -73,39 +76,61 @@ pub fn advise(
     layouts.extend(model.layouts_run(workload).into_iter().filter(may_run));
 
     let mut candidates = Vec::new();
-    for layout in layouts.difference(&failed) {
+    for layout in layouts.difference(&usual_forms(workload, excluded.failed)) {
         candidates.push(model.estimate(workload, layout)?);
     }
-    candidates.sort_by(|a, b| a.step_ns().total_cmp(&b.step_ns()));
-    let fitting = || candidates.iter().filter(|estimate| estimate.fits(limit_bytes));
-    let is_measured = |estimate: &&Estimate| estimate.confidence.is_some_and(|c| c.basis == Basis::Measured);
-    let best_measured = fitting().find(is_measured);
+    let closest = closest.map(|found| model.estimate(workload, &found.layout)).transpose()?;
+    Ok(Advice { closest, ..advise_among(model, workload, candidates, limit_bytes, excluded) })
+}
+
+/// The advice among priced candidates, which hold the layouts that were timed too. A search's and a table's
+/// are weighed alike, so that what is scored on tables is what users get.
+pub fn advise_among(
+    model: &FullModel,
+    workload: &Workload,
+    candidates: Vec<Estimate>,
+    limit_bytes: f64,
+    excluded: Excluded,
+) -> Advice {
+    let mut by_speed: Vec<(usize, Estimate)> = candidates.into_iter().enumerate().collect();
+    by_speed.sort_by(|a, b| a.1.step_ns().total_cmp(&b.1.step_ns()));
+    let (places, candidates): (Vec<_>, Vec<_>) = by_speed.into_iter().unzip();
+    let fitting: Vec<&Estimate> = candidates.iter().filter(|estimate| estimate.fits(limit_bytes)).collect();
+    let best_measured = fitting.iter().copied().find(|estimate| estimate.is_timed());
     let best_known_ns = best_measured.map(Estimate::step_ns);
-    let chance_to_start = |estimate: &Estimate| match covered.contains(&estimate.layout) {
-        true => 0.0,
-        false => suspects.chance_to_start(&estimate.layout),
+
+    let finished = model.layouts_finished();
+    let suspects = Suspects::new(&usual_forms(workload, excluded.failed), &finished);
+    let covered = usual_forms(workload, excluded.covered);
+    let chance_to_start = |estimate: &Estimate| {
+        if covered.contains(&estimate.layout) { 0.0 } else { suspects.chance_to_start(&estimate.layout) }
     };
     let next = choose_run(&candidates, best_known_ns, limit_bytes, chance_to_start).map(|choice| {
         let estimate = candidates[choice.index].clone();
-        let reason = choice.reason(&estimate.layout, &model.layouts_finished(), best_known_ns);
-        NextRun { estimate, reason, chance_to_fit: choice.chance_to_fit }
+        let reason = choice.reason(&estimate.layout, &finished, best_known_ns);
+        NextRun { place: places[choice.index], estimate, reason, chance_to_fit: choice.chance_to_fit }
     });
-    let predicted = fitting()
-        .find(|estimate| suspects.chance_to_start(&estimate.layout) > CHANCE_LIKE_FAILED)
-        .or(fitting().next());
+
+    let should_start = |estimate: &&Estimate| suspects.chance_to_start(&estimate.layout) > CHANCE_LIKE_FAILED;
+    let predicted = fitting.iter().copied().find(should_start).or(fitting.first().copied());
     // A gain too small to be worth a run is too small to prefer a guess to a measurement.
     let best = if next.is_some() { predicted } else { best_measured.or(predicted) };
-    Ok(Advice {
+    Advice {
         next,
-        re_profile: match model.has_operator_times() {
-            true => re_profiles(model, workload, &fitting().collect::<Vec<_>>()),
-            false => Vec::new(),
-        },
         best: best.cloned(),
         best_measured: best_measured.cloned(),
-        closest: closest.map(|found| model.estimate(workload, &found.layout)).transpose()?,
+        re_profile: if model.has_operator_times() {
+            re_profiles(model, workload, &fitting)
+        } else {
+            Vec::new()
+        },
+        closest: None,
         candidates,
-    })
+    }
+}
+
+fn usual_forms(workload: &Workload, layouts: &[Layout]) -> BTreeSet<Layout> {
+    layouts.iter().map(|layout| workload.usual_form(layout)).collect()
 }
 
 /// For each failed layout, the techniques that it used and no finished run did.

@@ -4,14 +4,13 @@ mod advice;
 mod choice;
 pub mod cut_down;
 mod full;
-pub mod next;
 mod outcome;
 mod re_profile;
 mod space;
 mod split;
 mod tinker;
 
-pub use advice::{Advice, Excluded, NextRun, advise};
+pub use advice::{Advice, Excluded, NextRun, advise, advise_among};
 pub use choice::{Choice, chance_to_fit, choose_run};
 pub use full::search_full;
 pub use outcome::{Found, Outcome};

@@ -30,7 +30,7 @@ fn profile(weights: &[u32]) -> BlockProfile {
             }
         };
         BlockSet {
-            shape: BlockShape { tp, sp: false, ep: 1, cp: 1, mbs },
+            shape: BlockShape::of(&Layout { tp, mbs, ..Layout::default() }),
             head: block(1),
             layers: Layers::from_each(weights.iter().copied().map(block)).unwrap(),
             norm: Block::default(),

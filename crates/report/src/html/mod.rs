@@ -22,7 +22,6 @@ pub use profile::profile_report;
 
 /// The plan report's name in the folder of a search or a tune.
 pub const FILE_NAME: &str = "report.html";
-pub const PLAN_SCRIPT: &str = include_str!("../../templates/plan.js");
 const FINDINGS_SHOWN: usize = 3;
 
 pub struct Finding {

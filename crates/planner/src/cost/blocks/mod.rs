@@ -10,25 +10,10 @@ use std::collections::BTreeMap;
 
 use profile_agent_core::profile::Run;
 
-pub use super::Basis;
+use super::{Basis, BlockEstimate};
 use curve::Curve;
+pub use observation::Setting;
 use observation::{Moment, Observation};
-
-/// What this model varies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Setting {
-    pub mbs: u32,
-    pub recompute: bool,
-}
-
-/// One block's cost for one micro-batch, without recompute.
-#[derive(Clone, Debug, PartialEq)]
-pub struct BlockCost {
-    pub path: String,
-    pub forward_ns: f64,
-    pub backward_ns: f64,
-    pub activation_bytes: Option<f64>,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StageCost {
@@ -37,7 +22,7 @@ pub struct StageCost {
     pub optimizer_ns: f64,
     /// Everything on the device at the worst moment of a step.
     pub peak_bytes: Option<f64>,
-    pub blocks: Vec<BlockCost>,
+    pub blocks: Vec<BlockEstimate>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -136,7 +121,7 @@ fn stage_cost(evidence: &[&Observation], setting: Setting) -> StageCost {
         curve
     };
     let nearest = evidence.iter().min_by_key(|seen| seen.setting.mbs.abs_diff(mbs));
-    let blocks = nearest.into_iter().flat_map(|seen| &seen.blocks).map(|block| BlockCost {
+    let blocks = nearest.into_iter().flat_map(|seen| &seen.blocks).map(|block| BlockEstimate {
         path: block.path.clone(),
         forward_ns: curve(&|seen| Some(seen.block(&block.path)?.forward_ns)).time(mbs),
         backward_ns: curve(&|seen| Some(seen.block(&block.path)?.backward_ns)).time(mbs),

@@ -3,7 +3,14 @@
 use profile_agent_core::capture::{ModuleKind, TensorShape};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile};
 
-use super::{BlockCost, Setting};
+use crate::cost::BlockEstimate;
+
+/// What the model of a plain loop varies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Setting {
+    pub mbs: u32,
+    pub recompute: bool,
+}
 
 /// A point in a step, named alike in every run.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +50,7 @@ pub(super) struct Observation {
     pub micro_batches: u32,
     pub step_ns: f64,
     pub optimizer_ns: f64,
-    pub blocks: Vec<BlockCost>,
+    pub blocks: Vec<BlockEstimate>,
     pub levels: Vec<(Moment, Level)>,
     /// What the device held beyond the worst moment: the allocator's cache, and memory outside it.
     pub unexplained_bytes: f64,
@@ -92,7 +99,7 @@ impl Observation {
         })
     }
 
-    pub fn block(&self, path: &str) -> Option<&BlockCost> {
+    pub fn block(&self, path: &str) -> Option<&BlockEstimate> {
         self.blocks.iter().find(|block| block.path == path)
     }
 
@@ -109,8 +116,8 @@ fn time(pass: &PassProfile) -> f64 {
     pass.ns.map_or(0.0, |ns| ns.median)
 }
 
-fn block_cost(block: &ModuleProfile) -> BlockCost {
-    BlockCost {
+fn block_cost(block: &ModuleProfile) -> BlockEstimate {
+    BlockEstimate {
         path: block.info.path.clone(),
         forward_ns: time(&block.forward),
         backward_ns: time(&block.backward),

@@ -26,6 +26,7 @@ pub(super) struct Record {
     pub stage_memory_bytes: Vec<(u32, f64)>,
     pub ran_within_bytes: Option<f64>,
     pub failed_within_bytes: Option<f64>,
+    pub is_rehearsed: bool,
 }
 
 /// The same model, batch and options. The vocabulary may be padded differently.
@@ -119,6 +120,7 @@ impl History {
         let mut times = Vec::new();
         for run in runs.filter(|run| !run.out_of_memory && same_job(&run.workload, workload)) {
             times.extend(run.step_ns);
+            record.is_rehearsed |= run.is_rehearsal;
             record.stage_memory_bytes.extend(&run.stage_memory_bytes);
             // A run that was measured on every stage shows what it needs, and any run what is enough.
             let peak = run.stage_memory_bytes.iter().map(|peak| peak.1).fold(0.0, f64::max);

@@ -2,6 +2,7 @@
 
 mod architecture;
 mod calibrate;
+mod flops;
 mod history;
 mod kernels;
 mod likeness;
@@ -24,6 +25,7 @@ use super::{BlockProfile, BlockShape, CostModel, Estimate, Evidence, MeasuredRun
 use crate::device::Hardware;
 use architecture::Architecture;
 use calibrate::Prepared;
+pub use flops::training_flops;
 use history::History;
 pub use kernels::kernels_needed;
 use likeness::Point;

@@ -11,8 +11,9 @@ use super::parameters::{Footprints, Speeds};
 use super::placed::{Chunks, Placed};
 use super::shaped::{Part, Passes, Shaped};
 use super::time::Timed;
-use crate::cost::blocks::BlockCost;
-use crate::cost::{Basis, Confidence, Estimate, Kernel, MemoryTerms, Spread, StageCosts, StageEstimate};
+use crate::cost::{
+    Basis, BlockEstimate, Confidence, Estimate, Kernel, MemoryTerms, Spread, StageCosts, StageEstimate,
+};
 
 /// A layout fits when this many standard deviations of its memory are left free, up to a share of it.
 const MARGIN: f64 = 0.5;
@@ -73,10 +74,10 @@ impl<'a> Pricing<'a> {
     }
 
     /// The embedding, each layer, and the output layer with its norm and loss.
-    pub fn blocks(&self) -> Vec<BlockCost> {
+    pub fn blocks(&self) -> Vec<BlockEstimate> {
         let passes = self.shaped.passes(&self.model.machine.network(&self.model.time.best, self.workload));
         let both = self.shaped.parts.zip(&passes, |part, passes| (*part, *passes));
-        let cost = |path: String, (part, passes): &(Part, Passes)| BlockCost {
+        let cost = |path: String, (part, passes): &(Part, Passes)| BlockEstimate {
             path,
             forward_ns: passes.forward,
             backward_ns: passes.backward,
@@ -163,6 +164,7 @@ impl<'a> Pricing<'a> {
             },
             ran_within_bytes: record.ran_within_bytes,
             failed_within_bytes: record.failed_within_bytes,
+            is_rehearsed: record.is_rehearsed,
             confidence: None,
             stages,
         };

@@ -1,0 +1,21 @@
+//! How `simulate`, `search` and `predict` show their results.
+
+use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::{Planner, PricedLayout};
+
+#[derive(clap::Args, Clone, Copy, Default)]
+pub struct View {
+    /// Show each stage's time and memory, term by term.
+    #[arg(long)]
+    pub detail: bool,
+    /// Print one JSON document.
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl View {
+    pub fn priced(self, planner: &Planner, estimate: &Estimate) -> PricedLayout {
+        let priced = planner.priced(estimate);
+        if self.detail { priced.with_terms(estimate) } else { priced }
+    }
+}

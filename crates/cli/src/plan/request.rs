@@ -1,0 +1,81 @@
+//! The options that the planning commands share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use profile_agent_core::units::parse_size;
+use profile_agent_planner::{CostModelKind, Stated};
+
+use crate::device_option::DeviceOption;
+use crate::script_options::InputOptions;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum CostModelOption {
+    /// Formulas for every dimension, calibrated by whatever was measured.
+    #[default]
+    Full,
+    /// Tinker's numbers, for profiled shapes only.
+    Tinker,
+}
+
+/// What the user says. Each flag left out comes from the script, or else from the captures.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Request {
+    /// Capture folders or a Tinker profile folder, and a folder that `bandwidth` wrote.
+    #[arg(value_name = "PROFILE", required_unless_present_any = ["script", "runs"])]
+    pub profiles: Vec<PathBuf>,
+    /// The job's launch script: its sizes and flags, and what `search -o` rewrites.
+    #[arg(long, value_name = "FILE")]
+    pub script: Option<PathBuf>,
+    /// A table of measured runs to learn from.
+    #[arg(long, value_name = "CSV")]
+    pub runs: Option<PathBuf>,
+    /// An operator database, whose times price the shapes that were not profiled.
+    #[arg(long, value_name = "FILE")]
+    pub db: Option<PathBuf>,
+    /// The device to take from that database [default: its newest].
+    #[arg(long, value_name = "NAME", requires = "db")]
+    pub db_device: Option<String>,
+    /// Nodes of the cluster to plan for.
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub nodes: Option<u32>,
+    /// Devices that the job uses on each node.
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..))]
+    pub devices_per_node: Option<u32>,
+    /// Sequences in a step.
+    #[arg(long, visible_alias = "gbs", value_name = "G", value_parser = clap::value_parser!(u32).range(1..))]
+    pub global_batch_size: Option<u32>,
+    /// The model's layers, where a cut-down model was profiled.
+    #[arg(long, value_name = "L", value_parser = clap::value_parser!(u32).range(1..))]
+    pub num_layers: Option<u32>,
+    #[command(flatten)]
+    pub device: DeviceOption,
+    /// A device's memory, in MiB or with a unit [default: the named or captured device's, else 57000].
+    #[arg(long, value_name = "MIB", value_parser = parse_size)]
+    pub memory_limit: Option<u64>,
+    #[arg(long, value_enum, default_value_t)]
+    pub cost_model: CostModelOption,
+    /// The layers that a layer list adds up to, for when nothing else tells.
+    #[arg(skip)]
+    pub listed_layers: Option<u32>,
+    #[command(flatten)]
+    pub inputs: InputOptions,
+}
+
+impl Request {
+    pub(super) fn stated(&self) -> Result<Stated> {
+        Ok(Stated {
+            device: self.device.read()?,
+            memory_limit_bytes: self.memory_limit,
+            nodes: self.nodes,
+            devices_per_node: self.devices_per_node,
+            global_batch_size: self.global_batch_size,
+            num_layers: self.num_layers,
+            listed_layers: self.listed_layers,
+            cost_model: match self.cost_model {
+                CostModelOption::Full => CostModelKind::Full,
+                CostModelOption::Tinker => CostModelKind::Tinker,
+            },
+        })
+    }
+}

@@ -1,0 +1,125 @@
+//! What the planner tells its user beside an answer: what it assumed, and what it passed over.
+
+use std::fmt::{self, Display};
+
+use profile_agent_core::device::DeviceKind;
+use profile_agent_core::units::MIB;
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+
+use crate::device::Hardware;
+
+/// It is a sentence in JSON and on the terminal. Code tells notes apart by their variants alone.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Note {
+    /// A file was passed over or read in part.
+    Reading(String),
+    SizeDiffers {
+        name: String,
+        in_script: Value,
+        in_profile: Value,
+    },
+    VocabularyAssumed(u32),
+    DeviceAssumed(Hardware),
+    /// The times were measured on one named device, and the plan is for another.
+    TimesScaled {
+        measured_on: String,
+        planned_for: String,
+    },
+    MeasuredOnCpu {
+        named: String,
+    },
+    OperatorsUsed {
+        database: String,
+        device: Option<String>,
+        measured: usize,
+    },
+    OperatorsUnused {
+        database: String,
+    },
+    UnmodelledFlags(Vec<String>),
+    NothingMeasured,
+    OnlyRehearsed,
+    NoLinksForPipelines,
+    OwnLayoutUnpriced {
+        cause: String,
+    },
+    OwnLayoutOverLimit {
+        needed_bytes: f64,
+        limit_bytes: f64,
+    },
+    /// A job that states its model is treated as a plain loop, since its layouts cannot be searched.
+    LayoutsUnsearched {
+        cause: String,
+    },
+}
+
+impl Display for Note {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Reading(warning) => out.write_str(warning),
+            Self::SizeDiffers { name, in_script, in_profile } => {
+                write!(out, "{name} is {in_script} in the script and {in_profile} in the profile")
+            }
+            Self::VocabularyAssumed(size) => write!(
+                out,
+                "the script leaves the vocabulary to its tokenizer, so it is taken as {size} until a run shows it"
+            ),
+            Self::DeviceAssumed(hardware) => {
+                let device = match hardware {
+                    Hardware::Known(device) => format!("{}, as the script's devices on a node suggest", device.name),
+                    Hardware::Typical(DeviceKind::Npu) => "a typical NPU of the Ascend 910B class".to_owned(),
+                    Hardware::Typical(DeviceKind::Gpu) => "a typical GPU of the A100 class".to_owned(),
+                    Hardware::Typical(DeviceKind::Cpu) => "one core of a typical CPU".to_owned(),
+                };
+                write!(out, "the rates are those of {device}; --device names yours, and sets its memory limit")
+            }
+            Self::TimesScaled { measured_on, planned_for } => write!(
+                out,
+                "the captures ran on {measured_on}, so their times are scaled to the rates of {planned_for}"
+            ),
+            Self::MeasuredOnCpu { named } => {
+                write!(out, "the captures ran on a CPU, so the times are a CPU's, and {named} only sets the memory limit")
+            }
+            Self::OperatorsUsed { database, device, measured } => write!(
+                out,
+                "{measured} operators of this model were measured on {}, and the others are estimated from {database}",
+                device.as_deref().unwrap_or("an unnamed device")
+            ),
+            Self::OperatorsUnused { database } => {
+                write!(out, "{database} has no matrix products of this job's device, so it is not used")
+            }
+            Self::UnmodelledFlags(flags) => {
+                write!(out, "these flags affect cost and are not modelled: {}", flags.join(", "))
+            }
+            Self::NothingMeasured => out.write_str(
+                "nothing is measured, so this is a first answer from the model's sizes and the device's rates; \
+                 capture one run with `profile-agent run` to calibrate it",
+            ),
+            Self::OnlyRehearsed => out.write_str(
+                "the memory rests on a rehearsal, but no time is measured; \
+                 capture one run with `profile-agent run` to calibrate the times",
+            ),
+            Self::NoLinksForPipelines => out.write_str(
+                "the profile has no p2p_intra_node.csv or p2p_inter_node.csv, so only pp 1 can be priced",
+            ),
+            Self::OwnLayoutUnpriced { cause } => write!(out, "the script's own layout is not priced: {cause}"),
+            Self::OwnLayoutOverLimit { needed_bytes, limit_bytes } => write!(
+                out,
+                "the script's own layout is predicted to need {:.0} MiB, over the limit of {:.0} MiB; if it does \
+                 run, check --device, or give a capture or a rehearsal of it",
+                needed_bytes / MIB,
+                limit_bytes / MIB
+            ),
+            Self::LayoutsUnsearched { cause } => {
+                write!(out, "only the micro-batch size and recompute vary, since {cause}")
+            }
+        }
+    }
+}
+
+impl Serialize for Note {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}

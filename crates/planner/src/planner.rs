@@ -1,0 +1,206 @@
+//! A problem with its cost model. Every command that plans, and the loaded library, asks this one type.
+
+use std::cell::OnceCell;
+
+use profile_agent_core::job::{Cluster, Illegal, Layout, Workload, even_split};
+
+use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel, unmodelled_flags};
+use crate::note::Note;
+use crate::priced::PricedLayout;
+use crate::problem::{CostModelKind, Problem};
+use crate::search::cut_down::SmallRun;
+use crate::search::{Advice, Excluded, Outcome, Space, advise, advise_among, search_full, search_tinker};
+
+/// Many layouts cut down to the same run. Each round looks past those that the last one found.
+const CUT_DOWN_ROUNDS: usize = 4;
+
+pub struct Planner {
+    pub problem: Problem,
+    /// Fitted when it is first needed. Only this model knows its uncertainty, so it chooses runs under either.
+    full: OnceCell<FullModel>,
+}
+
+impl Planner {
+    pub fn new(problem: Problem) -> Self {
+        let mut planner = Self { problem, full: OnceCell::new() };
+        let caveats = planner.caveats();
+        planner.problem.notes.extend(caveats);
+        planner
+    }
+
+    fn caveats(&self) -> Vec<Note> {
+        let mut notes = Vec::new();
+        let unmodelled = self.unmodelled_flags();
+        if !unmodelled.is_empty() {
+            notes.push(Note::UnmodelledFlags(unmodelled));
+        }
+        if self.is_first_answer() {
+            let is_rehearsed = self.problem.evidence.runs.iter().any(|run| run.is_rehearsal);
+            notes.push(if is_rehearsed { Note::OnlyRehearsed } else { Note::NothingMeasured });
+        }
+        if !self.uses_full_model() {
+            notes.extend((!self.tinker_model().can_pipeline()).then_some(Note::NoLinksForPipelines));
+        } else if self.problem.script.is_some() {
+            notes.extend(self.own_layout_caveat());
+        }
+        notes
+    }
+
+    /// People plan from scripts that work, so an answer that says otherwise should not pass unremarked.
+    fn own_layout_caveat(&self) -> Option<Note> {
+        let limit_bytes = self.problem.limit_bytes;
+        match self.own_layout() {
+            Err(refusal) => Some(Note::OwnLayoutUnpriced { cause: refusal.to_string() }),
+            Ok(own) if own.fits(limit_bytes) || own.has_run() => None,
+            Ok(own) => Some(Note::OwnLayoutOverLimit { needed_bytes: own.needed_bytes(), limit_bytes }),
+        }
+    }
+
+    fn uses_full_model(&self) -> bool {
+        self.problem.cost_model == CostModelKind::Full
+    }
+
+    pub(crate) fn full_model(&self) -> &FullModel {
+        self.full.get_or_init(|| FullModel::fit(&self.problem.evidence, &self.problem.workload))
+    }
+
+    fn tinker_model(&self) -> TinkerModel<'_> {
+        TinkerModel { profile: &self.problem.evidence.profile }
+    }
+
+    pub fn unmodelled_flags(&self) -> Vec<String> {
+        if self.uses_full_model() { unmodelled_flags(&self.problem.workload.switches) } else { Vec::new() }
+    }
+
+    /// Neither an operator, a block nor a run was measured on a device.
+    pub fn is_first_answer(&self) -> bool {
+        !self.problem.evidence.has_measurements()
+    }
+
+    /// The layout that the trainer would run when asked for this one.
+    pub fn complete(&self, layout: Layout) -> Layout {
+        let workload = &self.problem.workload;
+        let mut layout = workload.fill(layout);
+        if self.uses_full_model() {
+            // Megatron switches it off by itself.
+            layout.sp &= layout.tp > 1;
+        }
+        let layers = workload.model.num_layers.unwrap_or(0);
+        if workload.pads_stages() && layout.num_layer_list.is_empty() && layout.pp <= layers {
+            layout.num_layer_list = even_split(layers, layout.pp);
+        }
+        if self.uses_full_model() && layout.pp <= layers {
+            // Asked to recompute more layers than a chunk has, it recomputes them all.
+            layout.recompute = workload.usual_form(&layout).recompute;
+        }
+        layout
+    }
+
+    /// Tinker prices whatever was profiled; the `full` model knows the trainers' rules too.
+    pub fn check(&self, layout: &Layout) -> Result<(), Illegal> {
+        match self.problem.cost_model {
+            CostModelKind::Full => self.problem.workload.check_startup(layout),
+            CostModelKind::Tinker => self.problem.workload.check_arithmetic(layout),
+        }
+    }
+
+    pub fn estimate(&self, layout: &Layout) -> Result<Estimate, Refusal> {
+        match self.problem.cost_model {
+            CostModelKind::Full => self.full_model().estimate(&self.problem.workload, layout),
+            CostModelKind::Tinker => self.tinker_model().estimate(&self.problem.workload, layout),
+        }
+    }
+
+    /// The estimate for another job on the same devices, such as a cut-down one or a row of a table.
+    pub fn estimate_for(&self, job: &Workload, layout: &Layout) -> Result<Estimate, Refusal> {
+        self.full_model().estimate(job, layout)
+    }
+
+    /// The estimate of a layout as a user asks for it, or the rule that it breaks.
+    pub fn simulate(&self, layout: Layout) -> Result<Estimate, Refusal> {
+        let layout = self.complete(layout);
+        self.check(&layout)?;
+        self.estimate(&layout)
+    }
+
+    /// The script's own layout, on the cluster that the plan is for.
+    pub fn own_layout(&self) -> Result<Estimate, Refusal> {
+        let no_script = || Refusal::Unknown("there is no script: give --script".to_owned());
+        let script = self.problem.script.as_ref().ok_or_else(no_script)?;
+        self.simulate(script.layout.clone().map_err(Refusal::Unknown)?)
+    }
+
+    pub fn priced(&self, estimate: &Estimate) -> PricedLayout {
+        PricedLayout::new(estimate, &self.problem.workload, &self.problem)
+    }
+
+    /// At least the `top` best layouts, where so many fit.
+    pub fn search(&self, space: &Space, top: usize) -> Result<Outcome, Refusal> {
+        self.search_within(space, self.problem.limit_bytes, top)
+    }
+
+    /// [`Self::search`] under another memory limit.
+    pub(crate) fn search_within(
+        &self,
+        space: &Space,
+        limit_bytes: f64,
+        top: usize,
+    ) -> Result<Outcome, Refusal> {
+        let workload = &self.problem.workload;
+        match self.problem.cost_model {
+            CostModelKind::Full => search_full(self.full_model(), workload, space, limit_bytes, top),
+            CostModelKind::Tinker => {
+                Ok(search_tinker(&self.tinker_model(), workload, space, limit_bytes, top))
+            }
+        }
+    }
+
+    /// The run to make next, and the best layout. `failed` holds the layouts that failed for another
+    /// reason than memory; layouts that share what was new in them become less attractive.
+    pub fn next(&self, space: &Space, failed: &[Layout]) -> Result<Advice, Refusal> {
+        self.next_except(space, Excluded { failed, covered: &[] })
+    }
+
+    fn next_except(&self, space: &Space, excluded: Excluded) -> Result<Advice, Refusal> {
+        advise(self.full_model(), &self.problem.workload, space, self.problem.limit_bytes, excluded)
+    }
+
+    /// [`Self::next`] where the caller lists the candidates, and no search does.
+    pub(crate) fn next_among(&self, candidates: Vec<Estimate>) -> Advice {
+        let Problem { workload, limit_bytes, .. } = &self.problem;
+        advise_among(self.full_model(), workload, candidates, *limit_bytes, Excluded::default())
+    }
+
+    /// [`Self::next`] among the layouts whose run within `room` is `wanted`, with that run.
+    pub fn next_within(
+        &self,
+        space: &Space,
+        room: Cluster,
+        failed: &[Layout],
+        mut wanted: impl FnMut(&SmallRun) -> bool,
+    ) -> Result<(Advice, Option<SmallRun>), Refusal> {
+        let mut run_for = |layout: &Layout| self.problem.cut_down(layout, room).ok().filter(&mut wanted);
+        let mut covered = Vec::new();
+        let mut rounds = 0;
+        loop {
+            let advice = self.next_except(space, Excluded { failed, covered: &covered })?;
+            let run = advice.next.as_ref().and_then(|next| run_for(&next.estimate.layout));
+            rounds += 1;
+            if run.is_some() {
+                return Ok((advice, run));
+            }
+            if advice.next.is_none() || rounds == CUT_DOWN_ROUNDS {
+                return Ok((Advice { next: None, ..advice }, None));
+            }
+            let layouts = advice.candidates.into_iter().map(|estimate| estimate.layout);
+            covered = layouts.filter(|layout| run_for(layout).is_none()).collect();
+        }
+    }
+
+    /// Whether this run was timed already, or ran out of memory.
+    pub fn has_run(&self, run: &SmallRun) -> bool {
+        let mut made =
+            self.problem.evidence.runs.iter().filter(|known| known.step_ns.is_some() || known.out_of_memory);
+        made.any(|known| run.is_like(&known.workload, &known.layout))
+    }
+}

@@ -1,0 +1,115 @@
+//! A layout's price in the units that documents have. Every document that shows a layout shows this.
+
+use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::units::{MIB, NS_PER_MS};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use crate::cost::{Basis, Estimate, training_flops};
+use crate::problem::Problem;
+
+const NS_PER_S: f64 = 1e9;
+const SECONDS_A_DAY: f64 = 86400.0;
+const FLOPS_PER_TFLOP: f64 = 1e12;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct PricedLayout {
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// The layout as `simulate`, `script apply` and `rehearse` take it.
+    pub flags: String,
+    pub global_batch_size: u32,
+    pub time_ms: f64,
+    pub memory_mib: f64,
+    /// With what lies outside the allocator, and the margin. The layout fits when this is within the limit.
+    pub needed_mib: f64,
+    pub samples_per_s: f64,
+    pub tokens_per_device_per_s: Option<f64>,
+    /// The model's own arithmetic, without recompute.
+    pub tflops_per_device: Option<f64>,
+    /// That as a share of the device's peak.
+    pub mfu: Option<f64>,
+    /// The whole training, where the job says how long it is.
+    pub days: Option<f64>,
+    pub fits: bool,
+    /// Its memory comes from a rehearsal of this very layout.
+    pub rehearsed: bool,
+    pub stage_time_ms: Vec<f64>,
+    pub stage_memory_mib: Vec<f64>,
+    #[serde(flatten)]
+    pub intervals: Option<Intervals>,
+    /// Empty until [`Self::with_terms`].
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<StageTerms>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Intervals {
+    pub basis: Basis,
+    pub time_interval_ms: [f64; 2],
+    pub memory_interval_mib: [f64; 2],
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct StageTerms {
+    time_ms: Map<String, Value>,
+    memory_mib: Map<String, Value>,
+}
+
+impl PricedLayout {
+    /// `job` is the problem's own, or another on the same devices.
+    pub(crate) fn new(estimate: &Estimate, job: &Workload, problem: &Problem) -> Self {
+        let time_ms = estimate.step_ns() / NS_PER_MS;
+        let step_s = estimate.step_ns() / NS_PER_S;
+        let memory_mib = estimate.memory_bytes() / MIB;
+        let device_seconds = f64::from(job.cluster.devices) * step_s;
+        let tflops_per_device = training_flops(job, &problem.evidence.profile)
+            .map(|flops| flops / FLOPS_PER_TFLOP / device_seconds);
+        Self {
+            layout: estimate.layout.clone(),
+            flags: estimate.layout.flags(),
+            global_batch_size: job.global_batch_size,
+            time_ms,
+            memory_mib,
+            needed_mib: estimate.needed_under(problem.limit_bytes) / MIB,
+            samples_per_s: f64::from(job.global_batch_size) / step_s,
+            tokens_per_device_per_s: estimate.tokens_per_device_per_s(job),
+            tflops_per_device,
+            mfu: tflops_per_device.zip(problem.evidence.peak_tflops()).map(|(reached, peak)| reached / peak),
+            days: training_steps(job).map(|steps| steps * step_s / SECONDS_A_DAY),
+            fits: estimate.fits(problem.limit_bytes),
+            rehearsed: estimate.is_rehearsed,
+            stage_time_ms: estimate.stages.iter().map(|stage| stage.time.total() / NS_PER_MS).collect(),
+            stage_memory_mib: estimate.stages.iter().map(|stage| stage.memory.total() / MIB).collect(),
+            intervals: estimate.confidence.map(|confidence| Intervals {
+                basis: confidence.basis,
+                time_interval_ms: confidence.time.interval(time_ms),
+                memory_interval_mib: confidence.memory.interval(memory_mib),
+            }),
+            stages: Vec::new(),
+        }
+    }
+
+    /// With each stage's time and memory term by term, from the estimate that it was made of.
+    pub fn with_terms(self, estimate: &Estimate) -> Self {
+        let in_unit = |terms: Vec<(&str, f64)>, unit: f64| {
+            terms.into_iter().map(|(name, value)| (name.to_owned(), Value::from(value / unit))).collect()
+        };
+        let stages = estimate.stages.iter().map(|stage| StageTerms {
+            time_ms: in_unit(stage.time.named(), NS_PER_MS),
+            memory_mib: in_unit(stage.memory.named(), MIB),
+        });
+        Self { stages: stages.collect(), ..self }
+    }
+
+    pub fn is_measured(&self) -> bool {
+        self.intervals.as_ref().is_some_and(|intervals| intervals.basis == Basis::Measured)
+    }
+}
+
+/// The steps of the whole training. Megatron takes its length in steps or in samples.
+fn training_steps(job: &Workload) -> Option<f64> {
+    let samples = job.switches.number("--train-samples");
+    let steps = job.switches.number("--train-iters");
+    steps.or(samples.map(|samples| (samples / f64::from(job.global_batch_size)).floor()))
+}

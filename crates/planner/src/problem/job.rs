@@ -1,0 +1,105 @@
+//! The job to plan, from what the user states, the script and what was measured, in that order.
+
+use profile_agent_core::job::{Cluster, ModelSizes, Switches, Workload};
+
+use super::measured::Measured;
+use super::sources::{CostModelKind, Sources};
+use crate::cost::Refusal;
+use crate::note::Note;
+
+/// Between the 32,000 of older tokenizers and the 128,000 or more of newer ones.
+const USUAL_VOCABULARY: u32 = 65536;
+
+pub(super) fn planned_job(
+    sources: &Sources,
+    measured: &Measured,
+    notes: &mut Vec<Note>,
+) -> Result<Workload, Refusal> {
+    let stated = sources.stated.global_batch_size;
+    let scripted = sources.script.as_ref().and_then(|script| script.global_batch_size);
+    let captured = measured.job.as_ref().map(|job| job.global_batch_size).filter(|&batch| batch > 0);
+    let cluster = cluster(sources, measured)?;
+    let job = Workload {
+        model: model(sources, measured, notes)?,
+        cluster,
+        global_batch_size: (stated.or(scripted).or(captured))
+            .ok_or_else(|| missing("the global batch size", "--global-batch-size"))?,
+        switches: switches(sources, measured),
+    };
+    job.check_limits()?;
+    Ok(job)
+}
+
+/// The job whose blocks a Tinker profile holds. The profile has only its sizes.
+pub(super) fn profiled_job(planned: &Workload, measured: &Measured) -> Workload {
+    let devices = planned.cluster.devices_per_node;
+    Workload {
+        model: ModelSizes { num_layers: planned.model.num_layers, ..measured_sizes(measured).clone() },
+        cluster: Cluster { devices, devices_per_node: devices },
+        global_batch_size: 1,
+        ..planned.clone()
+    }
+}
+
+fn missing(what: &str, option: &str) -> Refusal {
+    Refusal::Unknown(format!("nothing here tells {what}: give {option}"))
+}
+
+fn measured_sizes(measured: &Measured) -> &ModelSizes {
+    measured.job.as_ref().map_or(&measured.evidence.profile.model, |job| &job.model)
+}
+
+fn model(sources: &Sources, measured: &Measured, notes: &mut Vec<Note>) -> Result<ModelSizes, Refusal> {
+    let script = sources.script.as_ref();
+    let scripted = script.map(|script| script.model.clone()).unwrap_or_default();
+    let profiled = measured_sizes(measured);
+    for (name, in_script, in_profile) in scripted.differences(profiled) {
+        // The trainer pads the vocabulary.
+        if name != "vocab_size" {
+            notes.push(Note::SizeDiffers { name, in_script, in_profile });
+        }
+    }
+    let mut sizes = match sources.stated.cost_model {
+        CostModelKind::Full => scripted.or(profiled),
+        CostModelKind::Tinker => profiled.or(&scripted),
+    };
+    if script.is_some() && sizes.vocab_size.is_none() && measured.evidence.profile.sets.is_empty() {
+        sizes.vocab_size = Some(USUAL_VOCABULARY);
+        notes.push(Note::VocabularyAssumed(USUAL_VOCABULARY));
+    }
+    let stated = &sources.stated;
+    let layers = stated.num_layers.or(scripted.num_layers).or(profiled.num_layers).or(stated.listed_layers);
+    if layers.is_none() {
+        // A script's layers are read with its stages, so what hides the one hides the other.
+        return Err(match script.map(|script| &script.layout) {
+            Some(Err(cause)) => Refusal::Unknown(cause.clone()),
+            Some(Ok(_)) => missing("the model's layers", "--num-layers"),
+            None => missing("the model's layers", "--num-layers or --script"),
+        });
+    }
+    Ok(ModelSizes { num_layers: layers, name: profiled.name.clone().or(scripted.name), ..sizes })
+}
+
+fn cluster(sources: &Sources, measured: &Measured) -> Result<Cluster, Refusal> {
+    let (stated, script) = (&sources.stated, sources.script.as_ref());
+    let captured = measured.job.as_ref().map(|job| job.cluster);
+    let nodes = (stated.nodes)
+        .or(script.and_then(|script| script.nodes))
+        .or(captured.map(|cluster| cluster.devices.div_ceil(cluster.devices_per_node)))
+        .ok_or_else(|| missing("the number of nodes", "--nodes"))?;
+    let devices_per_node = (stated.devices_per_node)
+        .or(script.and_then(|script| script.devices_per_node))
+        .or(captured.map(|cluster| cluster.devices_per_node.min(cluster.devices)))
+        .or(stated.device.as_ref().map(|device| device.node.devices))
+        .ok_or_else(|| missing("the devices on a node", "--devices-per-node"))?;
+    Ok(Cluster { devices: nodes.saturating_mul(devices_per_node), devices_per_node })
+}
+
+fn switches(sources: &Sources, measured: &Measured) -> Switches {
+    match (&sources.script, &measured.job) {
+        (Some(script), _) => script.switches.clone(),
+        (None, Some(job)) => job.switches.clone(),
+        // The scripts written for a Tinker folder all set it.
+        (None, None) => ["--overlap-grad-reduce"].into_iter().collect(),
+    }
+}

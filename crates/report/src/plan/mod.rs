@@ -1,0 +1,15 @@
+//! A plan for people: tables and sentences for the terminal, and a page. All of it takes priced layouts,
+//! and none of it searches.
+
+mod findings;
+mod page;
+mod schedule;
+mod subject;
+mod tables;
+mod verdicts;
+
+pub use page::page;
+pub use subject::{ReportedTrial, TrialResult};
+pub(crate) use tables::yes_or_no;
+pub use tables::{details, summary};
+pub use verdicts::{explanation, nothing_fits};
