@@ -1,6 +1,6 @@
 //! What the loaded library and the command share.
 //!
-//! Dependencies run one way: `units`, `device`, `io`, `job`, `capture`, `settings`, `profile`.
+//! Dependencies run one way: `units`, `device`, `io`, `job`, `trainers`, `capture`, `settings`, `profile`.
 //! Each uses only those before it, and only `io` and `capture` touch files.
 
 #![forbid(unsafe_code)]
@@ -11,4 +11,5 @@ pub mod io;
 pub mod job;
 pub mod profile;
 pub mod settings;
+pub mod trainers;
 pub mod units;

@@ -145,6 +145,7 @@ impl<'a> Cells<'a> {
             q_lora_rank: self.size("q_lora_rank")?,
             kv_lora_rank: self.size("kv_lora_rank")?,
             mtp_num_layers: self.size("mtp_num_layers")?,
+            ..ModelSizes::default()
         })
     }
 

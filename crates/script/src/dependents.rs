@@ -4,7 +4,7 @@ use profile_agent_core::job::Layout;
 
 use super::plan::Plan;
 use super::settings::{ETP, GBS, is, number};
-use super::stages::{LIST, Stages};
+use super::stages::{self, LIST, Stages};
 
 const GRAD_OVERLAP: &str = "--overlap-grad-reduce";
 const PARAM_OVERLAP: &str = "--overlap-param-gather";
@@ -20,7 +20,7 @@ const HIERARCHY: &str = "--hierarchical-context-parallel-sizes";
 
 /// Drops or adjusts each flag that `new` makes illegal, with a note for each.
 pub fn settle(plan: &mut Plan, old: &Layout, new: &Layout, devices: Option<u32>, like_tinker: bool) {
-    let stages = Stages::read(&plan.values).ok();
+    let stages = stages::read(&plan.values).ok();
     tensor(plan, new);
     context(plan, old, new, like_tinker);
     pipeline(plan, new, stages.as_ref(), devices);

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use profile_agent_core::trainers::{self, Kind};
 use profile_agent_shell::{Cell, Span, Text, Trace, first_unknown, joined, string};
 
 use super::launch::{flag_name, shown};
@@ -11,6 +12,8 @@ use super::launch::{flag_name, shown};
 pub struct Flag {
     /// With `-` for `_`; empty for the words before the first flag.
     pub name: String,
+    /// The flag that the name stands for, if the table of flags has it.
+    pub meaning: Option<trainers::Flag>,
     /// The name as written.
     pub word: Text,
     pub values: Vec<Text>,
@@ -69,6 +72,7 @@ impl Flags {
                 let values = Vec::from_iter(equals.map(|equals| word[equals + 1..].to_vec()));
                 flags.uses.push(Flag {
                     name: flag_name(&string(name)),
+                    meaning: trainers::Flag::named(&string(name)).map(trainers::Flag::usual),
                     word: name.to_vec(),
                     values,
                     conditional: false,
@@ -98,6 +102,7 @@ impl Flags {
             Some(flag) => flag.values.push(rest),
             None => self.uses.push(Flag {
                 name: String::new(),
+                meaning: None,
                 word: Text::new(),
                 values: vec![rest],
                 conditional: false,
@@ -169,44 +174,17 @@ fn holds_flags(unknown: usize, trace: &Trace) -> bool {
     false
 }
 
-/// Whether a word is the value of the flag before it. Only the trainer knows for sure, so this goes
-/// by the flag's name and by the word standing on its line.
+/// Whether a word is the value of the flag before it. The table of flags tells how many words a flag
+/// takes. Where that leaves it open, a value is taken to stand on its flag's line.
 fn takes(flag: &Flag, word: &[Cell], trace: &Trace) -> bool {
-    const SWITCH_STARTS: [&str; 9] = [
-        "--use-",
-        "--no-",
-        "--disable-",
-        "--enable-",
-        "--overlap-",
-        "--untie-",
-        "--reset-",
-        "--log-",
-        "--add-",
-    ];
-    const SWITCHES: [&str; 10] = [
-        "--bf16",
-        "--fp16",
-        "--swiglu",
-        "--sequence-parallel",
-        "--mock-data",
-        "--finetune",
-        "--deepspeed",
-        "--group-query-attention",
-        "--recompute-activations",
-        "--moe-grouped-gemm",
-    ];
-    const VALUE_ENDS: [&str; 10] =
-        ["-path", "-dir", "-file", "-size", "-layers", "-name", "-interval", "-length", "-iters", "-heads"];
-    let name = flag.name.as_str();
-    if flag.values.is_empty() && VALUE_ENDS.iter().any(|end| name.ends_with(end)) {
-        return true;
-    }
-    let is_switch = SWITCHES.contains(&name) || SWITCH_STARTS.iter().any(|start| name.starts_with(start));
     let trail = word.first().map(Cell::trail).unwrap_or_default();
-    let is_beside = |place: Span| {
+    let is_beside = flag.place().is_some_and(|place| {
         trail.iter().any(|span| span.file == place.file && trace.line(*span) == trace.line(place))
-    };
-    !is_switch
-        && (flag.values.is_empty() || name.ends_with("data-path"))
-        && flag.place().is_some_and(is_beside)
+    });
+    match flag.meaning.map(trainers::Flag::kind) {
+        Some(Kind::Switch) => false,
+        Some(Kind::Inputs) => flag.values.is_empty() || is_beside,
+        Some(_) => flag.values.is_empty(),
+        None => flag.values.is_empty() && is_beside,
+    }
 }

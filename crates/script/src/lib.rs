@@ -19,6 +19,7 @@ mod deepspeed;
 mod dependents;
 mod edits;
 mod flags;
+mod job;
 mod launch;
 mod launcher;
 mod logs;
@@ -39,7 +40,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use profile_agent_core::io::write_whole;
-use profile_agent_core::job::{Layout, ModelSizes, Switches};
+use profile_agent_core::job::Layout;
 use profile_agent_shell::{Document, MAIN_FILE, Trace, base_name};
 
 pub use confine::{Action, Change, RunLine, Supplies, is_output_option, is_output_variable};
@@ -119,11 +120,6 @@ impl Script {
         self.mode
     }
 
-    /// The flags whose value is known, with `-` for `_`. [`Script::report`] has them as spelled.
-    pub fn switches(&self) -> Switches {
-        self.known_values().iter().map(|(name, value)| format!("{name}={value}")).collect()
-    }
-
     /// From the launcher, else from `#SBATCH` when `srun` starts the job.
     pub fn nodes(&self) -> Option<u32> {
         self.launch.nodes().or_else(|| self.slurm_number(&["--nodes", "-N"]))
@@ -144,52 +140,8 @@ impl Script {
         launch::sbatch_number(self.trace.document(), names).filter(|_| self.launch.uses("srun"))
     }
 
-    /// The sizes that are known. `num_layers` leaves out `--noop-layers`.
-    pub fn model(&self) -> ModelSizes {
-        let mut model = settings::model(&self.known_values());
-        model
-            .num_layers
-            .take_if(|_| self.flags.get(stages::NOOP).is_some_and(|flag| flag.unknown().is_some()));
-        model
-    }
-
-    pub fn global_batch_size(&self) -> Option<u32> {
-        settings::number(&self.known_values(), GBS)
-    }
-
     pub fn dialect(&self) -> Option<Dialect> {
-        let text: Vec<String> = self.trace.files.iter().map(|(_, document)| document.whole()).collect();
-        Dialect::of(&self.flags.values(), &text.join("\n"))
-    }
-
-    /// The script's own layout, flag for flag, so `sp` may be on with `tp` 1. `dp` is 1 when the devices
-    /// are unknown. Fails with the line when a part of it is unknown.
-    pub fn layout(&self) -> Result<Layout> {
-        Ok(settings::layout(&self.flags.values(), &self.stages()?, self.devices()))
-    }
-
-    fn stages(&self) -> Result<Stages> {
-        if let Some(stray) = self.flags.strays.first() {
-            bail!(self.describe_stray(stray).refusal());
-        }
-        self.require_known(settings::COUNTS.iter().chain(&settings::CHOICES).chain(&stages::FLAGS))?;
-        let values = self.flags.values();
-        let malformed = settings::COUNTS.into_iter().chain([GBS]).find(|name| {
-            let is_known = self.flags.get(name).is_some_and(|flag| flag.unknown().is_none());
-            is_known
-                && settings::number(&values, name)
-                    .is_none_or(|count| count == 0 && *name != settings::RECOMPUTED)
-        });
-        malformed.map_or_else(|| Stages::read(&values), Err).map_err(|name| {
-            let place = self.flags.get(name).and_then(flags::Flag::place).unwrap_or(self.launch.place);
-            match values.get(name).map(String::as_str) {
-                Some("") | None => anyhow!(
-                    "{}: {name} gets no value. If it comes from the environment, give it with --set NAME=VALUE",
-                    self.trace.name(place)
-                ),
-                Some(value) => anyhow!("{}: {value:?} is no valid value for {name}", self.trace.name(place)),
-            }
-        })
+        Dialect::of(&self.flags.values(), &self.text())
     }
 
     fn require_known<'n>(&self, names: impl IntoIterator<Item = &'n &'static str>) -> Result<()> {

@@ -103,7 +103,7 @@ impl Plan {
             devices.unwrap_or(product(&[layout.tp, layout.pp, layout.cp, layout.ep, etp]).min(MAX_DEVICES));
         let batch = number(&self.values, GBS).filter(|_| devices.is_some());
         Workload {
-            model: model(&self.values),
+            model: profile_agent_core::job::Arguments::from_pairs(&self.values).model(),
             cluster: Cluster { devices: all, devices_per_node: all },
             global_batch_size: batch.unwrap_or(product(&[all, layout.mbs])),
             switches: self.values.iter().map(|(name, value)| format!("{name}={value}")).collect(),
@@ -200,7 +200,7 @@ impl Plan {
             ));
         }
         self.replace_group(&stages::FLAGS, flags, "it described the old pipeline stages");
-        let list = Stages::read(&self.values).map(|stages| stages.list).unwrap_or_default();
+        let list = stages::read(&self.values).map(|stages| stages.list).unwrap_or_default();
         if layout.num_layer_list.is_empty() && !is_even(&list) {
             self.notes.push(format!("the layers do not divide evenly, so the stages hold {list:?}"));
         }
@@ -214,7 +214,7 @@ impl Plan {
     fn check(&self, layout: &Layout, devices: Option<u32>, dialect: Option<Dialect>) -> Result<(), Illegal> {
         let mut workload = self.workload(layout, devices);
         let stages =
-            Stages::read(&self.values).map_err(|name| Illegal(format!("{name} would not be valid")))?;
+            stages::read(&self.values).map_err(|name| Illegal(format!("{name} would not be valid")))?;
         // With tp 1 the trainer switches sequence parallelism off by itself.
         let mut layout = Layout { sp: layout.sp && layout.tp > 1, ..workload.fill(layout.clone()) };
         if !stages.noop.is_empty() {
@@ -238,7 +238,7 @@ impl Plan {
             let plain = |stages: Stages| {
                 if is_even(&stages.list) { Stages { list: Vec::new(), ..stages } } else { stages }
             };
-            let stages = Stages::read(values).map(plain);
+            let stages = stages::read(values).map(plain);
             ([TP, EP].map(|name| number(values, name).unwrap_or(1)), number(values, ETP), stages)
         };
         let optimizer = |values: &Values| (values.contains_key(DIST_OPT), number(values, CP).unwrap_or(1));

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use profile_agent_core::job::{Layout, MAX_LAYERS, even_split};
+pub use profile_agent_core::trainers::Stages;
+use profile_agent_core::trainers::{Arguments, Flag};
 
 use super::flags::Values;
-use super::settings::{Dialect, LAYERS, PP, number};
+use super::settings::{Dialect, LAYERS, number};
 
 pub const LIST: &str = "--num-layer-list";
 pub const NOOP: &str = "--noop-layers";
@@ -18,88 +20,8 @@ const EMBEDDING: &str = "--account-for-embedding-in-pipeline-split";
 const LOSS: &str = "--account-for-loss-in-pipeline-split";
 pub const FLAGS: [&str; 9] = [LIST, NOOP, CHUNK_LAYERS, CHUNKS, FIRST, LAST, STRING, EMBEDDING, LOSS];
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Stages {
-    /// Real layers, without the no-op ones.
-    pub layers: Option<u32>,
-    pub pp: u32,
-    pub vpp: u32,
-    /// Real layers on each stage; empty when no flag makes the stages uneven.
-    pub list: Vec<u32>,
-    /// Positions of the no-op layers.
-    pub noop: BTreeSet<u32>,
-}
-
-impl Stages {
-    /// The error is the flag that cannot be understood.
-    pub fn read(values: &Values) -> Result<Self, &'static str> {
-        let count = |name: &'static str| match values.get(name) {
-            Some(_) => number(values, name).filter(|count| *count <= MAX_LAYERS).map(Some).ok_or(name),
-            None => Ok(None),
-        };
-        let numbers = |name: &'static str| -> Result<Vec<u32>, &'static str> {
-            let items = values.get(name).into_iter().flat_map(|list| list.split([',', ' ']));
-            let layers = |item: &str| item.parse().ok().filter(|layers| *layers <= MAX_LAYERS).ok_or(name);
-            items.filter(|item| !item.is_empty()).map(layers).collect()
-        };
-        let (total, pp) = (count(LAYERS)?, count(PP)?.unwrap_or(1).max(1));
-        let noop = BTreeSet::from_iter(numbers(NOOP)?);
-        if noop.last().is_some_and(|last| total.is_none_or(|total| *last >= total)) {
-            return Err(NOOP);
-        }
-        let (embedding, loss) =
-            (u32::from(values.contains_key(EMBEDDING)), u32::from(values.contains_key(LOSS)));
-        let slots = total.unwrap_or(0) + embedding + loss;
-        let chunks = count(CHUNK_LAYERS)?.and_then(|layers| (slots / pp).checked_div(layers));
-        let mut vpp = chunks.or(count(CHUNKS)?).unwrap_or(1).max(1);
-
-        let mut list = vec![slots / pp; pp as usize];
-        let (first, last) = (count(FIRST)?, count(LAST)?);
-        if !noop.is_empty() {
-            let chunk = (slots / (pp * vpp)).max(1);
-            for layer in &noop {
-                let stage = &mut list[(layer / chunk % pp) as usize];
-                *stage = stage.saturating_sub(1);
-            }
-        } else if values.contains_key(LIST) {
-            list = numbers(LIST)?;
-        } else if let Some(text) = values.get(STRING) {
-            let chunks = chunk_layers(text).ok_or(STRING)?;
-            vpp = (chunks.len() as u32 / pp).max(1);
-            list =
-                (0..pp as usize).map(|stage| chunks.iter().skip(stage).step_by(pp as usize).sum()).collect();
-        } else if first.is_some() || last.is_some() {
-            let ends = [first, last].into_iter().flatten();
-            let middle = pp.saturating_sub(ends.clone().count() as u32);
-            list = first
-                .into_iter()
-                .chain(even_split(slots.saturating_sub(ends.sum()), middle))
-                .chain(last)
-                .collect();
-        } else if embedding + loss > 0 {
-            list[0] = list[0].saturating_sub(embedding);
-            list[pp as usize - 1] = list[pp as usize - 1].saturating_sub(loss);
-        } else {
-            list.clear();
-        }
-        Ok(Self { layers: total.map(|total| total - noop.len() as u32), pp, vpp, list, noop })
-    }
-
-    /// Whether `layout` asks for just these stages. Without a list it leaves padding as it is.
-    pub fn suit(&self, layout: &Layout) -> bool {
-        let even = self.layers.map_or_else(Vec::new, |layers| even_split(layers, self.pp));
-        let same_list = match (self.list.as_slice(), layout.num_layer_list.as_slice()) {
-            ([], []) => self.layers.is_none_or(|layers| layers.is_multiple_of(self.pp)),
-            ([], wanted) => wanted == even && is_even(wanted),
-            (own, []) => !self.noop.is_empty() || (own == even && !is_even(own)),
-            (own, wanted) => own == wanted,
-        };
-        (self.pp, self.vpp) == (layout.pp, layout.vpp) && same_list
-    }
-
-    pub fn padded_layers(&self) -> Option<u32> {
-        self.layers.map(|layers| layers + self.noop.len() as u32)
-    }
+pub fn read(values: &Values) -> Result<Stages, Flag> {
+    Arguments::from_pairs(values).stages()
 }
 
 pub fn is_even(list: &[u32]) -> bool {
@@ -217,32 +139,4 @@ fn interleaved(list: &[u32], vpp: u32) -> Vec<u32> {
 
 fn comma_list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
-}
-
-/// The layers in each chunk of a layout string such as `Et*3|(tt|)*29,m|L`.
-fn chunk_layers(text: &str) -> Option<Vec<u32>> {
-    const MAX_LENGTH: usize = 8 * MAX_LAYERS as usize;
-    let (mut spelled, mut group, mut unit) = (String::new(), 0, 0);
-    let mut chars = text.chars().filter(|c| !",'\"\\".contains(*c)).peekable();
-    while let Some(c) = chars.next() {
-        match c {
-            '(' => group = spelled.len(),
-            ')' => unit = group,
-            '*' => {
-                let digits: String = std::iter::from_fn(|| chars.next_if(char::is_ascii_digit)).collect();
-                let count = digits.parse::<usize>().ok().filter(|count| *count <= MAX_LENGTH)?;
-                let repeated = spelled.split_off(unit.min(spelled.len())).repeat(count);
-                spelled += &repeated;
-            }
-            'E' | 't' | 'm' | 'L' | '|' => {
-                unit = spelled.len();
-                spelled.push(c);
-            }
-            _ => return None,
-        }
-        if spelled.len() > MAX_LENGTH {
-            return None;
-        }
-    }
-    Some(spelled.split('|').map(|chunk| chunk.matches('t').count() as u32).collect())
 }

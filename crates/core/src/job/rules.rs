@@ -37,7 +37,7 @@ impl ContextAlgorithm {
         let named = switches.value("--context-parallel-algo").or(switches.value("--cp-comm-type"));
         let inner = ["--ulysses-degree-in-cp", "--hierarchical-context-parallel-sizes"]
             .iter()
-            .find_map(|flag| switches.value(flag)?.split_whitespace().next()?.parse::<u32>().ok());
+            .find_map(|flag| switches.value(*flag)?.split_whitespace().next()?.parse::<u32>().ok());
         match named {
             Some("ulysses_cp_algo" | "a2a") => Self::Ulysses,
             Some("hybrid_cp_algo" | "hybrid_adaptive_cp_algo" | "a2a+p2p") => {
@@ -173,7 +173,7 @@ impl Workload {
 
     /// The tensor-parallel size of the experts.
     pub fn expert_tp(&self, layout: &Layout) -> u32 {
-        self.switches.number("--expert-tensor-parallel-size").map_or(layout.tp, |size| (size as u32).max(1))
+        self.switches.expert_tp().unwrap_or(layout.tp)
     }
 
     fn check_experts(&self, layout: &Layout) -> Result<(), Illegal> {

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 #[serde(default)]
 pub struct ModelSizes {
     pub name: Option<String>,
+    /// Without no-op layers.
     pub num_layers: Option<u32>,
     pub hidden_size: Option<u32>,
     pub ffn_hidden_size: Option<u32>,
@@ -17,6 +18,7 @@ pub struct ModelSizes {
     pub kv_channels: Option<u32>,
     pub vocab_size: Option<u32>,
     pub seq_length: Option<u32>,
+    /// The MLP is gated, by SwiGLU or another activation.
     pub swiglu: Option<bool>,
     pub untied_embeddings: Option<bool>,
     pub flash_attention: Option<bool>,
@@ -29,6 +31,10 @@ pub struct ModelSizes {
     pub moe_shared_ffn_hidden_size: Option<u32>,
     pub q_lora_rank: Option<u32>,
     pub kv_lora_rank: Option<u32>,
+    /// The widths of a head in latent attention: of its query and key without and with rotation, and of its value.
+    pub qk_head_dim: Option<u32>,
+    pub qk_pos_emb_head_dim: Option<u32>,
+    pub v_head_dim: Option<u32>,
     pub mtp_num_layers: Option<u32>,
 }
 

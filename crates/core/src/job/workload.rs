@@ -1,6 +1,6 @@
 //! What is to be trained, and on what.
 
-use super::{Layout, ModelSizes, Recompute, even_split};
+use super::{Arguments, Layout, ModelSizes, Recompute, even_split};
 
 /// The most devices that the planner takes.
 pub const MAX_DEVICES: u32 = 1 << 20;
@@ -22,7 +22,7 @@ pub struct Workload {
     pub model: ModelSizes,
     pub cluster: Cluster,
     pub global_batch_size: u32,
-    pub switches: Switches,
+    pub switches: Arguments,
 }
 
 impl Workload {
@@ -48,46 +48,5 @@ impl Workload {
     pub fn fill(&self, layout: Layout) -> Layout {
         let replica = layout.tp.saturating_mul(layout.pp).saturating_mul(layout.cp);
         Layout { dp: (self.cluster.devices / replica.max(1)).max(1), ..layout }
-    }
-}
-
-/// A job's flags, each as `--name` or `--name=value`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Switches(Vec<String>);
-
-impl Switches {
-    pub fn has(&self, name: &str) -> bool {
-        self.value(name).is_some()
-    }
-
-    /// The flag's last value, which is empty for a bare switch.
-    pub fn value(&self, name: &str) -> Option<&str> {
-        self.iter().rev().find(|(flag, _)| *flag == name).map(|(_, value)| value)
-    }
-
-    pub fn number(&self, name: &str) -> Option<f64> {
-        self.value(name)?.parse().ok().filter(|value: &f64| value.is_finite() && *value >= 0.0)
-    }
-
-    /// Names and values, in the order given.
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
-        self.0.iter().map(|flag| flag.split_once('=').unwrap_or((flag, "")))
-    }
-}
-
-impl<S: AsRef<str>> Extend<S> for Switches {
-    fn extend<I: IntoIterator<Item = S>>(&mut self, flags: I) {
-        self.0.extend(flags.into_iter().map(|flag| match flag.as_ref().split_once('=') {
-            Some((name, value)) => format!("{}={value}", name.replace('_', "-")),
-            None => flag.as_ref().replace('_', "-"),
-        }));
-    }
-}
-
-impl<S: AsRef<str>> FromIterator<S> for Switches {
-    fn from_iter<I: IntoIterator<Item = S>>(flags: I) -> Self {
-        let mut switches = Self::default();
-        switches.extend(flags);
-        switches
     }
 }

@@ -1,6 +1,7 @@
 //! A model's sizes with the gaps filled, and the job's flags that bear on cost.
 
-use profile_agent_core::job::{ContextAlgorithm, Switches, Workload};
+use profile_agent_core::job::{Arguments, ContextAlgorithm, Workload};
+use profile_agent_core::trainers::{Flag, flag};
 
 use crate::cost::{BlockProfile, Layers, Refusal};
 
@@ -70,27 +71,27 @@ impl Options {
         let has = |flag| switches.has(flag);
         let (gradient, optimizer) = match dtype {
             "fp32" => (4.0, 8.0),
-            "fp16" if has("--accumulate-allreduce-grads-in-fp32") => (4.0, 12.0),
+            "fp16" if has(flag::ACCUMULATE_ALLREDUCE_GRADS_IN_FP32) => (4.0, 12.0),
             "fp16" => (2.0, 16.0),
-            _ if has("--grad-reduce-in-bf16") => (2.0, 16.0),
+            _ if has(flag::GRAD_REDUCE_IN_BF16) => (2.0, 16.0),
             _ => (4.0, 12.0),
         };
         // The bf16 weight is the upper half of its fp32 copy.
-        let reused = if has("--reuse-fp32-param") && dtype == "bf16" { 2.0 } else { 0.0 };
-        let parts = switches.number("--swap-optimizer-times").unwrap_or(16.0).max(1.0);
+        let reused = if has(flag::REUSE_FP32_PARAM) && dtype == "bf16" { 2.0 } else { 0.0 };
+        let parts = switches.number(flag::SWAP_OPTIMIZER_TIMES).unwrap_or(16.0).max(1.0);
         Self {
             gradient,
             optimizer: optimizer - reused,
-            swapped_optimizer_parts: has("--swap-optimizer").then_some(parts),
-            swap_attention: has("--swap-attention"),
-            recompute_activation_function: has("--recompute-activation-function"),
-            recompute_norm: has("--recompute-norm"),
-            overlap_gradients: has("--overlap-grad-reduce"),
-            overlap_gather: has("--overlap-param-gather"),
-            overlap_tensor: ["--tp-comm-overlap", "--use-ascend-mc2", "--use-ascend-coc"]
+            swapped_optimizer_parts: has(flag::SWAP_OPTIMIZER).then_some(parts),
+            swap_attention: has(flag::SWAP_ATTENTION),
+            recompute_activation_function: has(flag::RECOMPUTE_ACTIVATION_FUNCTION),
+            recompute_norm: has(flag::RECOMPUTE_NORM),
+            overlap_gradients: has(flag::OVERLAP_GRAD_REDUCE),
+            overlap_gather: has(flag::OVERLAP_PARAM_GATHER),
+            overlap_tensor: [flag::TP_COMM_OVERLAP, flag::USE_ASCEND_MC2, flag::USE_ASCEND_COC]
                 .into_iter()
                 .any(has),
-            overlap_transfers: !has("--no-overlap-p2p-communication"),
+            overlap_transfers: !has(flag::NO_OVERLAP_P2P_COMMUNICATION),
             context: ContextAlgorithm::of(switches),
         }
     }
@@ -122,16 +123,19 @@ impl Architecture {
         let gated =
             model.swiglu.unwrap_or(size(model.ffn_hidden_size).is_some_and(|ffn| ffn != 4.0 * hidden));
         let ffn = size(model.ffn_hidden_size).unwrap_or(hidden * if gated { 8.0 / 3.0 } else { 4.0 });
-        let flag = |names: &[&str]| names.iter().find_map(|name| switches.number(name));
+        // A table of runs has no column for the head sizes of latent attention, but may list their flags.
+        let head_size = |stated: Option<u32>, flag: Flag| {
+            size(stated).or_else(|| switches.value_or_default(flag)?.parse().ok()).unwrap_or_default()
+        };
         let latent = size(model.kv_lora_rank).map(|key_value_rank| Latent {
             query_rank: size(model.q_lora_rank),
             key_value_rank,
-            rotary_width: flag(&["--qk-pos-emb-head-dim", "--qk-rope-head-dim"]).unwrap_or(64.0),
+            rotary_width: head_size(model.qk_pos_emb_head_dim, flag::QK_POS_EMB_HEAD_DIM),
         });
         let head_width = size(model.kv_channels).unwrap_or(hidden / heads);
         let (key_width, value_width) = latent.map_or((head_width, head_width), |latent| {
-            let plain = flag(&["--qk-head-dim", "--qk-nope-head-dim"]).unwrap_or(128.0);
-            (plain + latent.rotary_width, flag(&["--v-head-dim"]).unwrap_or(128.0))
+            let plain = head_size(model.qk_head_dim, flag::QK_HEAD_DIM);
+            (plain + latent.rotary_width, head_size(model.v_head_dim, flag::V_HEAD_DIM))
         });
         let experts = size(model.num_experts).map(|count| Experts {
             count,
@@ -139,9 +143,9 @@ impl Architecture {
             width: size(model.moe_ffn_hidden_size).unwrap_or(ffn),
             shared_width: size(model.moe_shared_ffn_hidden_size).unwrap_or(0.0),
             balanced: [
-                "--moe-pad-expert-input-to-capacity",
-                "--moe-router-force-load-balancing",
-                "--fix-router",
+                flag::MOE_PAD_EXPERT_INPUT_TO_CAPACITY,
+                flag::MOE_ROUTER_FORCE_LOAD_BALANCING,
+                flag::FIX_ROUTER,
             ]
             .into_iter()
             .any(|name| switches.has(name)),
@@ -170,10 +174,10 @@ impl Architecture {
     }
 }
 
-fn expert_layers(switches: &Switches, layers: u32) -> Layers<bool> {
-    let dense = switches.number("--first-k-dense-replace").unwrap_or(0.0) as u32;
-    let every = switches.number("--moe-layer-freq").map_or(1, |every| (every as u32).max(1));
-    let listed = switches.value("--moe-layer-freq").and_then(|text| layer_pattern(text, layers as usize));
+fn expert_layers(switches: &Arguments, layers: u32) -> Layers<bool> {
+    let dense = switches.number(flag::FIRST_K_DENSE_REPLACE).unwrap_or(0.0) as u32;
+    let every = switches.number(flag::MOE_LAYER_FREQ).map_or(1, |every| (every as u32).max(1));
+    let listed = switches.value(flag::MOE_LAYER_FREQ).and_then(|text| layer_pattern(text, layers as usize));
     let regular = || (0..layers).map(|layer| layer >= dense && layer % every == 0).collect();
     Layers::from_each(listed.unwrap_or_else(regular)).unwrap_or(Layers::alike(true))
 }

@@ -1,0 +1,123 @@
+//! The model that a job's arguments describe.
+
+use super::table::{Flag, flag};
+use crate::job::{Arguments, ModelSizes, Trainers};
+
+impl Arguments {
+    /// The model's sizes, with those that the trainer works out from the others. `num_layers` leaves out
+    /// the no-op layers, and the vocabulary is padded only if a flag gives it so.
+    pub fn model(&self) -> ModelSizes {
+        let hidden_size = self.size(flag::HIDDEN_SIZE);
+        let heads = self.size(flag::NUM_ATTENTION_HEADS);
+        let mut model = ModelSizes {
+            num_layers: self.stages().ok().and_then(|stages| stages.layers),
+            hidden_size,
+            ffn_hidden_size: self.feed_forward_width(),
+            num_attention_heads: heads,
+            num_query_groups: self.query_groups().or(heads),
+            kv_channels: self.size(flag::KV_CHANNELS).or_else(|| hidden_size?.checked_div(heads?)),
+            vocab_size: self.size(flag::PADDED_VOCAB_SIZE).or(self.size(flag::VOCAB_SIZE)),
+            seq_length: self.size(flag::SEQ_LENGTH).or(self.size(flag::ENCODER_SEQ_LENGTH)),
+            swiglu: Some(self.gates_the_mlp()),
+            untied_embeddings: Some(self.has(flag::UNTIE_EMBEDDINGS_AND_OUTPUT_WEIGHTS)),
+            flash_attention: self.fuses_attention(),
+            dropout: Some(self.drops_out()),
+            dtype: Some(self.parameter_type().to_owned()),
+            mtp_num_layers: self.size(flag::MTP_NUM_LAYERS),
+            ..ModelSizes::default()
+        };
+        self.add_experts(&mut model);
+        self.add_latent_attention(&mut model);
+        model
+    }
+
+    fn size(&self, flag: Flag) -> Option<u32> {
+        self.value_or_default(flag)?.parse().ok().filter(|&size| size > 0)
+    }
+
+    /// Megatron's default is four times the hidden size. With SwiGLU it is two thirds of that, rounded down
+    /// to a multiple of 64.
+    fn feed_forward_width(&self) -> Option<u32> {
+        self.size(flag::FFN_HIDDEN_SIZE).or_else(|| {
+            let plain = self.size(flag::HIDDEN_SIZE)?.checked_mul(4)?;
+            let gated = plain.checked_mul(2)? / 3 / 64 * 64;
+            Some(if self.has(flag::SWIGLU) { gated } else { plain }).filter(|&width| width > 0)
+        })
+    }
+
+    /// Without `--group-query-attention`, Megatron ignores the number of groups, whose default is 1.
+    /// Megatron-DeepSpeed has no such switch.
+    fn query_groups(&self) -> Option<u32> {
+        if self.has(flag::GROUP_QUERY_ATTENTION) {
+            return self.size(flag::NUM_QUERY_GROUPS);
+        }
+        let needs_no_switch = self.iter().any(|(name, _)| name == flag::NUM_KEY_VALUE_HEADS.name());
+        self.count(flag::NUM_QUERY_GROUPS).filter(|&groups| needs_no_switch && groups > 0)
+    }
+
+    fn gates_the_mlp(&self) -> bool {
+        [flag::SWIGLU, flag::GEGLU, flag::GELU_TANH, flag::QUICK_GEGLU].into_iter().any(|flag| self.has(flag))
+    }
+
+    fn drops_out(&self) -> bool {
+        [flag::ATTENTION_DROPOUT, flag::HIDDEN_DROPOUT].into_iter().any(|flag| self.number(flag) != Some(0.0))
+    }
+
+    fn parameter_type(&self) -> &'static str {
+        match (self.has(flag::BF16), self.has(flag::FP16)) {
+            (true, _) => "bf16",
+            (false, true) => "fp16",
+            (false, false) => "fp32",
+        }
+    }
+
+    /// None where the choice of kernel is left to Transformer Engine.
+    fn fuses_attention(&self) -> Option<bool> {
+        let may_be_mindspeed = self.trainers().overlaps(Trainers::MINDSPEED);
+        let is_mindspeed = self.trainers().is_within(Trainers::MINDSPEED);
+        let is_legacy = self.has(flag::USE_LEGACY_MODELS) || self.trainers() == Trainers::DEEPSPEED;
+        let is_local = is_legacy || self.is(flag::TRANSFORMER_IMPL, "local");
+        // MindSpeed switches flash attention on by itself for context parallelism.
+        let splits_context = self.count(flag::CONTEXT_PARALLEL_SIZE).is_some_and(|size| size > 1);
+        let asks_for_flash = self.has(flag::USE_FLASH_ATTN)
+            || self.has(flag::USE_FUSION_ATTN_V2)
+            || (may_be_mindspeed && splits_context);
+        // Only MindSpeed and the legacy models follow that switch, and only Transformer Engine the back end.
+        if asks_for_flash && (is_mindspeed || is_legacy) {
+            return Some(true);
+        }
+        match self.value(flag::ATTENTION_BACKEND) {
+            Some("unfused" | "local") => Some(false),
+            _ if is_local => Some(asks_for_flash && may_be_mindspeed),
+            Some("flash" | "fused") => Some(true),
+            _ => asks_for_flash.then_some(true),
+        }
+    }
+
+    fn add_experts(&self, model: &mut ModelSizes) {
+        // Megatron-DeepSpeed takes a count for each expert layer, and calls a dense model one of 1 expert.
+        let fewest = if self.trainers() == Trainers::DEEPSPEED { 2 } else { 1 };
+        let counts = self.value(flag::NUM_EXPERTS).unwrap_or_default().split_whitespace();
+        let most = counts.filter_map(|count| count.parse::<u32>().ok()).max();
+        model.num_experts = most.filter(|&count| count >= fewest);
+        if model.num_experts.is_none() {
+            return;
+        }
+        model.moe_router_topk = self.size(flag::MOE_ROUTER_TOPK);
+        model.moe_ffn_hidden_size = self.size(flag::MOE_FFN_HIDDEN_SIZE).or(model.ffn_hidden_size);
+        let by_count = || self.size(flag::N_SHARED_EXPERTS)?.checked_mul(model.moe_ffn_hidden_size?);
+        model.moe_shared_ffn_hidden_size =
+            self.size(flag::MOE_SHARED_EXPERT_INTERMEDIATE_SIZE).or_else(by_count);
+    }
+
+    /// The ranks have defaults, and mean nothing without the switch.
+    fn add_latent_attention(&self, model: &mut ModelSizes) {
+        if self.has(flag::MULTI_LATENT_ATTENTION) {
+            model.q_lora_rank = self.size(flag::Q_LORA_RANK);
+            model.kv_lora_rank = self.size(flag::KV_LORA_RANK);
+            model.qk_head_dim = self.size(flag::QK_HEAD_DIM);
+            model.qk_pos_emb_head_dim = self.size(flag::QK_POS_EMB_HEAD_DIM);
+            model.v_head_dim = self.size(flag::V_HEAD_DIM);
+        }
+    }
+}
