@@ -131,7 +131,7 @@ def test_csv_and_show_agree_with_json_and_keep_names_as_text(job):
     modules = job.rank()["modules"]
     cli("export", job.out, "--format", "csv", "-o", job.folder / "new/modules.csv")
     rows = list(csv.DictReader(io.StringIO((job.folder / "new/modules.csv").read_text())))
-    assert [row["module"] for row in rows] == ["embed", "layers.0", "layers.1", '\'=cmd(), "x"\x1b[2J']
+    assert [row["module"] for row in rows] == ["embed", "layers.0", "layers.1", '\'=cmd(), "x"\\u{1b}[2J']
     for row, module in zip(rows, modules.values()):
         assert float(row["forward_ms"]) == module["forward_ms"]["median"]
         assert int(row["activation_bytes"]) == module["activation_bytes"]

@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use profile_agent_core::io::{DATA_MODE, InputError, read_json, write_whole};
+use profile_agent_core::io::{DATA_MODE, InputError, find_unit_slip, read_json, write_whole};
 use profile_agent_core::units::MIB;
 use profile_agent_planner::cost::{Bandwidths, Collective, CollectiveCurve, Links};
 use serde::{Deserialize, Serialize};
 
-use super::tinker;
+use crate::link_tables::{LINK_FILES, link_files, read_link_table};
 
 pub const FILE: &str = "bandwidth.json";
 const FORMAT_VERSION: u32 = 1;
+const BYTES_PER_GB: f64 = 1e9;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Measurement {
@@ -35,9 +36,11 @@ pub struct Curve {
     pub points: Vec<Point>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Operation {
+    #[strum(serialize = "point-to-point")]
     P2p,
     AllReduce,
     AllGather,
@@ -58,12 +61,7 @@ pub struct Point {
 
 impl Operation {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::P2p => "point-to-point",
-            Self::AllReduce => "all-reduce",
-            Self::AllGather => "all-gather",
-            Self::AllToAll => "all-to-all",
-        }
+        self.into()
     }
 
     /// The share of the buffer that each rank sends.
@@ -77,15 +75,40 @@ impl Operation {
     }
 }
 
+impl Point {
+    /// In GB/s, from the time.
+    fn speed(&self) -> f64 {
+        self.bytes as f64 / self.seconds / BYTES_PER_GB
+    }
+}
+
 impl Curve {
     pub fn spans_nodes(&self) -> bool {
         self.ranks_per_node < self.ranks
     }
 
     fn bandwidths(&self, least_bytes: f64) -> Option<Bandwidths> {
-        let points =
-            self.points.iter().map(|point| (point.bytes as f64, point.bytes as f64 / point.seconds / 1e9));
+        let points = self.points.iter().map(|point| (point.bytes as f64, point.speed()));
         Bandwidths::new(points.filter(|(bytes, _)| *bytes >= least_bytes).collect())
+    }
+
+    /// The speeds of a curve from a file, or what is wrong with it.
+    fn checked_bandwidths(&self) -> Result<Bandwidths, String> {
+        const UNSOUND: &str = "it needs points with positive bytes and seconds";
+        for point in &self.points {
+            if point.seconds <= 0.0 {
+                return Err(UNSOUND.into());
+            }
+            let seconds_by_speed = point.bytes as f64 / BYTES_PER_GB / point.gb_per_s;
+            if point.gb_per_s > 0.0 && find_unit_slip([((), point.seconds), ((), seconds_by_speed)]).is_some()
+            {
+                return Err(format!(
+                    "{} bytes in {} seconds are not {} GB/s, so one of these is in another unit",
+                    point.bytes, point.seconds, point.gb_per_s
+                ));
+            }
+        }
+        self.bandwidths(0.0).ok_or_else(|| UNSOUND.into())
     }
 }
 
@@ -94,7 +117,7 @@ impl Measurement {
     pub fn with_speeds(mut self) -> Self {
         for curve in &mut self.curves {
             for point in &mut curve.points {
-                point.gb_per_s = point.bytes as f64 / point.seconds / 1e9;
+                point.gb_per_s = point.speed();
                 point.bus_gb_per_s = point.gb_per_s * curve.operation.traffic(curve.ranks);
             }
         }
@@ -103,24 +126,43 @@ impl Measurement {
 
     /// Returns the files written.
     pub fn write(&self, folder: &Path) -> Result<Vec<PathBuf>> {
-        let p2p = |spans_nodes: bool| {
-            let is_it =
-                |curve: &&Curve| curve.operation == Operation::P2p && curve.spans_nodes() == spans_nodes;
-            self.curves.iter().find(is_it)?.bandwidths(MIB)
+        let links = Links {
+            within_node: self.point_to_point(false),
+            between_nodes: self.point_to_point(true),
+            ..Links::default()
         };
-        let links = Links { within_node: p2p(false), between_nodes: p2p(true), ..Links::default() };
-        let mut files = tinker::link_files(&links);
+        let mut files = link_files(&links);
         files.push((FILE.into(), serde_json::to_string_pretty(self)? + "\n"));
-        let write = |(name, content): (String, String)| {
-            write_whole(&folder.join(&name), content.as_bytes(), DATA_MODE)?;
-            Ok(folder.join(name))
-        };
-        files.into_iter().map(write).collect()
+        let mut written = Vec::new();
+        for (name, content) in files {
+            let path = folder.join(name);
+            write_whole(&path, content.as_bytes(), DATA_MODE)?;
+            written.push(path);
+        }
+        Ok(written)
+    }
+
+    /// From 1 MiB on, where Tinker's tables start.
+    fn point_to_point(&self, spans_nodes: bool) -> Option<Bandwidths> {
+        let mut curves = self.curves.iter().filter(|curve| curve.operation == Operation::P2p);
+        curves.find(|curve| curve.spans_nodes() == spans_nodes)?.bandwidths(MIB)
     }
 }
 
-/// The collectives' curves in a folder, if it has any.
-pub fn read_collectives(folder: &Path) -> Result<Vec<CollectiveCurve>, InputError> {
+/// All the bandwidths that a folder has.
+pub fn read_links(folder: &Path) -> Result<Links, InputError> {
+    let [within_node, between_nodes] = LINK_FILES.map(|name| {
+        let path = folder.join(name);
+        path.exists().then(|| read_link_table(&path)).transpose()
+    });
+    Ok(Links {
+        within_node: within_node?,
+        between_nodes: between_nodes?,
+        collectives: read_collectives(folder)?,
+    })
+}
+
+fn read_collectives(folder: &Path) -> Result<Vec<CollectiveCurve>, InputError> {
     let path = folder.join(FILE);
     if !path.exists() {
         return Ok(Vec::new());
@@ -137,15 +179,14 @@ pub fn read_collectives(folder: &Path) -> Result<Vec<CollectiveCurve>, InputErro
             Operation::AllGather => Collective::AllGather,
             Operation::AllToAll => Collective::AllToAll,
         };
-        let speeds = curve.bandwidths(0.0).filter(|_| curve.points.iter().all(|point| point.seconds > 0.0));
-        let unsound =
-            || InputError::new(&path, format!("curve {index} needs points with positive bytes and seconds"));
-        let (ranks, ranks_per_node) = (curve.ranks, curve.ranks_per_node);
+        let speeds = curve
+            .checked_bandwidths()
+            .map_err(|cause| InputError::new(&path, format!("curve {index}: {cause}")))?;
         curves.push(CollectiveCurve {
             collective,
-            ranks,
-            ranks_per_node,
-            speeds: speeds.ok_or_else(unsound)?,
+            ranks: curve.ranks,
+            ranks_per_node: curve.ranks_per_node,
+            speeds,
         });
     }
     Ok(curves)

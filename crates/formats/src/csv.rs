@@ -1,9 +1,9 @@
 //! A run as a spreadsheet: one row for each module of each rank. An empty cell is unknown.
 
-use std::borrow::Cow;
 use std::io::{self, Write};
 
 use profile_agent_core::capture::TensorShape;
+use profile_agent_core::io::printable_lines;
 use profile_agent_core::profile::{ModuleProfile, Run};
 
 use super::json::ModuleFigures;
@@ -53,8 +53,9 @@ pub fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(&table.into_inner().map_err(csv::IntoInnerError::into_error)?)
 }
 
-/// A spreadsheet would run text that starts like a formula.
-pub fn as_text(text: &str) -> Cow<'_, str> {
-    let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
-    if is_formula { format!("'{text}").into() } else { text.into() }
+/// A spreadsheet would run text that starts like a formula, and a terminal would obey an escape in it.
+fn as_text(text: &str) -> String {
+    let is_formula = text.starts_with('\t') || text.trim_start().starts_with(['=', '+', '-', '@']);
+    let prefix = if is_formula { "'" } else { "" };
+    format!("{prefix}{}", printable_lines(text))
 }

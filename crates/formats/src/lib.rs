@@ -6,6 +6,8 @@ pub mod bandwidth;
 pub mod csv;
 pub mod folder;
 pub mod json;
+mod link_tables;
 pub mod mindspeed;
+mod run_units;
 pub mod runs;
 pub mod tinker;

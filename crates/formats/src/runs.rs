@@ -1,14 +1,17 @@
 //! Tables of layouts and of measured runs. `docs/planning.md` lists their columns.
 
+use std::collections::HashMap;
 use std::path::Path;
 
-use profile_agent_core::io::{Column, InputError, Row, Table};
-use profile_agent_core::job::{Cluster, Layout, ModelSizes, Recompute, Workload};
+use profile_agent_core::io::{Column, InputError, Numbers, Row, Table};
+use profile_agent_core::job::{Cluster, Dimension, Layout, ModelSizes, Recompute, Workload};
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_planner::cost::MeasuredRun;
 
+use crate::run_units::{check_memory, check_times};
+
 const MAX_ROWS: usize = 100_000;
-const REQUIRED: [&str; 19] = [
+const REQUIRED_OF_JOB: [&str; 12] = [
     "num_layers",
     "hidden_size",
     "ffn_hidden_size",
@@ -21,26 +24,22 @@ const REQUIRED: [&str; 19] = [
     "devices",
     "devices_per_node",
     "global_batch_size",
-    "tp",
-    "sp",
-    "pp",
-    "dp",
-    "micro_batch_size",
-    "dist_opt",
-    "recompute",
 ];
-const OPTIONAL: [&str; 23] = [
-    "model",
-    "cp",
-    "ep",
-    "vpp",
+/// Every other dimension has a column too, which may be absent.
+const REQUIRED_DIMENSIONS: [Dimension; 7] = [
+    Dimension::Tp,
+    Dimension::Sp,
+    Dimension::Pp,
+    Dimension::Dp,
+    Dimension::Mbs,
+    Dimension::DistOpt,
+    Dimension::Recompute,
+];
+const OPTIONAL_WHOLE_NUMBERS: [&str; 11] = [
     "recompute_layers",
-    "selective_recompute",
-    "num_layer_list",
     "num_query_groups",
     "kv_channels",
     "dropout",
-    "dtype",
     "num_experts",
     "moe_router_topk",
     "moe_ffn_hidden_size",
@@ -48,45 +47,89 @@ const OPTIONAL: [&str; 23] = [
     "q_lora_rank",
     "kv_lora_rank",
     "mtp_num_layers",
-    "flags",
-    "step_ms",
-    "first_stage_reserved_mib",
-    "oom",
-    "memory_limit_mib",
 ];
+const OPTIONAL_TEXTS: [&str; 4] = ["model", "num_layer_list", "dtype", "flags"];
+const STEP_TIME: &str = "step_ms";
+const RESERVED: &str = "first_stage_reserved_mib";
+const LIMIT: &str = "memory_limit_mib";
+const OUT_OF_MEMORY: &str = "oom";
 
 /// Measurements that the table may have are ignored.
 pub fn read_layouts(path: &Path) -> Result<Vec<(Workload, Layout)>, InputError> {
-    read(path, &REQUIRED, |cells| cells.job())
+    let (table, columns) = open(path, &[], &[])?;
+    table.rows().map(|row| Cells { row, columns: &columns }.job()).collect()
 }
 
 pub fn read_runs(path: &Path) -> Result<Vec<MeasuredRun>, InputError> {
-    read(path, &[REQUIRED.as_slice(), &["step_ms"]].concat(), |cells| cells.run())
+    let (table, columns) = open(path, &[STEP_TIME], &[RESERVED, LIMIT, OUT_OF_MEMORY])?;
+    let mut runs = Vec::new();
+    for row in table.rows() {
+        runs.push((row, Cells { row, columns: &columns }.run()?));
+    }
+    check_times(&runs, table.require(STEP_TIME)?)?;
+    if let Some(column) = table.column(RESERVED)? {
+        check_memory(&runs, column, |run| run.stage_memory_bytes.first().map(|(_, bytes)| *bytes))?;
+    }
+    if let Some(column) = table.column(LIMIT)? {
+        check_memory(&runs, column, |run| run.limit_bytes)?;
+    }
+    Ok(runs.into_iter().map(|(_, run)| run).collect())
 }
 
-fn read<T>(
+/// The columns that a table has, by the name that the manual gives them.
+type Columns = HashMap<String, Column>;
+
+fn column_name(dimension: Dimension) -> String {
+    dimension.about().option.replace('-', "_")
+}
+
+fn open(
     path: &Path,
-    required: &[&str],
-    of_row: fn(Cells) -> Result<T, InputError>,
-) -> Result<Vec<T>, InputError> {
-    let table = Table::read(path, required)?;
+    required_figures: &[&str],
+    optional_figures: &[&str],
+) -> Result<(Table, Columns), InputError> {
+    let dimension_names = REQUIRED_DIMENSIONS.map(column_name);
+    let mut required = REQUIRED_OF_JOB.to_vec();
+    required.extend(dimension_names.iter().map(String::as_str));
+    required.extend(required_figures);
+    let table = Table::read(path, &required)?;
     if table.rows().len() > MAX_ROWS {
         return Err(InputError::new(path, format!("over the limit of {MAX_ROWS} rows")));
     }
-    let columns: Vec<_> =
-        REQUIRED.iter().chain(&OPTIONAL).filter_map(|&name| Some((name, table.column(name)?))).collect();
-    table.rows().map(|row| of_row(Cells { row, columns: &columns })).collect()
+
+    let mut columns = Columns::new();
+    let mut numbers = Vec::new();
+    let mut add = |names: &[&str], kind: Option<Numbers>| {
+        if let Some(column) = table.column_named_any(names)? {
+            columns.insert(names[0].to_owned(), column);
+            numbers.extend(kind.map(|kind| (column, kind)));
+        }
+        Ok::<(), InputError>(())
+    };
+    for &dimension in Dimension::ALL {
+        add(&[&column_name(dimension), dimension.about().key], Some(Numbers::Whole))?;
+    }
+    for name in REQUIRED_OF_JOB.iter().chain(&OPTIONAL_WHOLE_NUMBERS) {
+        add(&[name], Some(Numbers::Whole))?;
+    }
+    for name in required_figures.iter().chain(optional_figures) {
+        add(&[name], Some(Numbers::Any))?;
+    }
+    for name in OPTIONAL_TEXTS {
+        add(&[name], None)?;
+    }
+    Ok((table.with_numbers(numbers), columns))
 }
 
 #[derive(Clone, Copy)]
 struct Cells<'a> {
     row: Row<'a>,
-    columns: &'a [(&'a str, Column)],
+    columns: &'a Columns,
 }
 
 impl<'a> Cells<'a> {
     fn column(&self, name: &str) -> Option<Column> {
-        self.columns.iter().find(|(known, _)| *known == name).map(|(_, column)| *column)
+        self.columns.get(name).copied()
     }
 
     fn error(&self, name: &str, cause: impl std::fmt::Display) -> InputError {
@@ -150,29 +193,39 @@ impl<'a> Cells<'a> {
     }
 
     fn layout(&self) -> Result<Layout, InputError> {
-        let list = self.text("num_layer_list").unwrap_or_default();
-        let counts = list.split([',', ';', ' ', '[', ']']).filter(|count| !count.is_empty()).map(str::parse);
-        let not_a_list = |_| self.error("num_layer_list", format!("{list:?} is not a list such as 7,9,9,7"));
-        let tp = self.count("tp")?;
-        let recompute = self.is_on("recompute")?;
-        let selective = self.is_on("selective_recompute")?;
-        if recompute && selective {
-            return Err(self
-                .error("selective_recompute", "full and selective recompute exclude each other".to_owned()));
+        let mut layout = Layout { num_layer_list: self.layer_list()?, ..Layout::default() };
+        for &dimension in Dimension::ALL {
+            if let Some(value) = self.dimension(dimension)? {
+                layout.set(dimension, value);
+            }
         }
-        Ok(Layout {
-            tp,
-            sp: self.is_on("sp")? && tp > 1,
-            ep: self.get("ep", Row::count)?.unwrap_or(1),
-            cp: self.get("cp", Row::count)?.unwrap_or(1),
-            pp: self.count("pp")?,
-            vpp: self.get("vpp", Row::count)?.unwrap_or(1),
-            dp: self.count("dp")?,
-            mbs: self.count("micro_batch_size")?,
-            dist_opt: self.is_on("dist_opt")?,
-            recompute: Recompute::from_parts(recompute, self.size("recompute_layers")?, selective),
-            num_layer_list: counts.collect::<Result<_, _>>().map_err(not_a_list)?,
-        })
+        layout.sp &= layout.tp > 1;
+        if self.dimension(Dimension::Recompute)? == Some(1) {
+            if layout.recompute.is_selective() {
+                let name = column_name(Dimension::SelectiveRecompute);
+                return Err(self.error(&name, "full and selective recompute exclude each other"));
+            }
+            layout.recompute = Recompute::of_layers(self.size("recompute_layers")?);
+        }
+        Ok(layout)
+    }
+
+    fn dimension(&self, dimension: Dimension) -> Result<Option<u32>, InputError> {
+        let name = column_name(dimension);
+        if dimension.about().is_switch {
+            Ok(self.get(&name, Row::flag)?.map(u32::from))
+        } else if REQUIRED_DIMENSIONS.contains(&dimension) {
+            self.count(&name).map(Some)
+        } else {
+            self.get(&name, Row::count)
+        }
+    }
+
+    fn layer_list(&self) -> Result<Vec<u32>, InputError> {
+        let list = self.text("num_layer_list").unwrap_or_default();
+        let counts = list.split([',', ';', ' ', '[', ']']).filter(|count| !count.is_empty());
+        let counts: Result<_, _> = counts.map(str::parse).collect();
+        counts.map_err(|_| self.error("num_layer_list", format!("{list:?} is not a list such as 7,9,9,7")))
     }
 
     fn job(&self) -> Result<(Workload, Layout), InputError> {
@@ -197,16 +250,17 @@ impl<'a> Cells<'a> {
 
     fn run(&self) -> Result<MeasuredRun, InputError> {
         let (workload, layout) = self.job()?;
-        let (step_ms, out_of_memory) = (self.get("step_ms", Row::positive)?, self.is_on("oom")?);
+        let step_ms = self.get(STEP_TIME, Row::positive)?;
+        let out_of_memory = self.is_on(OUT_OF_MEMORY)?;
         if out_of_memory && step_ms.is_some() {
-            return Err(self.error("oom", "a run that ran out of memory cannot have a step time"));
+            return Err(self.error(OUT_OF_MEMORY, "a run that ran out of memory cannot have a step time"));
         }
-        let peak = self.get("first_stage_reserved_mib", Row::positive)?;
+        let peak = self.get(RESERVED, Row::positive)?;
         Ok(MeasuredRun {
             step_ns: step_ms.map(|ms| ms * NS_PER_MS),
             stage_memory_bytes: peak.map(|mib| (0, mib * MIB)).into_iter().collect(),
             out_of_memory,
-            limit_bytes: self.get("memory_limit_mib", Row::positive)?.map(|mib| mib * MIB),
+            limit_bytes: self.get(LIMIT, Row::positive)?.map(|mib| mib * MIB),
             ..MeasuredRun::new(workload, layout)
         })
     }

@@ -7,24 +7,18 @@ use std::path::{Path, PathBuf};
 use flate2::bufread::MultiGzDecoder;
 use profile_agent_core::io::{InputError, decode};
 use profile_agent_core::units::format_bytes;
+use walkdir::WalkDir;
 
-use super::{Operator, kernel_details, trace};
+use crate::calls::Profile;
+use crate::operator::Operator;
+use crate::{kernel_details, trace};
 
 /// The limit on one file, after unpacking.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
-pub(super) const MAX_DURATION_US: f64 = 86_400e6;
 /// `torch.profiler` starts a trace with these, and lists the devices before the events.
 const TRACE_MARKS: [&str; 2] = ["\"schemaVersion\"", "\"deviceProperties\""];
+const GZIP_MARK: &[u8] = b"\x1f\x8b";
 const HEAD_BYTES: u64 = 4096;
-
-/// The operator calls of one profiler's file.
-#[derive(Clone, Debug)]
-pub struct Profile {
-    /// The device as far as the file tells.
-    pub device: String,
-    /// In the file's order, with their durations in microseconds.
-    pub calls: Vec<(Operator, f64)>,
-}
 
 impl Profile {
     /// Reads a `kernel_details.csv` or a PyTorch trace, plain or gzipped, whatever its name.
@@ -51,12 +45,18 @@ impl Profile {
         }
         let text = decode(&bytes).map_err(|cause| InputError::new(path, cause))?;
         drop(bytes);
-        let start: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
-        match start.starts_with('{') || start == "[{" || start == "[]" {
-            true => trace::parse(path, &text),
-            false => kernel_details::parse(path, &text, needs_times),
+        if is_json(&text) {
+            trace::parse(path, &text)
+        } else {
+            kernel_details::parse(path, &text, needs_times)
         }
     }
+}
+
+/// A table's title may start with a bracket too.
+fn is_json(text: &str) -> bool {
+    let start: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
+    start.starts_with('{') || start == "[{" || start == "[]"
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> InputError {
@@ -64,11 +64,13 @@ fn unreadable(path: &Path, error: &io::Error) -> InputError {
 }
 
 fn unpack(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
-    let (mut file, mut bytes) = (BufReader::new(File::open(path)?), Vec::new());
-    match file.fill_buf()?.starts_with(b"\x1f\x8b") {
-        true => MultiGzDecoder::new(file).take(max_bytes).read_to_end(&mut bytes)?,
-        false => file.take(max_bytes).read_to_end(&mut bytes)?,
-    };
+    let mut file = BufReader::new(File::open(path)?);
+    let mut bytes = Vec::new();
+    if file.fill_buf()?.starts_with(GZIP_MARK) {
+        MultiGzDecoder::new(file).take(max_bytes).read_to_end(&mut bytes)?;
+    } else {
+        file.take(max_bytes).read_to_end(&mut bytes)?;
+    }
     Ok(bytes)
 }
 
@@ -78,18 +80,16 @@ pub fn find_profiles(path: &Path) -> Result<Vec<PathBuf>, InputError> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    let (mut found, mut folders) = (Vec::new(), vec![path.to_owned()]);
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(&folder).map_err(|error| unreadable(&folder, &error))? {
-            let path = entry.map_err(|error| unreadable(&folder, &error))?.path();
-            if path.is_dir() && !path.is_symlink() {
-                folders.push(path);
-            } else if path.is_file() && is_profile(&path) {
-                found.push(path);
-            }
+    let mut found = Vec::new();
+    for entry in WalkDir::new(path).sort_by_file_name() {
+        let entry = entry.map_err(|error| {
+            let folder = error.path().unwrap_or(path).to_owned();
+            InputError::new(&folder, format!("cannot read: {}", io::Error::from(error).kind()))
+        })?;
+        if entry.path().is_file() && is_profile(entry.path()) {
+            found.push(entry.into_path());
         }
     }
-    found.sort();
     Ok(found)
 }
 
@@ -100,7 +100,6 @@ fn is_profile(path: &Path) -> bool {
         let head = unpack(path, HEAD_BYTES).unwrap_or_default();
         TRACE_MARKS.iter().all(|mark| String::from_utf8_lossy(&head).contains(mark))
     };
-    name.replace('-', "_").contains("kernel_details") && name.ends_with(".csv")
-        || name.ends_with(".pt.trace.json")
-        || name.ends_with(".json") && starts_as_trace()
+    let is_kernel_table = name.replace('-', "_").contains("kernel_details") && name.ends_with(".csv");
+    is_kernel_table || name.ends_with(".pt.trace.json") || (name.ends_with(".json") && starts_as_trace())
 }

@@ -13,6 +13,7 @@
 
 #![forbid(unsafe_code)]
 
+mod calls;
 mod curve;
 mod database;
 mod files;
@@ -24,7 +25,8 @@ mod store;
 mod trace;
 mod work;
 
+pub use calls::Profile;
 pub use database::{Database, Environment, Imported, Record, SCHEMA_VERSION};
-pub use files::{MAX_FILE_BYTES, Profile, find_profiles};
+pub use files::{MAX_FILE_BYTES, find_profiles};
 pub use operator::{AttentionShape, DataType, Operator, Tensor};
 pub use predictor::{Prediction, Predictor, Source};

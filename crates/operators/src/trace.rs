@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::Path;
 
-use profile_agent_core::io::InputError;
+use profile_agent_core::io::{InputError, json_error};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::files::{MAX_DURATION_US, Profile};
+use super::calls::{MAX_DURATION_US, Profile};
 use super::operator::MAX_ELEMENTS;
 use super::work::Work;
 use super::{DataType, Operator, Tensor};
@@ -69,9 +69,8 @@ pub fn parse(path: &Path, text: &str) -> Result<Profile, InputError> {
         ));
     }
     let trace: Trace = serde_json::from_str(text).map_err(|error| {
-        let message = error.to_string();
-        let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
-        refuse(&format!("not a whole trace of torch.profiler: {cause}")).at_line(error.line() as u64)
+        let error = json_error(path, &error);
+        InputError { cause: format!("not a whole trace of torch.profiler: {}", error.cause), ..error }
     })?;
     let mut kernel_us = HashMap::<u64, f64>::new();
     for event in trace.events.iter().filter(|event| event.cat.eq_ignore_ascii_case("kernel")) {

@@ -36,6 +36,17 @@ fn the_same_measurements_again_change_nothing_and_others_weigh_by_their_calls() 
 }
 
 #[test]
+fn decimal_commas_are_told_by_the_other_times() {
+    let bench = Bench::new();
+    bench.write(
+        "de.csv",
+        format!("Version,Start Time(us),{HEADER}8.1,\"1764246877,64\",{PRODUCT},\"90,500\"\n"),
+    );
+    bench.results("import de.csv");
+    assert_eq!(bench.answers("de.csv"), ["90.5 measured"]);
+}
+
+#[test]
 fn a_database_of_schema_1_opens_and_remembers_its_imports() {
     let bench = Bench::new();
     bench.write("ops.db", fs::read(fixture("schema-1.db")).unwrap());
@@ -129,6 +140,21 @@ fn bad_files_are_named_and_leave_no_database() {
     let bench = Bench::new();
     for (content, message) in [
         (format!("{HEADER}{PRODUCT},1\n{PRODUCT},-1\n"), "bad, line 3, column Duration(us): -1 is negative"),
+        (
+            format!("{HEADER}{PRODUCT},\"90,500\"\n"),
+            "line 2, column Duration(us): \"90,500\" may be 90500 or 90.5",
+        ),
+        (
+            format!("{HEADER}{PRODUCT},90\n{PRODUCT},0.09\n{PRODUCT},91\n"),
+            "line 3, column Duration(us): this is 1000 times less",
+        ),
+        (format!("{HEADER}{PRODUCT},90\n#{PRODUCT},7\n"), "line 3: \"#MatMulV3\" may start a comment"),
+        (format!("{HEADER}\"{PRODUCT},90\n{PRODUCT},91\n"), "line 2: a quote"),
+        (
+            format!("{}{PRODUCT},1\n", HEADER.replace("(us)", "(ms)")),
+            "column Duration(ms): this column is in another unit",
+        ),
+        (format!("Task Duration(us),{HEADER}7,{PRODUCT},1\n"), "the header has this column twice"),
         (format!("{HEADER}Add,AI_CORE,4x4,FLOAT,4,FLOAT,1\n"), "line 2, column Input Shapes: \"4x4\" is not"),
         (format!("{HEADER}Add,AI_CORE,N/A,N/A,N/A,N/A,1\n"), "record_shapes=True"),
         ("Type,Duration(us)\nAdd,1\n".into(), "no column Input Shapes"),

@@ -72,6 +72,12 @@ fn a_bad_cell_is_named_by_file_line_and_column() {
             "mbs2_algo0,post_process",
             "has 3 blocks, not head, layer, final norm and tail",
         ),
+        (BLOCKS, "9984.826", "9.984826", "line 3, column forward-compute: this is"),
+        (BLOCKS, "118.559", "118559", "line 4, column forward-compute: this is"),
+        (BLOCKS, "block_name", "Weights", "line 1, column weights: the header has this column twice"),
+        (BLOCKS, "final_norm", "\"final_norm", "profiled_data.csv, line 4: a quote"),
+        ("profile/p2p_intra_node.csv", "13.840", "13840", "p2p_intra_node.csv, line 2, column 4: this is"),
+        ("profile/p2p_intra_node.csv", "1,2,4", "1,2,2", "line 1, column 2: the header has this size twice"),
         (BLOCKS, "weights,", "", "line 1: the header has no column weights"),
         ("profile/p2p_intra_node.csv", "\n", "\n-", "p2p_intra_node.csv, line 2, column 1:"),
         ("profile/model_info_seq4096.json", "32", "-32", "model_info_seq4096.json, line 1, column"),
@@ -93,7 +99,11 @@ fn a_profile_saved_by_a_spreadsheet_reads_the_same() {
         let text = fs::read_to_string(desk.path(file)).unwrap().replace("\r\n", "\n");
         let saved = format!(
             "\u{feff}测量\r\n{}",
-            text.replace(',', ";").replace('.', ",").replace('\n', "\r\n").to_uppercase()
+            text.replace(',', ";")
+                .replace('.', ",")
+                .replace('\n', "\r\n")
+                .replace(";1024\r", ";1.024\r")
+                .to_uppercase()
         );
         desk.write(file, saved.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
     }

@@ -88,3 +88,66 @@ fn next_avoids_what_cannot_fit_and_stops_when_nothing_can_win() {
     assert_close(&later["best"]["time_ms"], &800.into());
     assert_eq!(desk(&["1,0,8,1,32,0,1,5000,,0"], &[too_large, slow, sound]).json(next)["candidate"], 2);
 }
+
+const TIMED: [&str; 3] =
+    ["1,0,1,8,2,0,0,2140,41200,0", "1,0,1,8,1,0,0,2230,27400,0", "2,1,1,4,2,1,0,2610,18300,0"];
+
+/// The clean table with each `old` replaced, in turn.
+fn saved(edits: &[(&str, &str)]) -> String {
+    edits.iter().fold(table(&TIMED), |text, (old, new)| text.replace(old, new))
+}
+
+#[test]
+fn a_table_as_people_save_it_gives_the_clean_result() {
+    let desk = desk(&TIMED, &["1,0,2,4,2,1,0,,,"]);
+    let clean = desk.results(PREDICT);
+    for text in [
+        saved(&[
+            (",", ";"),
+            ("2048", "2.048"),
+            ("32000", "32.000"),
+            ("2140", "2.140"),
+            ("2230", "2.230"),
+            ("2610", "2.610"),
+        ]),
+        saved(&[
+            ("2048", "\"2,048\""),
+            ("41200", "\"41,200\""),
+            ("27400", "\"27,400\""),
+            ("18300", "\"18,300\""),
+        ]),
+        saved(&[("2140", "\"2140,0\"")]),
+        saved(&[]) + "# m,22,2048,5632,16,32000,2048,1,1,1,8,8,64,1,0,2,4,2,1,0,17,900,0\n",
+    ] {
+        desk.write("known.csv", &text);
+        assert_eq!(desk.results(PREDICT), clean, "{text}");
+    }
+}
+
+#[test]
+fn a_table_that_could_be_misread_is_refused_with_line_and_cause() {
+    let desk = desk(&[], &[]);
+    for (text, expected) in [
+        (
+            saved(&[(",", ";"), ("oom", "oom;cann"), (";0\n", ";0;8.1\n"), ("2140", "2.140")]),
+            "line 2, column step_ms: \"2.140\" may be 2140 or 2.14",
+        ),
+        (
+            saved(&[("oom", "oom,note"), ("27400,0", "27400,0,\"again"), (",0\n", ",0,ok\n")]),
+            "line 3: a quote",
+        ),
+        (saved(&[("oom", "oom,mbs"), (",0\n", ",0,2\n")]), "column mbs: the header has this column twice"),
+        (saved(&[]).replacen("\nm,", "\n#m,", 1), "line 2: \"#m\" may start a comment"),
+        (saved(&[("2230", "2.23")]), "line 3, column step_ms: no device does this step in 2.23 ms"),
+        (saved(&[("2230", "2230000")]), "line 3, column step_ms: this is 854 times more than line 4"),
+        (saved(&[("27400", "26.8")]), "line 3, column first_stage_reserved_mib: 26.8 MiB cannot hold"),
+        (saved(&[("27400", "28730982400")]), "line 3, column first_stage_reserved_mib: this is"),
+        (
+            saved(&[("reserved_mib", "reserved_gib")]),
+            "column first_stage_reserved_gib: this column is in another unit",
+        ),
+    ] {
+        desk.write("known.csv", &text);
+        desk.refuses(PREDICT, expected);
+    }
+}

@@ -48,3 +48,20 @@ fn a_closed_pipe_ends_a_command_quietly_with_its_own_status() {
         assert_eq!(status.code(), Some(command.ends_with("failed").into()), "{command}");
     }
 }
+
+#[test]
+fn an_escape_in_a_name_is_spelled_out_wherever_it_is_shown() {
+    let desk = desk();
+    let kernels = "Type,Input Shapes,Duration(us)\n\x1b[31mAdd,4,1\n";
+    std::fs::write(desk.path("red.csv"), kernels).unwrap();
+    desk.out("ops import red.csv --db ops.db");
+    for command in ["show out", "export out --format csv", "ops list --db ops.db", "show \x1b[31mmissing"] {
+        // Colour is forced, so that no escape is merely stripped.
+        let done = desk.command(command).env("CLICOLOR_FORCE", "1").env_remove("NO_COLOR").output().unwrap();
+        let shown = String::from_utf8([done.stdout, done.stderr].concat()).unwrap();
+        assert!(
+            shown.contains(r"\u{1b}[") && !shown.contains("\x1b[2J") && !shown.contains("\x1b[31m"),
+            "{shown}"
+        );
+    }
+}

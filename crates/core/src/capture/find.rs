@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use walkdir::WalkDir;
+
 use super::{EXTENSION, Error};
 
-/// Deep enough for `out/trial-3/node-0`, and a bound on link loops.
+/// Deep enough for `out/trial-3/node-0`.
 const MAX_DEPTH: usize = 3;
 const SAMPLE_RANKS: u64 = 32;
 const SAMPLE_FILES: usize = 128;
@@ -22,7 +24,7 @@ pub fn find_captures(paths: &[PathBuf]) -> Result<Vec<PathBuf>, Error> {
             continue;
         }
         let before = found.len();
-        walk(path, 0, &mut found).map_err(unreadable)?;
+        walk(path, &mut found);
         if found.len() == before {
             let other =
                 fs::read_dir(path).map_err(unreadable)?.flatten().map(|entry| entry.file_name()).min();
@@ -52,15 +54,12 @@ pub fn sample_captures(folder: &Path, world_size: u32) -> Result<Vec<PathBuf>, E
     Ok(found.into_iter().take(wanted.min(SAMPLE_FILES)).map(|(.., path)| path).collect())
 }
 
-fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|e| e.eq_ignore_ascii_case(EXTENSION)) && path.is_file() {
-            found.push(path);
-        } else if depth < MAX_DEPTH && path.is_dir() {
-            // A folder of someone else's, such as lost+found, is no reason to refuse the rest.
-            let _ = walk(&path, depth + 1, found);
+fn walk(folder: &Path, found: &mut Vec<PathBuf>) {
+    // A folder of someone else's, such as lost+found, is no reason to refuse the rest.
+    for entry in WalkDir::new(folder).follow_links(true).max_depth(MAX_DEPTH + 1).into_iter().flatten() {
+        let is_capture = entry.path().extension().is_some_and(|e| e.eq_ignore_ascii_case(EXTENSION));
+        if is_capture && entry.file_type().is_file() {
+            found.push(entry.into_path());
         }
     }
-    Ok(())
 }

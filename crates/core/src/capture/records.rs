@@ -142,8 +142,11 @@ pub struct Module {
 }
 
 /// A module's place in the model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum ModuleKind {
     /// A whole model chunk: one call is one micro-batch.
     Root,
@@ -161,8 +164,8 @@ pub enum ModuleKind {
 }
 
 impl ModuleKind {
-    pub fn name(self) -> String {
-        serde_json::to_value(self).ok().and_then(|name| Some(name.as_str()?.to_owned())).unwrap_or_default()
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
     pub fn is_layer(self) -> bool {
@@ -191,7 +194,8 @@ impl TensorShape {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Pass {
     #[default]
     Forward,
@@ -202,11 +206,7 @@ pub enum Pass {
 
 impl Pass {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Forward => "forward",
-            Self::Backward => "backward",
-            Self::Recompute => "recompute",
-        }
+        self.into()
     }
 }
 

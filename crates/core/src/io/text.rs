@@ -1,16 +1,20 @@
 //! Text in the encodings that editors and spreadsheets write.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::{Encoding, GB18030, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::Encoding;
 
-use super::InputError;
+use super::error::InputError;
 use crate::units::format_bytes;
 
 /// The usual limit on a table or a JSON file.
 pub const MAX_TEXT_BYTES: u64 = 64 << 20;
+/// The detector scores every encoding on each byte after the first that is not ASCII, so it gets only this many.
+const SAMPLE_BYTES: usize = 64 << 10;
 
 /// Reads a file of at most `max_bytes` as text with `\n` line ends.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, InputError> {
@@ -30,26 +34,56 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, InputError> {
     decode(&bytes).map_err(|cause| InputError::new(path, cause))
 }
 
-/// Decodes UTF-8, UTF-16, GBK or Windows-1252, drops a byte-order mark and makes line ends `\n`.
+/// The likeliest encoding of these bytes. Its `decode` lets a byte order mark overrule it.
+pub fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
+    let sample = &bytes[..bytes.len().min(Encoding::ascii_valid_up_to(bytes) + SAMPLE_BYTES)];
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(sample, sample.len() == bytes.len());
+    detector.guess(None, Utf8Detection::Allow)
+}
+
+/// A file's bytes as text with `\n` line ends.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
-    if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf\x11\xe0") {
-        return Err("this is a workbook or an archive: save it as text, a table as CSV");
+    let (text, _, _) = guess_encoding(bytes).decode(bytes);
+    if text.contains('\0') {
+        return Err("not a text file: save it as UTF-8, and a workbook as CSV");
     }
-    let strictly = |encoding: &'static Encoding, bytes| {
-        encoding.decode_without_bom_handling_and_without_replacement(bytes)
-    };
-    let text = match (Encoding::for_bom(bytes), bytes) {
-        (Some((encoding, mark)), _) => strictly(encoding, &bytes[mark..]),
-        (None, [1..=255, 0, ..]) => strictly(UTF_16LE, bytes),
-        (None, [0, 1..=255, ..]) => strictly(UTF_16BE, bytes),
-        (None, _) => [encoding_rs::UTF_8, GB18030, WINDOWS_1252].into_iter().find_map(|e| strictly(e, bytes)),
-    };
-    let text = text.filter(|text| !text.contains('\0')).ok_or("not text in UTF-8, UTF-16 or GBK")?;
+    // Tools that add a mark or DOS's end-of-file character do not look whether there is one already.
     let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
-    Ok(match text.contains('\r') {
-        true => text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n"),
-        false => text.to_owned(),
-    })
+    if !text.contains('\r') {
+        return Ok(text.to_owned());
+    }
+    Ok(text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Users' text on one line, with control characters spelled out, so that it cannot drive a terminal.
+pub fn printable(text: &str) -> String {
+    spell_out(text, drives_terminal).into_owned()
+}
+
+/// As [`printable`], but line ends and tabs stay.
+pub fn printable_lines(text: &str) -> Cow<'_, str> {
+    spell_out(text, |c| drives_terminal(c) && !matches!(c, '\n' | '\t'))
+}
+
+/// Control characters, and those that reverse the text after them.
+fn drives_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn spell_out(text: &str, is_spelled_out: fn(char) -> bool) -> Cow<'_, str> {
+    if !text.contains(is_spelled_out) {
+        return text.into();
+    }
+    let mut spelled = String::new();
+    for c in text.chars() {
+        if is_spelled_out(c) {
+            spelled.extend(c.escape_default());
+        } else {
+            spelled.push(c);
+        }
+    }
+    spelled.into()
 }
 
 #[cfg(test)]
@@ -58,23 +92,29 @@ mod tests {
 
     #[test]
     fn every_encoding_gives_the_same_text() {
-        let saved = "a,模型\r\n1,2\r\n";
+        let saved = "a,第一次测量的模型\r\n1,2\r\n";
         let utf16: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let forms = [
             saved.as_bytes().to_vec(),
             [b"\xef\xbb\xbf", saved.as_bytes()].concat(),
             [b"\xff\xfe", utf16.as_slice()].concat(),
-            utf16,
-            GB18030.encode(saved).0.into_owned(),
+            encoding_rs::GBK.encode(saved).0.into_owned(),
         ];
         for bytes in forms {
-            assert_eq!(decode(&bytes).unwrap(), "a,模型\n1,2\n");
+            assert_eq!(decode(&bytes).unwrap(), "a,第一次测量的模型\n1,2\n");
         }
+        assert_eq!(decode(b"name\nM\xfcller\n").unwrap(), "name\nMüller\n");
+    }
+
+    #[test]
+    fn escapes_are_spelled_out() {
+        assert_eq!(printable("a\x1b[2J\n\u{9b}\u{202e}层"), r"a\u{1b}[2J\n\u{9b}\u{202e}层");
+        assert_eq!(printable_lines("a\r\n\tb"), "a\\r\n\tb");
     }
 
     #[test]
     fn binary_and_oversized_files_are_refused() {
-        assert!(decode(b"PK\x03\x04...").unwrap_err().contains("workbook"));
+        assert!(decode(b"PK\x03\x04\x14\0").unwrap_err().contains("workbook"));
         assert!(decode(b"\x7fELF\0\0\0").is_err());
         let error = read_text(Path::new("/dev/zero"), 1024).unwrap_err();
         assert_eq!(error.to_string(), "/dev/zero: over the limit of 1.0 KiB");

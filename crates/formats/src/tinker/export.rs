@@ -11,9 +11,10 @@ use profile_agent_planner::cost::{
 };
 use serde_json::{Value, json};
 
-use super::file_name_part;
-use super::profile::{BLOCKS_FILE, FIGURES, LINK_FILES, OUT_OF_MEMORY};
+use super::profile::{BLOCKS_FILE, FIGURES, OUT_OF_MEMORY};
+use super::results::file_name_part;
 use crate::folder::Export;
+use crate::link_tables::link_files;
 
 const VERSION: &str = "TinkerProfiler-1.3.0";
 const BLOCK_NAMES: [&str; 4] = ["embedding", "transformer_block", "final_norm", "post_process"];
@@ -205,18 +206,4 @@ fn model_info(model: &ModelSizes) -> Value {
         sizes.retain(|_, value| !value.is_null());
     }
     info
-}
-
-/// The names and contents of the bandwidth files for the links that were measured.
-pub fn link_files(links: &Links) -> Vec<(String, String)> {
-    let content = |measured: &Bandwidths| {
-        let points = || measured.points().iter();
-        format!(
-            "{}\n{}\n",
-            numbers(points().map(|point| point.0 / MIB)),
-            numbers(points().map(|point| point.1))
-        )
-    };
-    let files = LINK_FILES.into_iter().zip([&links.within_node, &links.between_nodes]);
-    files.filter_map(|(name, measured)| Some((name.to_owned(), content(measured.as_ref()?)))).collect()
 }

@@ -4,6 +4,9 @@ mod export;
 mod profile;
 mod results;
 
-pub use export::{ModelLabel, export, export_memory, link_files};
-pub use profile::{BLOCKS_FILE, Folder, LINK_FILES, has_links, read_folder, read_links};
+pub use export::{ModelLabel, export, export_memory};
+pub use profile::{BLOCKS_FILE, Folder, read_folder};
 pub use results::{ResultFolder, file_name_part};
+
+pub use crate::bandwidth::read_links;
+pub use crate::link_tables::{LINK_FILES, has_links};

@@ -3,17 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use profile_agent_core::io::{Column, InputError, MAX_TEXT_BYTES, Row, Table, read_json, read_text};
+use profile_agent_core::io::{Column, InputError, Numbers, Row, Table, find_unit_slip, read_json};
 use profile_agent_core::job::{Layout, ModelSizes};
 use profile_agent_core::units::MIB;
-use profile_agent_planner::cost::{Bandwidths, Block, BlockProfile, BlockSet, BlockShape, Layers, Links};
+use profile_agent_planner::cost::{Block, BlockProfile, BlockSet, BlockShape, Layers};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::bandwidth::read_collectives;
+use crate::bandwidth::read_links;
 
 pub const BLOCKS_FILE: &str = "profiled_data.csv";
-pub const LINK_FILES: [&str; 2] = ["p2p_intra_node.csv", "p2p_inter_node.csv"];
 pub(super) const FIGURES: [&str; 8] = [
     "forward-compute",
     "backward_compute",
@@ -26,6 +25,8 @@ pub(super) const FIGURES: [&str; 8] = [
 ];
 /// Stands for every figure of a block that ran out of memory.
 pub(super) const OUT_OF_MEMORY: f64 = 1e9;
+/// Head, layer, final norm and tail.
+const BLOCKS: usize = 4;
 const DEFAULT_SEQ_LENGTH: u32 = 4096;
 const MAX_CONFIGURATIONS: usize = 4096;
 
@@ -134,21 +135,22 @@ fn read_blocks(path: &Path) -> Result<(Vec<BlockSet>, String), InputError> {
     let table = Table::read(path, &[["config"].as_slice(), &FIGURES].concat())?;
     let config = table.require("config")?;
     let figures = FIGURES.iter().map(|name| table.require(name)).collect::<Result<Vec<_>, _>>()?;
+    let table = table.with_numbers(figures.iter().map(|&column| (column, Numbers::Any)));
     let rows: Vec<_> = table.rows().collect();
     let first = rows.first().ok_or_else(|| InputError::new(path, "there is no row below the header"))?;
     let (name, _) = parse_config(first, config)?;
-    if rows.len() > 4 * MAX_CONFIGURATIONS {
+    if rows.len() > BLOCKS * MAX_CONFIGURATIONS {
         return Err(InputError::new(path, format!("over the limit of {MAX_CONFIGURATIONS} configurations")));
     }
     let mut sets: Vec<BlockSet> = Vec::new();
     for group in rows.chunk_by(|a, b| a.text(config).eq_ignore_ascii_case(b.text(config))) {
         let (_, shape) = parse_config(&group[0], config)?;
-        if group.len() % 4 != 0 {
+        if group.len() % BLOCKS != 0 {
             let (count, label) = (group.len(), group[0].text(config));
             let cause = format!("{label:?} has {count} blocks, not head, layer, final norm and tail");
             return Err(group[0].error_in(config, cause));
         }
-        for rows in group.chunks(4) {
+        for rows in group.chunks(BLOCKS) {
             let blocks = rows.iter().map(|row| read_block(row, &figures)).collect::<Result<Vec<_>, _>>()?;
             let out_of_memory = blocks.iter().any(|(_, failed)| *failed);
             let [head, layer, norm, tail] = [0, 1, 2, 3].map(|index| blocks[index].0);
@@ -160,7 +162,41 @@ fn read_blocks(path: &Path) -> Result<(Vec<BlockSet>, String), InputError> {
             sets.push(BlockSet { shape, head, layers: Layers::alike(layer), norm, tail, out_of_memory });
         }
     }
+    check_time_units(&rows, [figures[0], figures[1]])?;
     Ok((sets, name))
+}
+
+/// Compares each time with the same block's in the other configurations, and a layer's two passes with each other.
+fn check_time_units(rows: &[Row], passes: [Column; 2]) -> Result<(), InputError> {
+    const HEAD: usize = 0;
+    const LAYER: usize = 1;
+    const NORM: usize = 2;
+    const TAIL: usize = 3;
+    let [forward, backward] = passes;
+    let comparable: [(usize, &[Column]); 7] = [
+        (HEAD, &[forward]),
+        (HEAD, &[backward]),
+        (LAYER, &passes),
+        (NORM, &[forward]),
+        (NORM, &[backward]),
+        (TAIL, &[forward]),
+        (TAIL, &[backward]),
+    ];
+    for (block, columns) in comparable {
+        let mut times = Vec::new();
+        for row in rows.iter().skip(block).step_by(BLOCKS) {
+            for &column in columns {
+                times.push(((*row, column), row.number(column)?));
+            }
+        }
+        times.retain(|(_, time)| *time < OUT_OF_MEMORY);
+        if let Some(slip) = find_unit_slip(times) {
+            let (row, column) = slip.odd;
+            let reference = format!("the same block takes on line {}", slip.typical.0.line());
+            return Err(row.error_in(column, slip.cause(&reference, "microseconds")));
+        }
+    }
+    Ok(())
 }
 
 /// The block, and whether it ran out of memory.
@@ -209,40 +245,4 @@ fn parse_config(row: &Row, column: Column) -> Result<(String, BlockShape), Input
         return Err(row.error_in(column, "empty, but must name a configuration"));
     }
     Ok((parts.join("-"), BlockShape::of(&shape)))
-}
-
-pub fn has_links(folder: &Path) -> bool {
-    LINK_FILES.iter().any(|name| folder.join(name).exists())
-}
-
-/// The bandwidth files that the folder has.
-pub fn read_links(folder: &Path) -> Result<Links, InputError> {
-    let [within, between] = LINK_FILES.map(|name| {
-        let path = folder.join(name);
-        path.exists().then(|| read_bandwidths(&path)).transpose()
-    });
-    Ok(Links { within_node: within?, between_nodes: between?, collectives: read_collectives(folder)? })
-}
-
-fn read_bandwidths(path: &Path) -> Result<Bandwidths, InputError> {
-    let size = |cell: &str| cell.parse::<f64>().ok().filter(|size| *size > 0.0 && size.is_finite());
-    // The sizes are whole numbers, which tells their row from a title and from the speeds.
-    let table = Table::parse_by(path, &read_text(path, MAX_TEXT_BYTES)?, |cells| {
-        cells.iter().take_while(|cell| size(cell).is_some_and(|size| size.fract() == 0.0)).count()
-    })?
-    .without_grouped_digits();
-    let mut rows = table.rows();
-    let speeds = rows
-        .next()
-        .ok_or_else(|| InputError::new(path, "expected a row of sizes in MiB and a row of GB/s"))?;
-    if let Some(extra) = rows.next() {
-        return Err(extra.error("expected only a row of sizes in MiB and a row of GB/s"));
-    }
-    let points = table.columns().filter(|(_, name)| !name.is_empty()).map(|(column, name)| {
-        let not_a_size =
-            || InputError::new(path, "not a size in MiB").at_line(table.header_line()).in_column(name);
-        Ok((size(name).ok_or_else(not_a_size)? * MIB, speeds.positive(column)?))
-    });
-    Bandwidths::new(points.collect::<Result<_, _>>()?)
-        .ok_or_else(|| InputError::new(path, "there are no sizes"))
 }

@@ -22,8 +22,9 @@ const SMALLEST_NS: f64 = 200e3;
 const SMALLEST_BYTES: f64 = 1024.0;
 const MODULES_LISTED: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Metric {
     Step,
     Optimizer,
@@ -42,7 +43,7 @@ impl Metric {
     }
 
     fn name(self) -> String {
-        serde_json::json!(self).as_str().unwrap_or_default().replace('_', " ")
+        <&str>::from(self).replace('_', " ")
     }
 }
 

@@ -5,10 +5,11 @@
 
 use std::fmt::{self, Display};
 
+use profile_agent_core::io::printable;
 use textwrap::core::display_width;
 use textwrap::{Options, WordSeparator, WordSplitter};
 
-use super::Style;
+use super::style::Style;
 
 const GAP: usize = 2;
 /// Text is not wrapped to less than this.
@@ -21,11 +22,17 @@ pub struct Table {
     width: Option<usize>,
 }
 
+#[derive(Clone, Copy)]
+struct Column {
+    index: usize,
+    width: usize,
+}
+
 impl Table {
     /// The first `text_columns` align left, the figures right.
     pub fn new(header: &[impl ToString], text_columns: usize, width: Option<usize>) -> Self {
         Self {
-            header: header.iter().map(ToString::to_string).collect(),
+            header: header.iter().map(|name| printable(&name.to_string())).collect(),
             rows: Vec::new(),
             text_columns,
             width,
@@ -41,7 +48,7 @@ impl Table {
         cells: impl IntoIterator<Item = impl Into<String>>,
         style: Option<Style>,
     ) {
-        let mut cells: Vec<String> = cells.into_iter().map(Into::into).collect();
+        let mut cells: Vec<String> = cells.into_iter().map(|cell| printable(&cell.into())).collect();
         cells.resize(self.header.len(), String::new());
         self.rows.push((cells, style));
     }
@@ -50,67 +57,78 @@ impl Table {
         rows.into_iter().for_each(|cells| self.add_row(cells));
     }
 
-    /// The blocks to print, each as its columns with their widths.
-    fn arrange(&self) -> Vec<Vec<(usize, usize)>> {
-        let content =
-            |column: usize| self.rows.iter().map(|row| display_width(&row.0[column])).max().unwrap_or(0);
-        let content: Vec<_> = (0..self.header.len()).map(content).collect();
-        let with_header = |header_width: fn(&str) -> usize| -> Vec<(usize, usize)> {
-            content
-                .iter()
-                .zip(&self.header)
-                .map(|(&own, name)| own.max(header_width(name)).max(1))
-                .enumerate()
-                .collect()
+    /// A column that is as wide as its cells, and as its header by `header_width`.
+    fn column(&self, index: usize, header_width: fn(&str) -> usize) -> Column {
+        let cells = self.rows.iter().map(|(cells, _)| display_width(&cells[index]));
+        Column { index, width: cells.max().unwrap_or(0).max(header_width(&self.header[index])).max(1) }
+    }
+
+    /// The blocks of columns to print, one below the other.
+    fn arrange(&self) -> Vec<Vec<Column>> {
+        let indices = 0..self.header.len();
+        let natural: Vec<_> = indices.clone().map(|index| self.column(index, display_width)).collect();
+        let Some(room) = self.width.filter(|&room| total_width(&natural) > room) else {
+            return vec![natural];
         };
-        let natural = with_header(display_width);
-        let Some(room) = self.width.filter(|&room| total(&natural) > room) else { return vec![natural] };
-        let columns = with_header(|name| name.split(' ').map(display_width).max().unwrap_or(0));
-        let narrowest = |&(column, width): &(usize, usize)| match column < self.text_columns {
-            true => (column, width.min(NARROWEST_TEXT)),
-            false => (column, width),
-        };
-        let mut blocks = vec![vec![narrowest(&columns[0])]];
-        for column in columns[1..].iter().map(narrowest) {
-            match blocks.last_mut().filter(|block| block.len() == 1 || total(block) + GAP + column.1 <= room)
-            {
-                Some(block) => block.push(column),
-                None => blocks.push(vec![narrowest(&columns[0]), column]),
+        let unwrapped: Vec<_> = indices.map(|index| self.column(index, longest_word)).collect();
+        let first = self.narrowest(unwrapped[0]);
+        let mut blocks = vec![vec![first]];
+        for column in unwrapped[1..].iter().map(|&column| self.narrowest(column)) {
+            match blocks.last_mut() {
+                Some(block) if block.len() == 1 || total_width(block) + GAP + column.width <= room => {
+                    block.push(column)
+                }
+                _ => blocks.push(vec![first, column]),
             }
         }
         // What room is left goes back to the text, the narrowest first.
         for block in &mut blocks {
-            for _ in total(block)..room {
-                let wrapped = block.iter_mut().filter(|(column, width)| *width < columns[*column].1);
-                let Some((_, width)) = wrapped.min_by_key(|(_, width)| *width) else { break };
-                *width += 1;
+            for _ in total_width(block)..room {
+                let wrapped = block.iter_mut().filter(|column| column.width < unwrapped[column.index].width);
+                let Some(column) = wrapped.min_by_key(|column| column.width) else { break };
+                column.width += 1;
             }
         }
         blocks
     }
 
-    fn lines(&self, cells: &[String], block: &[(usize, usize)], style: Option<Style>) -> Vec<String> {
-        let wrapped: Vec<_> = block.iter().map(|&(column, width)| wrap(&cells[column], width)).collect();
-        let line = |index: usize| {
+    fn is_text(&self, column: Column) -> bool {
+        column.index < self.text_columns
+    }
+
+    fn narrowest(&self, column: Column) -> Column {
+        if self.is_text(column) {
+            Column { width: column.width.min(NARROWEST_TEXT), ..column }
+        } else {
+            column
+        }
+    }
+
+    /// The lines that one row takes in one block.
+    fn lines(&self, cells: &[String], block: &[Column], style: Option<Style>) -> Vec<String> {
+        let wrapped: Vec<_> = block.iter().map(|column| wrap(&cells[column.index], column.width)).collect();
+        let mut lines = Vec::new();
+        for line_index in 0..wrapped.iter().map(Vec::len).max().unwrap_or(0) {
             let mut line = String::new();
-            for (pieces, &(column, width)) in wrapped.iter().zip(block) {
-                let piece = pieces.get(index).map_or("", |piece| piece.as_ref());
-                let padding = " ".repeat(width.saturating_sub(display_width(piece)));
-                line.extend(if column < self.text_columns { [piece, &padding] } else { [&padding, piece] });
+            for (pieces, &column) in wrapped.iter().zip(block) {
+                let piece = pieces.get(line_index).map_or("", |piece| piece.as_ref());
+                let padding = " ".repeat(column.width.saturating_sub(display_width(piece)));
+                line.extend(if self.is_text(column) { [piece, &padding] } else { [&padding, piece] });
                 line.extend([" "; GAP]);
             }
-            line.truncate(line.trim_end().len());
-            match style {
-                Some(style) => style.apply(&line),
-                None => line,
-            }
-        };
-        (0..wrapped.iter().map(Vec::len).max().unwrap_or(0)).map(line).collect()
+            let line = line.trim_end();
+            lines.push(style.map_or_else(|| line.to_owned(), |style| style.apply(line)));
+        }
+        lines
     }
 }
 
-fn total(columns: &[(usize, usize)]) -> usize {
-    columns.iter().map(|(_, width)| width + GAP).sum::<usize>().saturating_sub(GAP)
+fn total_width(columns: &[Column]) -> usize {
+    columns.iter().map(|column| column.width + GAP).sum::<usize>().saturating_sub(GAP)
+}
+
+fn longest_word(text: &str) -> usize {
+    text.split(' ').map(display_width).max().unwrap_or(0)
 }
 
 /// At spaces, and in a long path or list after a dot or a comma.
@@ -127,15 +145,15 @@ fn wrap(text: &str, width: usize) -> Vec<std::borrow::Cow<'_, str>> {
 
 impl Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let block = |block: &Vec<(usize, usize)>| {
-            let rows = self.rows.iter().flat_map(|(cells, style)| self.lines(cells, block, *style));
-            self.lines(&self.header, block, Some(Style::Heading))
-                .into_iter()
-                .chain(rows)
-                .collect::<Vec<_>>()
-                .join("\n")
-        };
-        out.write_str(&self.arrange().iter().map(block).collect::<Vec<_>>().join("\n\n"))
+        let mut blocks = Vec::new();
+        for block in self.arrange() {
+            let mut lines = self.lines(&self.header, &block, Some(Style::Heading));
+            for (cells, style) in &self.rows {
+                lines.extend(self.lines(cells, &block, *style));
+            }
+            blocks.push(lines.join("\n"));
+        }
+        out.write_str(&blocks.join("\n\n"))
     }
 }
 
