@@ -24,6 +24,7 @@ mod launch;
 mod launcher;
 mod logs;
 mod plan;
+mod readable;
 mod rehearsal;
 mod relocate;
 mod report;

@@ -57,7 +57,11 @@ impl Script {
             } else {
                 flags.insert(
                     spelled,
-                    if flag.values.is_empty() { Value::Bool(true) } else { flag.value().into() },
+                    if flag.values.is_empty() {
+                        Value::Bool(true)
+                    } else {
+                        self.readable(&flag.value()).into()
+                    },
                 );
             }
         }

@@ -1,9 +1,14 @@
 //! A script's characters, with all that is needed to give back the very same bytes.
+//!
+//! Bash reads bytes, and so no encoding is guessed. What is valid UTF-8 counts as characters, and any other
+//! byte is carried as a character of its own, which is written back as that byte.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
-use std::path::Path;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -11,15 +16,16 @@ use crate::text::is_placeholder;
 
 const MAX_BYTES: u64 = 1 << 20;
 
+/// Raw bytes are carried in the last private-use plane, at this offset.
+const RAW_BYTES_START: u32 = 0x10_0000;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Encoding {
-    Utf8,
+    Bytes,
+    /// Only for a file that starts with that mark, as Windows PowerShell writes them.
     Utf16 {
         big_endian: bool,
     },
-    Gbk,
-    /// One character a byte, which keeps any other encoding intact.
-    Bytes,
 }
 
 /// The parser sees no byte order mark, and `\n` for every line end.
@@ -78,11 +84,9 @@ impl Document {
             }
         }
         match self.encoding {
-            Encoding::Utf8 => text.into_bytes(),
+            Encoding::Bytes => bytes_of(&text),
             Encoding::Utf16 { big_endian: true } => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             Encoding::Utf16 { .. } => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-            Encoding::Gbk => encoding_rs::GB18030.encode(&text).0.into_owned(),
-            Encoding::Bytes => text.chars().map(|c| c as u8).collect(),
         }
     }
 
@@ -91,13 +95,10 @@ impl Document {
         self.has_mark || self.line_ends.iter().any(|end| *end != "\n")
     }
 
-    /// `text` saved as bash needs it, and else as this document is.
-    pub fn for_bash(&self, text: &str) -> Self {
-        let encoding =
-            if let Encoding::Utf16 { .. } = self.encoding { Encoding::Utf8 } else { self.encoding };
-        let line_ends = text.matches('\n').map(|_| "\n").collect();
-        let original_lines = (1..=text.split('\n').count()).collect();
-        Self { chars: text.chars().collect(), line_ends, original_lines, encoding, has_mark: false }
+    /// The same text, saved as bash needs it.
+    pub fn for_bash(&self) -> Self {
+        let line_ends = vec!["\n"; self.line_ends.len()];
+        Self { line_ends, encoding: Encoding::Bytes, has_mark: false, ..self.clone() }
     }
 
     /// A copy with `range` replaced. New lines end as the edited one does.
@@ -152,16 +153,46 @@ fn decode_text(bytes: &[u8]) -> Result<(String, Encoding)> {
             _ => bail!("it starts as UTF-16 but does not go on so"),
         };
     }
-    if let Ok(text) = str::from_utf8(bytes) {
-        return Ok((text.to_owned(), Encoding::Utf8));
+    Ok((chars_of(bytes), Encoding::Bytes))
+}
+
+/// Bytes as a script's characters. [`bytes_of`] gives them back.
+pub fn chars_of(bytes: &[u8]) -> String {
+    let raw = |byte: &u8| char::from_u32(RAW_BYTES_START + u32::from(*byte));
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if raw_byte(c).is_some() || is_placeholder(c) {
+                text.extend(c.to_string().as_bytes().iter().filter_map(raw));
+            } else {
+                text.push(c);
+            }
+        }
+        text.extend(chunk.invalid().iter().filter_map(raw));
     }
-    let (text, _) = encoding_rs::GB18030.decode_without_bom_handling(bytes);
-    // GBK may hide a quote or a backslash in a second byte, which bash would still see.
-    let same_ascii = text.bytes().filter(u8::is_ascii).eq(bytes.iter().copied().filter(u8::is_ascii));
-    if same_ascii && encoding_rs::GB18030.encode(&text).0 == bytes {
-        return Ok((text.into_owned(), Encoding::Gbk));
+    text
+}
+
+/// The bytes that a script's characters stand for.
+pub fn bytes_of(text: &str) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(text.len());
+    for c in text.chars() {
+        match raw_byte(c) {
+            Some(byte) => bytes.push(byte),
+            None => bytes.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),
+        }
     }
-    Ok((bytes.iter().copied().map(char::from).collect(), Encoding::Bytes))
+    bytes
+}
+
+/// The file that a script's characters name.
+pub fn path_of(text: &str) -> PathBuf {
+    OsString::from_vec(bytes_of(text)).into()
+}
+
+/// The byte that a character carries, where the script is not UTF-8.
+pub fn raw_byte(c: char) -> Option<u8> {
+    u8::try_from(u32::from(c).checked_sub(RAW_BYTES_START)?).ok()
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ mod document;
 mod environments;
 mod expand;
 mod inputs;
+mod own_name;
 mod parameters;
 mod pattern;
 mod programs;
@@ -22,15 +23,16 @@ mod steps;
 mod survey;
 mod text;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
-pub use document::Document;
+pub use document::{Document, bytes_of, chars_of, path_of, raw_byte};
 pub use environments::{is_known_environment, names_environment_tool};
 pub use inputs::Inputs;
+pub use own_name::{OwnName, OwnNameUse, own_folder_uses, starts_itself};
 pub use sinks::{Feeder, Sink, is_stream};
 use source::Source;
 use state::{Flow, State, Variable};
@@ -100,6 +102,10 @@ pub struct Trace {
     /// The `exit` that ended the script.
     pub exit: Option<Span>,
     pub record: Record,
+    /// The ways of the paths from which other paths were made, as `dirname` does.
+    pub cut_paths: BTreeSet<Trail>,
+    /// The ways of the paths that named a script to run.
+    pub started_paths: BTreeSet<Trail>,
 }
 
 impl Trace {

@@ -249,7 +249,14 @@ impl Shell<'_> {
             Expr::ReplaceSubstring { replacement: Some(text), .. } => self.expand_scalar(&computed(text))?,
             _ => Text::new(),
         };
+        let keeps_start = !matches!(
+            expression,
+            Expr::RemoveSmallestPrefixPattern { .. } | Expr::RemoveLargestPrefixPattern { .. }
+        );
         for word in &mut value.words {
+            if keeps_start {
+                self.note_cut(word);
+            }
             *word = match (&pattern, first_unknown(word)) {
                 (_, Some(unknown)) => placeholder(self.derived(unknown)),
                 (Some(pattern), _) if pattern.is_costly(word) => {

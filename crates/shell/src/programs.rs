@@ -11,13 +11,17 @@ use super::state::{State, Variable};
 use super::steps::Load;
 use super::text::{self, Cell, MAIN_FILE, Text, base_name, computed, first_unknown, joined, string};
 use super::{Invocation, START_FOLDER, SUCCESS, Shell, Status, placeholder};
-use crate::document::Document;
+use crate::document::{Document, chars_of, path_of};
 
+const MAX_PATH_CHARS: usize = 4096;
 const MAX_SEQUENCE: i64 = 2000;
 
 impl Shell<'_> {
     pub(crate) fn program(&mut self, words: &[Text], input: Option<Text>) -> Result<Status> {
         let name = base_name(&words[0]);
+        if name == "dirname" {
+            words[1..].iter().for_each(|path| self.note_cut(path));
+        }
         if self.state.output.is_some()
             && let Some(line) = self.pure_output(&name, &words[1..], input.as_ref())?
         {
@@ -73,6 +77,11 @@ impl Shell<'_> {
                 Some(path[slash(path).map_or(0, |at| at + 1)..].to_vec())
             }
             ("realpath" | "readlink", [path]) if !string(path).starts_with('/') => Some(self.absolute(path)),
+            ("realpath" | "readlink", [path]) if first_unknown(path).is_none() => {
+                let real = path_of(&string(path)).canonicalize().ok();
+                let real = real.map(|real| chars_of(real.as_os_str().as_encoded_bytes()));
+                real.map(|real| if real == string(path) { path.to_vec() } else { computed(real) })
+            }
             ("cat", []) => input.map(|body| body[..body.len().saturating_sub(1)].to_vec()),
             ("expr", _) if arguments.iter().all(|word| is_expr_word(&string(word))) => {
                 Some(self.arithmetic_text(&joined(arguments))?)
@@ -110,6 +119,7 @@ impl Shell<'_> {
     }
 
     fn child_script(&mut self, words: &[Text]) -> Result<()> {
+        self.trace.started_paths.extend(words[0].last().map(Cell::trail));
         // A script that submits itself is already being read.
         let is_new =
             |path: &PathBuf| path.canonicalize().ok() != self.trace.files[MAIN_FILE].0.canonicalize().ok();
@@ -149,6 +159,7 @@ impl Shell<'_> {
 
     pub(crate) fn source(&mut self, arguments: &[Text]) -> Result<Status> {
         let [name, arguments @ ..] = arguments else { return Ok(Status::Known(false)) };
+        self.note_cut(name);
         let found = self.find_file(name);
         let is_beside = found.is_some() && !string(name).starts_with('/');
         let is_environment = !is_beside && is_named_like_environment(&base_name(name));
@@ -182,6 +193,17 @@ impl Shell<'_> {
             self.state.arguments = arguments;
         }
         Ok(status)
+    }
+
+    pub(crate) fn note_cut(&mut self, path: &[Cell]) {
+        if path.len() > MAX_PATH_CHARS {
+            return;
+        }
+        for piece in path.chunk_by(Cell::came_with) {
+            let trail = piece[0].trail();
+            self.expanded += trail.len();
+            self.trace.cut_paths.insert(trail);
+        }
     }
 
     /// Passes over code that cannot be read. From here on, a variable that seems unset is unknown.
@@ -232,10 +254,10 @@ impl Shell<'_> {
             return None;
         }
         let candidates = match first.unknown() {
-            None => vec![PathBuf::from(string(&path))],
+            None => vec![path_of(&string(&path))],
             Some(START_FOLDER) => {
                 let script = &self.trace.files[MAIN_FILE].0;
-                let relative = PathBuf::from(string(rest).trim_start_matches('/'));
+                let relative = path_of(string(rest).trim_start_matches('/'));
                 let start = self.inputs.workspace.as_ref().map(|workspace| workspace.start_folder.clone());
                 let mut folders = Vec::from_iter(start);
                 folders.push(script.parent()?.to_owned());

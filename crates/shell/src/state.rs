@@ -110,6 +110,9 @@ impl Shell<'_> {
 
     pub(crate) fn set_element(&mut self, name: &str, key: &str, text: Text) {
         let text = self.supplied(name, &text).unwrap_or(text);
+        if name == "BASH_ARGV0" {
+            self.state.script_name = text.clone();
+        }
         let variable = self.state.variables.entry(name.to_owned()).or_default();
         variable.exported |= self.state.export_all;
         let elements = Arc::make_mut(&mut variable.elements);

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::text::{Cell, Span, Text};
 use super::{START_FOLDER, Shell, Status, Trace};
-use crate::document::Document;
+use crate::document::{Document, path_of};
 
 /// Where a word was written, and then each expansion that passed it on. It tells one command of the
 /// code from another, also inside a string for `eval`.
@@ -87,7 +87,7 @@ impl Trace {
             };
             text.iter().map(spell).collect()
         };
-        let whole = Path::new(&spelled(folder)).join(spelled(path));
+        let whole = path_of(&spelled(folder)).join(path_of(&spelled(path)));
         whole.components().filter(|part| *part != Component::CurDir).collect()
     }
 }

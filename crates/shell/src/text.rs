@@ -63,6 +63,11 @@ impl Cell {
         self.origin.map(|(file, at)| Span { file: file as usize, start: at as usize, end: at as usize + 1 })
     }
 
+    /// Whether the same expansions carried both.
+    pub fn came_with(&self, other: &Self) -> bool {
+        self.hops.as_ref().map(Arc::as_ptr) == other.hops.as_ref().map(Arc::as_ptr)
+    }
+
     /// Where it was written, then each expansion that passed it on.
     pub fn trail(&self) -> Vec<Span> {
         let hops = std::iter::successors(self.hops.as_deref(), |hop| hop.earlier.as_deref());

@@ -124,6 +124,7 @@ fn apply(arguments: Apply) -> Result<()> {
     };
     let script = arguments.source.read()?;
     let rewrite = script.apply(&arguments.layout.stated()?.unwrap_or_default(), &options)?;
+    let rewrite = script.relocated_to(rewrite, &arguments.output)?;
     script.write(&rewrite, &arguments.output)?;
     rewrite.notes.iter().for_each(|note| output::note(printable(note)));
     output::note(format_args!("wrote {}", arguments.output.display()));

@@ -37,14 +37,14 @@ pub fn write_results(
         let estimate = estimate?;
         let flags =
             || layout_fragment(&estimate.layout, workload.model.num_layers, &options).map(String::into_bytes);
-        let (content, mode, said) =
-            match script.map(|script| (script, script.apply(&estimate.layout, &options))) {
-                Some((script, Ok(rewrite))) => (rewrite.bytes, script.mode(), rewrite.notes),
-                Some((_, Err(refusal))) => {
-                    (flags()?, DATA_MODE, vec![format!("only the flags are written: {refusal:#}")])
-                }
-                None => (flags()?, DATA_MODE, Vec::new()),
-            };
+        let rewrite = |script: &Script| script.relocated(script.apply(&estimate.layout, &options)?);
+        let (content, mode, said) = match script.map(|script| (script, rewrite(script))) {
+            Some((script, Ok(rewrite))) => (rewrite.bytes, script.mode(), rewrite.notes),
+            Some((_, Err(refusal))) => {
+                (flags()?, DATA_MODE, vec![format!("only the flags are written: {refusal:#}")])
+            }
+            None => (flags()?, DATA_MODE, Vec::new()),
+        };
         folder.write_script(rank, &estimate, &content, mode)?;
         for note in said {
             match notes.iter_mut().find(|(known, _)| *known == note) {

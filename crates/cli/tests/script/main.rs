@@ -5,5 +5,6 @@ mod bash;
 mod command;
 mod confinement;
 mod reading;
+mod relocating;
 mod samples;
 mod trials;

@@ -9,7 +9,7 @@ use super::Confinement;
 use crate::Script;
 use crate::launch::shown;
 use crate::logs::file_name;
-use crate::relocate::pinned_copy;
+use crate::relocate::{asks_for_started_script, pinned_copy};
 
 impl Confinement<'_> {
     pub fn use_copies(&mut self) -> Result<()> {
@@ -20,7 +20,7 @@ impl Confinement<'_> {
         }
         for (path, document) in &self.script.trace.files[1..] {
             if let Ok(name) = path.strip_prefix(self.folder()) {
-                let bytes = document.for_bash(&document.whole()).bytes();
+                let bytes = document.for_bash().bytes();
                 self.supplies.files.insert(name.to_string_lossy().into_owned(), bytes);
             }
         }
@@ -29,21 +29,20 @@ impl Confinement<'_> {
 
     fn needs_copy(&self, load: usize) -> bool {
         let load = &self.script.trace.record.loads[load];
-        let (path, document) = &self.script.trace.files[load.file];
+        let (path, _) = &self.script.trace.files[load.file];
         let Some(workspace) = &self.script.inputs.workspace else { return false };
         // In a sourced file, `$0` would now be the trial's script.
-        let asks_for_script = load.is_sourced
-            && document.whole().lines().any(|line| line.contains("dirname") && line.contains("$0"));
+        let asks_for_script = load.is_sourced && asks_for_started_script(&self.script.trace, load.file);
         !path.starts_with(self.folder()) && (workspace.edited_files.contains_key(path) || asks_for_script)
     }
 
     fn use_copy(&mut self, index: usize) -> Result<()> {
         let load = self.script.trace.record.loads[index].clone();
-        let (original, document) = &self.script.trace.files[load.file];
+        let (original, _) = &self.script.trace.files[load.file];
         let (code, path) = self.script.in_folder(&format!("scripts/{index}/{}", file_name(&load.word)));
         let path = PathBuf::from(path);
         let started_as = if load.is_sourced { self.script.path() } else { original };
-        let copy = pinned_copy(document, index, original, started_as)?;
+        let copy = pinned_copy(&self.script.trace, load.file, started_as)?;
 
         let mut with_copy = self.script.clone();
         with_copy.inputs.workspace.get_or_insert_default().edited_files.insert(path.clone(), copy);

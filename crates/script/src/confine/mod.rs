@@ -152,7 +152,12 @@ impl<'a> Confinement<'a> {
     pub fn note(&mut self, place: Span, action: Action, what: impl Into<String>) {
         let (path, document) = &self.script.trace.files[place.file];
         let file = path.strip_prefix(self.start_folder()).unwrap_or(path).to_owned();
-        let change = Change { file, line: document.original_line(place.start), action, what: what.into() };
+        let change = Change {
+            file,
+            line: document.original_line(place.start),
+            action,
+            what: self.script.readable(&what.into()),
+        };
         if !self.changes.contains(&change) {
             self.changes.push(change);
         }
