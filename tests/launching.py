@@ -1,9 +1,8 @@
 """Starts several ranks on loopback."""
 
 import socket
-import sys
 
-from conftest import ROOT
+from conftest import ROOT, forked
 
 MEGATRON = [ROOT / "examples/megatron_gpt.py", "--hidden-size", 32, "--seq-length", 16, "--train-iters", 6]
 WINDOW = ["--module-steps", 3, "--timed-steps", 2]
@@ -16,5 +15,6 @@ def free_port():
 
 
 def torchrun(ranks, *flags, port=None):
+    """The ranks are forks. With several nodes or any other flag, the real launcher starts them."""
     address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address, *flags]
+    return [forked("torchrun"), "--nproc-per-node", ranks, *address, *flags]

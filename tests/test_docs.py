@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import RELEASE, ROOT, cli, execute
+from conftest import RELEASE, ROOT, cli, execute, forked
 from launching import free_port
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,7 +42,7 @@ def shell(tmp_path_factory):
     for name in ("prof/kernel_details.csv", "wanted.csv"):
         shutil.copy(FIXTURES / "operators/fixtures/kernel_details.csv", folder / name)
     variables = {
-        "PATH": f"{RELEASE}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PATH": f"{RELEASE}:{forked('python').parent}:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "MASTER_PORT": free_port(),
     }
     done = set()

@@ -4,15 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
-from test_bandwidth import torchrun
 
 from conftest import ROOT, cli, export
+from launching import torchrun
 
 
 @pytest.fixture(scope="module")
 def captures(tmp_path_factory):
     out = tmp_path_factory.mktemp("captures")
-    job = [*torchrun(), "--nproc-per-node=2", ROOT / "examples" / "megatron_gpt.py"]
+    job = [*torchrun(2), ROOT / "examples" / "megatron_gpt.py"]
     layout = ["--tensor-model-parallel-size=2", "--sequence-parallel", "--train-iters=5"]
     cli("run", "-o", out, "--module-steps=2", "--timed-steps=2", "--", *job, *layout)
     return out

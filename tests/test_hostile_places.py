@@ -40,9 +40,8 @@ def test_a_full_disk(job):
     ]
     if not shutil.which("unshare") or execute(*small_disk, "true", cwd=job.folder, status=None).returncode:
         pytest.skip("a small file system cannot be mounted here")
-    plain = execute(
-        *small_disk, sys.executable, "-c", job.script.read_text().replace("os.system", "str"), cwd=job.folder
-    )
+    (job.folder / "plain.py").write_text(job.script.read_text().replace("os.system", "str"))
+    plain = execute(job.python, job.folder / "plain.py")
     variables = {"LD_PRELOAD": LIBRARY, "PROFILE_AGENT_OUTPUT": job.out, "PROFILE_AGENT_MODULE_STEPS": 35}
     done = execute(*small_disk, sys.executable, job.script, cwd=job.folder, **variables)
     (line,) = agent_lines(done)

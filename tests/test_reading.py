@@ -5,11 +5,10 @@ import io
 import json
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from conftest import COMMAND, ROOT, cli, export
+from conftest import COMMAND, ROOT, cli, export, forked
 from scripts import LOOP, MODEL
 
 MIB = 1 << 20
@@ -30,7 +29,7 @@ def run(tmp_path_factory):
                 folder,
                 *window,
                 "--",
-                sys.executable,
+                forked("python"),
                 ROOT / "examples/gpt.py",
                 "--mbs",
                 mbs,

@@ -7,7 +7,6 @@ import pty
 import shutil
 import struct
 import subprocess
-import sys
 import termios
 
 import pytest
@@ -80,7 +79,7 @@ def visit(browser):
 def sleeper(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("sleeper"), SLEEPER)
     for name in ("first", "again", "worse"):
-        cli("run", "-o", name, "--", sys.executable, job.script, name, cwd=job.folder)
+        cli("run", "-o", name, "--", job.python, job.script, name, cwd=job.folder)
     return job.folder
 
 

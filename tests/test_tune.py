@@ -3,12 +3,10 @@
 import json
 import os
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
-from conftest import ROOT, cli, execute, export
+from conftest import ROOT, cli, execute, export, forked
 from launching import free_port
 
 SHORT = ["--module-steps", 2, "--timed-steps", 2]
@@ -26,7 +24,7 @@ class Project:
             assert old in self.text
             self.text = self.text.replace(old, new)
         (folder / "train.sh").write_text(self.text)
-        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        path = f"{forked('torchrun').parent}:{os.environ['PATH']}"
         self.options = {"cwd": folder, "PATH": path, "MASTER_PORT": free_port()}
 
     def tune(self, *flags):

@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import sys
 import time
 
 from conftest import COMMAND, agent_lines, cli, environment, export
@@ -45,7 +44,7 @@ def test_trigger_opens_a_new_window_in_a_running_job(job):
         """,
         LOOP,
     )
-    command = [COMMAND, "run", "-o", job.out, "--", sys.executable, job.script]
+    command = [COMMAND, "run", "-o", job.out, "--", job.python, job.script]
     with subprocess.Popen(command, cwd=job.folder, env=environment(), stdout=subprocess.DEVNULL) as process:
         try:
             wait_until(lambda: (job.out / "next.json").exists())
