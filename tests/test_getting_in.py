@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from conftest import COMMAND, LIBRARY, ROOT, agent_lines, cli, environment, execute, export
+from ascend import records
+from conftest import COMMAND, LIBRARY, ROOT, agent_lines, cli, environment, execute, export, forked
 from scripts import LOOP, MODEL
 
 GPT = [sys.executable, ROOT / "examples/gpt.py", "--hidden-size", "32", "--seq-length", "16"]
@@ -19,7 +20,7 @@ GPT_BLOCKS = ["embedding", "layers.0", "layers.1", "layers.2", "layers.3", "fina
 
 def test_the_example_trains_to_the_same_bits_under_run(tmp_path):
     profiled = cli("run", "-o", tmp_path, "--", *GPT)
-    assert profiled.stdout == execute(*GPT).stdout
+    assert profiled.stdout == execute(forked("python"), *GPT[1:]).stdout
 
     (rank,) = export(tmp_path)["ranks"]
     assert (rank["backend"], rank["complete"], rank["steps"], rank["layout"]["mbs"]) == ("cpu", True, 10, 2)
@@ -44,7 +45,7 @@ def test_the_example_trains_to_the_same_bits_under_run(tmp_path):
 
 
 def test_preloading_keeps_the_jobs_output_and_status(job):
-    job = job(MODEL, LOOP, "import sys; print('bye', file=sys.stderr); sys.exit(7)")
+    job = job(MODEL, LOOP, "import sys; print('bye', file=sys.stderr); sys.exit(7)", python=sys.executable)
     plain, profiled = job.plain(status=7), job.preloaded(status=7, PROFILE_AGENT_LOG="error")
     assert (profiled.stdout, profiled.stderr) == (plain.stdout, plain.stderr)
     assert job.rank()["complete"]
@@ -144,7 +145,7 @@ def test_a_file_size_limit_stops_the_capture_and_not_the_job(job):
 def test_a_torch_look_alike_is_refused(job, tmp_path):
     (tmp_path / "torch.py").write_text("class nn:\n    class Module: ...\n")
     (tmp_path / "msadapter.py").write_text("import sys, torch\n")
-    job = job("import msadapter, torch; print('trained')")
+    job = job("import msadapter, torch; print('trained')", python=sys.executable)
     done = job.preloaded()
     (line,) = done.stderr.splitlines()
     assert "MSAdapter" in line and done.stdout == "trained\n"
@@ -193,6 +194,13 @@ def test_attaching_again_starts_a_new_run_and_a_wrong_model_costs_one_line(job):
     (first,), second = export(job.out, "--run", "local")["ranks"], job.rank()
     assert (first["steps"], first["complete"], first["modules"]["head"]["calls"]) == (12, False, 12)
     assert (second["steps"], second["modules"], second["layout"]["mbs"]) == (5, {}, 3)
+
+
+def test_deepspeeds_launcher_says_where_a_rank_is(job):
+    job = job(MODEL, LOOP)
+    job.preloaded(RANK=5, WORLD_SIZE=8, LOCAL_RANK=1, LOCAL_SIZE=4, CROSS_RANK=1, CROSS_SIZE=2)
+    (header,) = records(job.out)["header"]
+    assert [header[key] for key in ("rank", "local_rank", "local_world_size", "node_rank")] == [5, 1, 4, 1]
 
 
 def test_tasks_of_one_slurm_job_form_one_run(job):

@@ -169,6 +169,44 @@ def test_a_train_step_that_is_replaced_late_or_skips_its_update_counts_once(job)
     assert rank["step_ms"]["min"] > 200
 
 
+def test_a_loop_that_binds_train_step_first_has_its_steps_at_the_optimizer(job):
+    job = megatron_job(
+        job,
+        """
+        # As Megatron-Bridge does, so that a replacement in the module is never called.
+        import inspect
+        source = inspect.getsource(megatron_gpt.main).replace("train_step(", "bound(")
+        exec(source.replace("main()", "main(bound=train_step)"), vars(megatron_gpt))
+        """,
+    )
+    cli("run", "-o", job.out, *WINDOW, "--", *torchrun(1), job.script, *MEGATRON[1:])
+    rank = job.rank()
+    assert (rank["step_source"], rank["complete"], rank["steps"]) == ("optimizer", True, 5)
+    assert (rank["micro_batches"], rank["modules"]["embedding"]["calls"]) == (4, 12)
+
+
+def test_out_of_memory_while_the_optimizer_is_built_keeps_the_layout(job):
+    job = megatron_job(
+        job,
+        """
+        import signal
+        # The launcher would end the slower rank as soon as the other has failed.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        def failing(*arguments):
+            torch.distributed.barrier()
+            torch.empty(1 << 60, dtype=torch.uint8)
+        megatron_gpt.get_megatron_optimizer = failing
+        """,
+    )
+    cli("run", "-o", job.out, "--", *torchrun(2), job.script, *MEGATRON[1:], PP, status=1)
+    ranks = export(job.out)["ranks"]
+    assert [(rank["layout"]["pp"], rank["layout"]["dp"], rank["stage"]) for rank in ranks] == [
+        (2, 1, 0),
+        (2, 1, 1),
+    ]
+    assert all(rank["out_of_memory"] and rank["model"]["num_layers"] == 4 for rank in ranks)
+
+
 def test_a_slow_rank_is_named_and_waiting_for_it_is_not_transfer_time(job):
     job = megatron_job(
         job,

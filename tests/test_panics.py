@@ -61,6 +61,10 @@ def test_every_python_entry(job):
                         loss = train(steps=1)
                 except RuntimeError as error:
                     assert "allocate" in str(error)
+            if panic != "plain":
+                # Only an accelerator and compiled autograd lead to these.
+                native = sys.modules["_profile_agent._native"]
+                native.erased_peaks(), native.job_resets_peaks(), native.hook_backward(True)
             profile_agent.detach()
             print(json.dumps([panic, loss, hooks()]), flush=True)
 

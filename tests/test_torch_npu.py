@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ascend import MIB, NPU_PYTHON, compile_program, device, npu_variables, records
+from ascend import MIB, NPU_PYTHON, NPU_WHEEL, compile_program, device, npu_variables, null_cann, records
 from conftest import LIBRARY, ROOT, agent_lines, execute, export
 
 PRELUDE = """
@@ -164,6 +164,68 @@ def test_an_unedited_job_that_says_cuda_trains_on_the_native_back_end(npu, tmp_p
     assert (rank["backend"], rank["complete"], npu.warnings) == ("torch-npu", True, [])
     assert rank["modules"]["2"]["backward_ms"]["n"] == 4
     assert rank["modules"]["1"]["activation_bytes"] == 4 * 64 * 4 + 512
+
+
+def test_the_job_reads_the_peak_that_it_would_have_read_without_a_window(npu, tmp_path):
+    source = """
+        def large(x):
+            allocate(48 * MIB)
+            return x
+
+        def reading(x):
+            seen.append([torch.npu.max_memory_allocated(), torch.npu.max_memory_reserved()])
+            return x
+
+        def resetting(x):
+            allocate(16 * MIB)
+            torch.npu.reset_peak_memory_stats()
+            return x
+
+        model, results = model_of(large, idle, reading, resetting), {}
+        for way in ("unmeasured", "auto", "torch"):
+            torch.npu.empty_cache()
+            torch.npu.reset_peak_memory_stats()
+            # The first reading must show this, from before the window, and the second must not.
+            allocate(100 * MIB)
+            torch.npu.empty_cache()
+            seen = results[way] = []
+            if way == "unmeasured":
+                model(allocate(8)), model(allocate(8))
+            else:
+                measure(model, way, steps=2, backend=way)
+            reading(None)
+        print(json.dumps(results))
+    """
+    results = npu(source)
+    assert [allocated // MIB for allocated, _ in results["unmeasured"]] == [100, 48, 0]
+    for backend in ("auto", "torch"):
+        assert results[backend] == results["unmeasured"]
+        peaks = {path: module["peak_bytes"] // MIB for path, module in modules(tmp_path / backend).items()}
+        assert peaks == {"large": 48, "idle": 0, "reading": 0, "resetting": 16}
+
+
+def test_batched_transfers_are_seen(npu, tmp_path):
+    source = """
+        import torch.distributed as dist
+        dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=4)
+        group = dist.new_group([0, 2, 3])
+
+        def exchanging(x):
+            operations = [
+                dist.P2POp(dist.isend, allocate(4096), 2, group),
+                dist.P2POp(dist.irecv, allocate(1024), 3, group),
+            ]
+            for request in dist.batch_isend_irecv(operations):
+                request.wait()
+            return x
+
+        measure(model_of(exchanging), "out")
+        print(0)
+    """
+    npu(source, **null_cann(tmp_path / "cann", "--torch-npu", NPU_WHEEL / "torch_npu"))
+    (rank,) = export(tmp_path / "out")["ranks"]
+    seen = [(c["module"], c["kind"], c["peer"], c["bytes"], c["calls"]) for c in rank["collectives"]]
+    assert sorted(seen) == [("exchanging", "recv", 3, 1024, 3), ("exchanging", "send", 2, 4096, 3)]
 
 
 def test_auto_goes_by_the_parameters_and_starts_no_device(npu, tmp_path):

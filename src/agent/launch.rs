@@ -20,8 +20,14 @@ pub fn identify(settings: &Settings) -> Header {
         rank,
         world_size: world_size.unwrap_or(1).max(rank.saturating_add(1)),
         local_rank: first(&["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"]),
-        local_world_size: first(&["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"]),
-        node_rank: first(&["GROUP_RANK", "NODE_RANK", "SLURM_NODEID"]),
+        // `LOCAL_SIZE` and `CROSS_RANK` are DeepSpeed's.
+        local_world_size: first(&[
+            "LOCAL_WORLD_SIZE",
+            "LOCAL_SIZE",
+            "OMPI_COMM_WORLD_LOCAL_SIZE",
+            "SLURM_NTASKS_PER_NODE",
+        ]),
+        node_rank: first(&["GROUP_RANK", "CROSS_RANK", "NODE_RANK", "SLURM_NODEID"]),
         host: std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned(),
         pid: std::process::id(),
         agent_version: env!("CARGO_PKG_VERSION").into(),

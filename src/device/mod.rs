@@ -4,6 +4,7 @@ pub mod acl;
 mod ascend;
 mod bridge;
 pub mod callbacks;
+pub mod erased;
 mod event_pool;
 mod loaded;
 pub mod torch;

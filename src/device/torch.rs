@@ -21,11 +21,11 @@ pub struct Torch {
     events_in_use: usize,
 }
 
-/// Runs Python. An interrupt that lands in it belongs to the job, and costs only this sample.
+/// Runs Python. What a signal raises in it belongs to the job, and costs only this sample.
 fn attempt<T>(what: &str, work: impl FnOnce(Python) -> PyResult<T>) -> DeviceResult<T> {
     let py = Python::if_held().ok_or(DeviceError::NotReady)?;
     work(py).map_err(|Raised| {
-        if !py.raised_an_error() {
+        if interpreter::signals::belongs_to_job(py) {
             interpreter::owed::keep_raised(py);
             return DeviceError::NotReady;
         }

@@ -25,10 +25,10 @@ fn on_load() {
 }
 
 /// For the `profile_agent` package, which calls it with the GIL held. Returns 0 once the agent's
-/// Python is loaded.
+/// Python is loaded. `ctypes` raises an exception that a signal has left set.
 ///
 /// cbindgen:ignore
 #[unsafe(no_mangle)]
 pub extern "C" fn pa_python_install() -> c_int {
-    c_int::from(!python::install())
+    c_int::from(!python::install().unwrap_or(false))
 }

@@ -1,4 +1,4 @@
-//! The functions of CPython 3.8 and later that the agent calls. No struct layout is assumed.
+//! The functions of CPython 3.8 and later that the agent calls. No object's layout is assumed.
 
 use std::ffi::{c_char, c_int, c_longlong, c_ulong, c_void};
 
@@ -10,6 +10,22 @@ pub struct PyObject([u8; 0]);
 
 type Obj = *mut PyObject;
 pub type AuditHook = unsafe extern "C" fn(*const c_char, Obj, *mut c_void) -> c_int;
+
+/// A `PyMemAllocatorEx`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Allocator {
+    pub context: *mut c_void,
+    pub malloc: unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void,
+    pub calloc: *const c_void,
+    pub realloc: *const c_void,
+    pub free: unsafe extern "C" fn(*mut c_void, *mut c_void),
+}
+
+// SAFETY: Python requires of its raw allocator that any thread may call it.
+unsafe impl Sync for Allocator {}
+// SAFETY: as for `Sync`.
+unsafe impl Send for Allocator {}
 
 /// A `PyMethodDef` with the `METH_FASTCALL` convention.
 #[repr(C)]
@@ -66,6 +82,8 @@ macro_rules! api {
 
 api! {
     fn PySys_AddAuditHook(AuditHook, *mut c_void) -> c_int;
+    fn PyMem_GetAllocator(c_int, *mut Allocator);
+    fn PyMem_SetAllocator(c_int, *const Allocator);
     fn Py_IsInitialized() -> c_int;
     fn Py_AddPendingCall(unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void) -> c_int;
     fn PyGILState_Check() -> c_int;
@@ -81,12 +99,12 @@ api! {
     fn PyCFunction_NewEx(*const MethodDef, Obj, Obj) -> Obj;
     fn PyObject_GetAttr(Obj, Obj) -> Obj;
     fn PyObject_SetAttr(Obj, Obj, Obj) -> c_int;
-    fn PyObject_HasAttr(Obj, Obj) -> c_int;
     fn PyObject_CallObject(Obj, Obj) -> Obj;
     fn PyObject_IsTrue(Obj) -> c_int;
     fn PyObject_Repr(Obj) -> Obj;
     fn PyObject_Type(Obj) -> Obj;
     fn PyType_IsSubtype(Obj, Obj) -> c_int;
+    fn _PyType_Lookup(Obj, Obj) -> Obj;
     fn PyType_GetFlags(Obj) -> c_ulong;
     fn PyLong_FromLongLong(c_longlong) -> Obj;
     fn PyLong_AsLongLong(Obj) -> c_longlong;
@@ -102,6 +120,7 @@ api! {
     fn PyList_Size(Obj) -> isize;
     fn PyList_GetItem(Obj, isize) -> Obj;
     fn PyDict_New() -> Obj;
+    fn PyDict_Clear(Obj);
     fn PyDict_SetItem(Obj, Obj, Obj) -> c_int;
     fn PyDict_GetItemString(Obj, *const c_char) -> Obj;
     fn PyDict_Next(Obj, *mut isize, *mut Obj, *mut Obj) -> c_int;
@@ -112,6 +131,7 @@ api! {
     fn PyErr_Restore(Obj, Obj, Obj);
     fn PyErr_SetString(Obj, *const c_char);
     fn PyErr_Clear();
+    fn PyErr_CheckSignals() -> c_int;
 }
 
 // SAFETY: the pointers are to the interpreter's own statics, and are used only under the GIL.

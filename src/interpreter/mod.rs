@@ -2,8 +2,10 @@
 //! symbol would stop every non-Python child of a preloaded job.
 
 mod api;
+pub mod audit;
 mod object;
 pub mod owed;
+pub mod signals;
 
 pub use api::{Api, MethodDef, PyObject, api};
 pub use object::{Object, PyResult, Python, Raised, Ref};

@@ -1,6 +1,6 @@
 //! Python objects with their reference counts kept, for a thread that holds the GIL.
 
-use std::ffi::{CStr, c_ulong};
+use std::ffi::{CStr, CString, c_int, c_ulong};
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
@@ -148,36 +148,76 @@ impl Python {
         unsafe { self.own((self.api.PyImport_ImportModule)(name.as_ptr())) }
     }
 
+    /// A module that is in `sys.modules`.
+    pub fn loaded_module(self, name: &CStr) -> Option<Object> {
+        // SAFETY: `name` is a C string, and the borrowed result is retained at once.
+        unsafe {
+            let modules = (self.api.PyImport_GetModuleDict)();
+            Ref::from_ptr((self.api.PyDict_GetItemString)(modules, name.as_ptr()))
+                .map(|found| found.retain(self))
+        }
+    }
+
+    /// Runs `source` as a module, and puts it into `sys.modules`.
+    pub fn run_module(self, name: &CStr, source: &str) -> PyResult<Object> {
+        const FILE_INPUT: c_int = 257;
+        let source = CString::new(source).unwrap_or_default();
+        // SAFETY: the strings are C strings, and both calls return a new reference.
+        unsafe {
+            let code = (self.api.Py_CompileString)(source.as_ptr(), c"<profile-agent>".as_ptr(), FILE_INPUT);
+            self.own((self.api.PyImport_ExecCodeModule)(name.as_ptr(), self.own(code)?.as_ptr()))
+        }
+    }
+
     /// Whether the exception that is set is an `Exception`, and not an interrupt or an exit.
     pub fn raised_an_error(self) -> bool {
         // SAFETY: `exception` is the address of a variable that the interpreter has set.
         unsafe { (self.api.PyErr_ExceptionMatches)(*self.api.exception) != 0 }
     }
 
-    /// Runs a clean-up while an exception may be set, and leaves that exception as it was.
-    pub fn keeping_error<T>(self, clean_up: impl FnOnce() -> T) {
-        let [mut kind, mut value, mut traceback] = [ptr::null_mut(); 3];
-        // SAFETY: the references that the first call gives are handed back by the second.
-        unsafe {
-            (self.api.PyErr_Fetch)(&mut kind, &mut value, &mut traceback);
-            drop(clean_up());
-            (self.api.PyErr_Restore)(kind, value, traceback);
-        }
-    }
-
-    /// Clears the exception that is set, and describes it.
-    pub fn take_error(self) -> String {
+    /// Takes the exception that is set.
+    pub fn fetch_error(self) -> Exception {
         let [mut kind, mut value, mut traceback] = [ptr::null_mut(); 3];
         // SAFETY: the calls fill the three places with new references or nulls.
         unsafe {
             (self.api.PyErr_Fetch)(&mut kind, &mut value, &mut traceback);
             (self.api.PyErr_NormalizeException)(&mut kind, &mut value, &mut traceback);
-            let [_kind, value, _traceback] = [kind, value, traceback].map(|part| self.own(part));
-            let text =
-                value.and_then(|value| self.own((self.api.PyObject_Repr)(value.as_ptr()))?.to_text(self));
-            (self.api.PyErr_Clear)();
-            text.unwrap_or_else(|Raised| "an unknown Python error".into())
+            Exception([kind, value, traceback].map(|part| self.own(part).ok()))
         }
+    }
+
+    /// Runs a clean-up while an exception may be set, and leaves that exception as it was.
+    pub fn keeping_error<T>(self, clean_up: impl FnOnce() -> T) {
+        let exception = self.fetch_error();
+        drop(clean_up());
+        exception.restore(self);
+    }
+
+    /// Clears the exception that is set, and describes it.
+    pub fn take_error(self) -> String {
+        let Exception([_, value, _]) = self.fetch_error();
+        // SAFETY: the value is alive, and the call returns a new reference.
+        let repr = |value: Object| unsafe { self.own((self.api.PyObject_Repr)(value.as_ptr())) };
+        let text = value.ok_or(Raised).and_then(repr).and_then(|text| text.to_text(self));
+        // SAFETY: the GIL is held.
+        unsafe { (self.api.PyErr_Clear)() };
+        text.unwrap_or_else(|Raised| "an unknown Python error".into())
+    }
+}
+
+/// An exception's type, value and traceback, while it is not set.
+pub struct Exception([Option<Object>; 3]);
+
+impl Exception {
+    pub fn traceback(&self) -> Option<Ref> {
+        self.0[2].as_deref().copied()
+    }
+
+    /// Sets it again, in place of any other.
+    pub fn restore(self, py: Python) {
+        let [kind, value, traceback] = self.0.map(|part| part.map_or(ptr::null_mut(), Object::into_ptr));
+        // SAFETY: the call takes over the three references.
+        unsafe { (py.api.PyErr_Restore)(kind, value, traceback) }
     }
 }
 
@@ -217,9 +257,16 @@ impl Ref {
         self.get(py, *py.name(name)?)
     }
 
-    pub fn has(self, py: Python, name: Ref) -> bool {
-        // SAFETY: both objects are alive.
-        unsafe { (py.api.PyObject_HasAttr)(self.as_ptr(), name.as_ptr()) == 1 }
+    /// Whether its class defines `name`. Unlike `hasattr`, this runs none of the job's code.
+    pub fn class_has(self, py: Python, name: Ref) -> bool {
+        // SAFETY: the type and the name are alive, and the call sets no exception.
+        self.with_type(py, |own| unsafe { !(py.api._PyType_Lookup)(own, name.as_ptr()).is_null() })
+    }
+
+    /// Empties a dict, and leaves anything else alone.
+    pub fn clear_dict(self, py: Python) {
+        // SAFETY: the object is alive; the call checks its type.
+        unsafe { (py.api.PyDict_Clear)(self.as_ptr()) }
     }
 
     #[inline]

@@ -1,23 +1,20 @@
-//! An exception that the agent has met, but that belongs to the job. The hook in progress raises it.
+//! An exception that the agent has met, but that belongs to the job. The next hook to return raises it.
 
 use std::cell::Cell;
 use std::ffi::CString;
-use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{PyObject, Python};
+use super::Python;
+use super::object::Exception;
 
 /// Spares the hooks a look at the thread's own slot.
 static EVER: AtomicBool = AtomicBool::new(false);
 
-thread_local!(static OWED: Cell<Option<[*mut PyObject; 3]>> = const { Cell::new(None) });
+thread_local!(static OWED: Cell<Option<Exception>> = const { Cell::new(None) });
 
 /// Takes the exception that is set, to be raised later.
 pub fn keep_raised(py: Python) {
-    let [mut kind, mut value, mut traceback] = [ptr::null_mut(); 3];
-    // SAFETY: the call fills the three places with references, which `raise` hands back.
-    unsafe { (py.api.PyErr_Fetch)(&mut kind, &mut value, &mut traceback) };
-    OWED.set(Some([kind, value, traceback]));
+    OWED.set(Some(py.fetch_error()));
     EVER.store(true, Ordering::Relaxed);
 }
 
@@ -32,7 +29,5 @@ pub fn keep_runtime_error(py: Python, message: &str) {
 #[inline]
 pub fn raise(py: Python) -> bool {
     let owed = EVER.load(Ordering::Relaxed).then(|| OWED.take()).flatten();
-    // SAFETY: these are the references that `keep_raised` took.
-    owed.inspect(|&[kind, value, traceback]| unsafe { (py.api.PyErr_Restore)(kind, value, traceback) })
-        .is_some()
+    owed.map(|exception| exception.restore(py)).is_some()
 }

@@ -5,6 +5,10 @@
 //! forward runs, or the pass ends. Waiting for all of its inputs instead would overrun wherever
 //! layers share one, such as a position bias.
 
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
 use profile_agent_core::capture::Pass;
 
 use super::callable::{Invocation, callable, in_session};
@@ -12,6 +16,27 @@ use super::torch::Torch;
 use crate::agent::Session;
 use crate::interpreter::{MethodDef, Object, PyResult, Python, Ref};
 use crate::recorder::{Entry, Outcome};
+
+/// Far more than the calls of any real step. It bounds the memory of a job whose steps never end.
+const MAX_REMEMBERED: usize = 1 << 16;
+
+static ALLOWED: AtomicBool = AtomicBool::new(true);
+/// This step's dicts of hooks. Only a thread that holds the GIL takes the lock, and it runs no Python
+/// meanwhile.
+static PLACED: Mutex<VecDeque<Object>> = Mutex::new(VecDeque::new());
+
+/// Compiled autograd would take the hooks for part of the graph, and cannot trace them. It is switched
+/// on after the forward as a rule, so those that are in place must go too.
+pub fn allow_hooks(py: Python, allowed: bool) {
+    ALLOWED.store(allowed, Ordering::Relaxed);
+    if !allowed {
+        take_placed().iter().for_each(|hooks| hooks.clear_dict(py));
+    }
+}
+
+pub fn take_placed() -> VecDeque<Object> {
+    std::mem::take(&mut PLACED.lock())
+}
 
 /// One forward call, by the ticks of its entry and exit.
 pub struct Span {
@@ -45,11 +70,19 @@ fn before_nodes(
     hook: &'static MethodDef,
     bound: Ref,
 ) -> PyResult<()> {
+    if !ALLOWED.load(Ordering::Relaxed) {
+        return Ok(());
+    }
     let hooks = py.dict(*py.int(0)?, *py.function(hook, bound)?)?;
     torch.hook_carrier.set(py, *torch.names.backward_hooks, *hooks)?;
     for node in nodes {
         node.get(py, *torch.names.register_hook_dict)?.call(py, &[*torch.hook_carrier])?;
     }
+    let mut placed = PLACED.lock();
+    if placed.len() == MAX_REMEMBERED {
+        placed.pop_front();
+    }
+    placed.push_back(hooks);
     Ok(())
 }
 

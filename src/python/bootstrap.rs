@@ -1,12 +1,12 @@
 //! Gets the embedded Python into an interpreter that knows nothing of it.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::control;
 use crate::agent;
-use crate::interpreter::{PyObject, PyResult, Python, Raised, Ref, api};
+use crate::interpreter::{PyObject, PyResult, Python, Raised, Ref, api, audit, signals};
 
 /// `python/profile_agent/_runtime` runs under this name, always from the library that it drives.
 const RUNTIME: &CStr = c"_profile_agent";
@@ -22,6 +22,7 @@ macro_rules! embedded {
                 $(concat!("_profile_agent.", $part) => {
                     include_str!(concat!("../../python/profile_agent/_runtime/", $part, ".py"))
                 })*
+                "_profile_agent.signals" => signals::SOURCE,
                 _ => return None,
             })
         }
@@ -46,8 +47,12 @@ embedded! {
     "models",
     "operators",
     "patches",
+    "peaks",
     "phase",
     "steps",
+    "tracers",
+    "tree",
+    "weak",
 }
 
 /// Arranges for [`install`] to run, if this process is a Python. It runs no Python itself, since the
@@ -59,7 +64,7 @@ pub fn on_load() {
     // GIL. The callbacks live as long as the library, which is never unloaded.
     unsafe {
         if (api.Py_IsInitialized)() == 0 {
-            (api.PySys_AddAuditHook)(on_audit_event, ptr::null_mut());
+            audit::add_hook(api, on_audit_event);
         } else {
             (api.Py_AddPendingCall)(when_idle, ptr::null_mut());
         }
@@ -67,22 +72,23 @@ pub fn on_load() {
 }
 
 unsafe extern "C" fn when_idle(_: *mut c_void) -> c_int {
-    install();
-    0
+    install_for_status()
 }
 
 unsafe extern "C" fn on_audit_event(event: *const c_char, arguments: *mut PyObject, _: *mut c_void) -> c_int {
+    // SAFETY: the interpreter passes the event's name.
+    let event = unsafe { CStr::from_ptr(event) };
+    audit::on_event(event);
     // This sees every audited call for the rest of the process.
     if INSTALLED.load(Ordering::Relaxed) {
         return 0;
     }
-    // SAFETY: the interpreter passes the event's name and a live tuple, and holds the GIL.
-    let (event, arguments, py) =
-        unsafe { (CStr::from_ptr(event), Ref::from_ptr(arguments), Python::if_held()) };
+    // SAFETY: the interpreter passes a live tuple, and holds the GIL.
+    let (arguments, py) = unsafe { (Ref::from_ptr(arguments), Python::if_held()) };
     let (Some(arguments), Some(py)) = (arguments, py) else { return 0 };
     // An embedded interpreter, or a `sitecustomize`, reaches torch without any `cpython.run_` event.
     if event.to_bytes().starts_with(b"cpython.run_") || (event == c"import" && imports_torch(py, arguments)) {
-        install();
+        return install_for_status();
     }
     0
 }
@@ -95,32 +101,36 @@ fn imports_torch(py: Python, arguments: Ref) -> bool {
     name.split('.').next() == Some("torch")
 }
 
-/// Puts the runtime into `sys.modules`, once. Returns whether it is there. The caller holds the GIL.
-pub fn install() -> bool {
-    let Some(py) = Python::if_held() else { return false };
+/// Puts the runtime into `sys.modules`, once. Returns whether it is there, or the exception of a
+/// signal that cut it short. The caller holds the GIL.
+pub fn install() -> PyResult<bool> {
+    let Some(py) = Python::if_held() else { return Ok(false) };
     INSTALLED.store(true, Ordering::Relaxed);
-    let loaded = agent::contain(|| load_runtime(py).map_err(|Raised| py.take_error()));
-    if let Some(Err(cause)) = &loaded {
-        agent::switch_off(&format!("cannot get into this Python: {cause}"));
-    }
-    loaded == Some(Ok(()))
+    let loaded = agent::contain(|| match load_runtime(py) {
+        Ok(()) => Ok(true),
+        Err(Raised) if signals::belongs_to_job(py) => Err(Raised),
+        Err(Raised) => {
+            agent::switch_off(&format!("cannot get into this Python: {}", py.take_error()));
+            Ok(false)
+        }
+    });
+    loaded.unwrap_or(Ok(false))
+}
+
+/// [`install`] for a callback of the interpreter's, where -1 says that an exception is set.
+fn install_for_status() -> c_int {
+    install().map_or(-1, |_| 0)
 }
 
 fn load_runtime(py: Python) -> PyResult<()> {
-    const FILE_INPUT: c_int = 257;
     agent::injection::pass("install");
-    let api = py.api;
-    let text = CString::new(source("_profile_agent").unwrap_or_default()).unwrap_or_default();
-    // SAFETY: the strings are C strings, and each call passed to `own` returns a new reference.
-    let (runtime, native) = unsafe {
-        // Another copy of the library may have been first; two agents would measure each other.
-        if !(api.PyDict_GetItemString)((api.PyImport_GetModuleDict)(), RUNTIME.as_ptr()).is_null() {
-            return Ok(());
-        }
-        let code = py.own((api.Py_CompileString)(text.as_ptr(), c"<profile-agent>".as_ptr(), FILE_INPUT))?;
-        let runtime = py.own((api.PyImport_ExecCodeModule)(RUNTIME.as_ptr(), code.as_ptr()))?;
-        (runtime, py.own((api.PyModule_New)(c"_profile_agent._native".as_ptr()))?)
-    };
+    // Another copy of the library may have been first; two agents would measure each other.
+    if py.loaded_module(RUNTIME).is_some() {
+        return Ok(());
+    }
+    let runtime = py.run_module(RUNTIME, source("_profile_agent").unwrap_or_default())?;
+    // SAFETY: the name is a C string, and the call returns a new reference.
+    let native = unsafe { py.own((py.api.PyModule_New)(c"_profile_agent._native".as_ptr()))? };
     for function in control::functions() {
         native.set(py, *py.name(function.name())?, *py.function(function, *native)?)?;
     }

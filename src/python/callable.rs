@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr;
 
 use crate::agent::{self, Session};
-use crate::interpreter::{Object, PyObject, PyResult, Python, Raised, Ref, owed};
+use crate::interpreter::{Object, PyObject, PyResult, Python, Raised, Ref, owed, signals};
 use crate::recorder::Outcome;
 
 /// A call from Python.
@@ -40,9 +40,9 @@ macro_rules! callable {
                 const BODY: $crate::python::callable::Body = $body;
                 BODY(call)
             };
-            let is_hook = const { $crate::python::callable::is_hook($name) };
+            let caller = const { $crate::python::callable::Caller::of($name) };
             // SAFETY: only the interpreter calls a method definition's function.
-            unsafe { $crate::python::callable::invoke(bound, first, count, body, is_hook) }
+            unsafe { $crate::python::callable::invoke(bound, first, count, body, caller) }
         }
         static DEFINITION: MethodDef = MethodDef::new($name, entry);
         &DEFINITION
@@ -50,13 +50,28 @@ macro_rules! callable {
 }
 pub(super) use callable;
 
-/// Hooks, which the job calls, are named `profile_agent_...`. The rest are called by `_runtime`.
-pub const fn is_hook(name: &CStr) -> bool {
-    matches!(name.to_bytes().first_chunk(), Some(b"profile_agent_"))
+/// Who calls a function, which its name says.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caller {
+    Runtime,
+    /// `profile_agent_...`: a hook.
+    Job,
+    /// `profile_agent_after_...`: a hook that gets a forward's output last, or `None` if it raised.
+    JobAfterForward,
 }
 
-/// Runs `body`. An error or a panic in it switches the agent off and gives `None`; an interrupt or an
-/// exit belongs to the job, and goes on its way.
+impl Caller {
+    pub const fn of(name: &CStr) -> Self {
+        match (name.to_bytes().first_chunk(), name.to_bytes().first_chunk()) {
+            (Some(b"profile_agent_after_"), _) => Self::JobAfterForward,
+            (_, Some(b"profile_agent_")) => Self::Job,
+            _ => Self::Runtime,
+        }
+    }
+}
+
+/// Runs `body`. An error or a panic in it switches the agent off and gives `None`. An interrupt, an
+/// exit, and whatever a signal's handler raises belong to the job, and go on their way.
 ///
 /// # Safety
 /// The interpreter must be the caller, with these as a `METH_FASTCALL` function's parameters.
@@ -66,7 +81,7 @@ pub unsafe fn invoke(
     first: *const *mut PyObject,
     count: isize,
     body: Body,
-    is_hook: bool,
+    caller: Caller,
 ) -> *mut PyObject {
     // SAFETY: the interpreter holds the GIL, and keeps these objects alive for the call. `Ref` has the
     // layout of a pointer that is not null.
@@ -78,19 +93,47 @@ pub unsafe fn invoke(
             if count > 0 { std::slice::from_raw_parts(first.cast(), count as usize) } else { &[] };
         Invocation { py, bound, arguments }
     };
-    let result = agent::contain(|| match body(&call) {
-        Ok(_) if is_hook && owed::raise(call.py) => ptr::null_mut(),
-        Ok(result) => result.into_ptr(),
-        Err(Raised) if !call.py.raised_an_error() => ptr::null_mut(),
-        Err(Raised) => {
-            agent::switch_off(&format!("internal error: {}", call.py.take_error()));
-            call.py.none().into_ptr()
+    let py = call.py;
+    // While a forward's exception is on its way, torch discards one from a hook.
+    let cannot_raise =
+        caller == Caller::JobAfterForward && call.arguments.last().is_some_and(|last| last.is_none(py));
+    let result = agent::contain(|| {
+        let result = body(&call).or_else(|Raised| switch_off_unless_jobs(py));
+        if cannot_raise {
+            return postpone_exceptions(py, result);
+        }
+        match result {
+            Ok(_) if caller != Caller::Runtime && owed::raise(py) => ptr::null_mut(),
+            Ok(result) => result.into_ptr(),
+            Err(Raised) => ptr::null_mut(),
         }
     });
     result.unwrap_or_else(|| {
-        call.py.take_error();
-        call.py.none().into_ptr()
+        py.take_error();
+        py.none().into_ptr()
     })
+}
+
+#[cold]
+fn switch_off_unless_jobs(py: Python) -> PyResult<Object> {
+    if signals::belongs_to_job(py) {
+        return Err(Raised);
+    }
+    agent::switch_off(&format!("internal error: {}", py.take_error()));
+    Ok(py.none())
+}
+
+/// Leaves the job's exception to the next hook. That includes one from a signal which arrived during
+/// this hook, whose handler would otherwise run as soon as it returns.
+#[cold]
+fn postpone_exceptions(py: Python, result: PyResult<Object>) -> *mut PyObject {
+    if result.is_err() {
+        owed::keep_raised(py);
+    }
+    if signals::run_pending_handlers(py).is_err() {
+        owed::keep_raised(py);
+    }
+    py.none().into_ptr()
 }
 
 /// [`agent::with_session`] for hooks, which have nobody to report a fault to.

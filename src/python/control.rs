@@ -7,10 +7,10 @@ use serde_json::json;
 
 use super::callable::{Invocation, callable, in_session};
 use super::torch::Torch;
-use super::{bootstrap, forward};
+use super::{backward, bootstrap, forward};
 use crate::agent::{self, Session};
-use crate::device::cpu;
 use crate::device::select::{self, Placement};
+use crate::device::{cpu, erased};
 use crate::interpreter::{MethodDef, Object, PyResult, Python, Ref};
 use crate::recorder::{Fault, Outcome, Recorder};
 
@@ -21,6 +21,10 @@ pub fn functions() -> Vec<&'static MethodDef> {
         callable!(c"guarded", |call| call
             .py
             .function(callable!(c"profile_agent_hook", guarded), *call.argument(0))),
+        callable!(c"guarded_after", |call| call
+            .py
+            .function(callable!(c"profile_agent_after_hook", guarded), *call.argument(0))),
+        callable!(c"hook_backward", hook_backward),
         callable!(c"hooks", |call| forward::hooks(call.py, *call.argument(0))),
         callable!(c"forget_failure", |call| done(call, agent::log::forget_failure)),
         callable!(c"start", start),
@@ -42,6 +46,8 @@ pub fn functions() -> Vec<&'static MethodDef> {
         callable!(c"enclosing", enclosing),
         callable!(c"collective", collective),
         callable!(c"out_of_memory", out_of_memory),
+        callable!(c"erased_peaks", erased_peaks),
+        callable!(c"job_resets_peaks", job_resets_peaks),
         callable!(c"start_counting", |call| call.py.int(cpu::start_counting().into())),
         callable!(c"stop_counting", |call| done(call, cpu::stop_counting)),
         callable!(c"adopt", adopt),
@@ -86,9 +92,14 @@ fn guarded(call: &Invocation<'_>) -> PyResult<Object> {
 
 fn call_own_python(py: Python, function: Ref, arguments: &[Ref]) -> PyResult<Object> {
     match Torch::get() {
-        Some(torch) => forward::call_python(py, torch, function, arguments),
+        Some(torch) => torch.call_python(py, function, arguments),
         None => function.call(py, arguments),
     }
+}
+
+fn hook_backward(call: &Invocation<'_>) -> PyResult<Object> {
+    let allowed = call.argument(0).is_true(call.py)?;
+    done(call, || backward::allow_hooks(call.py, allowed))
 }
 
 fn start(call: &Invocation<'_>) -> PyResult<Object> {
@@ -145,6 +156,7 @@ fn describe_job(call: &Invocation<'_>) -> PyResult<Object> {
 fn step_end(call: &Invocation<'_>) -> PyResult<Object> {
     let skipped = call.argument(0).is_true(call.py)?;
     forward::forget_unfinished();
+    drop(backward::take_placed());
     on_session(call, |session| session.step_end(skipped))
 }
 
@@ -186,6 +198,17 @@ fn collective(call: &Invocation<'_>) -> PyResult<Object> {
 fn out_of_memory(call: &Invocation<'_>) -> PyResult<Object> {
     let message = text(call, 0)?;
     on_session(call, |session| session.out_of_memory(&message))
+}
+
+fn erased_peaks(call: &Invocation<'_>) -> PyResult<Object> {
+    let [allocated, reserved] = erased::peaks();
+    call.py.tuple(&[*call.py.int(allocated as i64)?, *call.py.int(reserved as i64)?])
+}
+
+fn job_resets_peaks(call: &Invocation<'_>) -> PyResult<Object> {
+    erased::forget();
+    // The open scopes and the step keep the peak that is about to go.
+    on_recorder(call, |recorder| recorder.read_memory().map(drop))
 }
 
 fn adopt(call: &Invocation<'_>) -> PyResult<Object> {

@@ -44,6 +44,9 @@ fn tick() -> u64 {
 fn before(call: &Invocation<'_>) -> PyResult<Object> {
     let py = call.py;
     let Some(torch) = Torch::get().filter(|_| agent::phase() == Phase::Module) else { return Ok(py.none()) };
+    if torch.is_traced(py)? {
+        return Ok(py.none());
+    }
     let module = call.bound.to_int(py)? as u32;
     if torch.grad_enabled(py)? {
         // Taken now, since a module that works in place gives its input a new node.
@@ -67,7 +70,7 @@ fn after(call: &Invocation<'_>) -> PyResult<Object> {
         let place = calls.iter().rposition(|call| call.module == module)?;
         Some(calls.remove(place))
     });
-    let raised = output.is_none(py) && call_python(py, torch, *torch.returned_none, &[])?.is_true(py)?;
+    let raised = output.is_none(py) && torch.call_python(py, *torch.returned_none, &[])?.is_true(py)?;
     let undescribed = in_session(|session| {
         let undescribed = session.module(module)?.output_shapes.is_none();
         let Some(recorder) = session.recorder() else { return Ok(false) };
@@ -81,7 +84,7 @@ fn after(call: &Invocation<'_>) -> PyResult<Object> {
         Ok(undescribed)
     });
     if undescribed == Some(true) {
-        call_python(py, torch, *torch.describe_call, &[call.bound, *py.tuple(call.arguments)?])?;
+        torch.call_python(py, *torch.describe_call, &[call.bound, *py.tuple(call.arguments)?])?;
     }
     if let Some(Building { entered, inputs, .. }) = building {
         let mut outputs = Vec::new();
@@ -91,15 +94,4 @@ fn after(call: &Invocation<'_>) -> PyResult<Object> {
         backward::mark_start(py, torch, &outputs, backward::Span { module, entered, left: tick() })?;
     }
     Ok(py.none())
-}
-
-/// Calls the agent's own Python, which `torch.compile` must not take for the job's.
-pub fn call_python(py: Python, torch: &Torch, function: Ref, arguments: &[Ref]) -> PyResult<Object> {
-    let compiler = torch.set_eval_frame.call(py, &[*py.none()])?;
-    if compiler.is_none(py) {
-        return function.call(py, arguments);
-    }
-    let result = function.call(py, arguments);
-    py.keeping_error(|| torch.set_eval_frame.call(py, &[*compiler]));
-    result
 }

@@ -2,7 +2,7 @@
 
 use once_cell::sync::OnceCell;
 
-use crate::interpreter::{Object, PyResult, Python, Ref};
+use crate::interpreter::{Object, PyResult, Python, Raised, Ref, signals};
 
 /// Bounds on the search for tensors in arguments and results.
 const MAX_DEPTH: u32 = 4;
@@ -15,12 +15,15 @@ pub struct Torch {
     graph_task_id: Object,
     is_grad_enabled: Object,
     pub queue_callback: Object,
-    pub set_eval_frame: Object,
+    set_eval_frame: Object,
     /// A tensor of the agent's own; see `backward::before_nodes`.
     pub hook_carrier: Object,
     /// `_runtime/calls.py`, for what is too rare to need speed.
     pub returned_none: Object,
     pub describe_call: Object,
+    /// Each is true, or not zero, under some tracer or transform. `is_unmeasured` has the last word.
+    tracer_hints: [Object; 3],
+    is_unmeasured: Object,
     pub names: Names,
 }
 
@@ -45,6 +48,12 @@ impl Torch {
             hook_carrier: source.attribute(py, c"hook_carrier")?,
             returned_none: source.attribute(py, c"returned_none")?,
             describe_call: source.attribute(py, c"describe_call")?,
+            tracer_hints: [
+                source.attribute(py, c"is_jit_tracing")?,
+                source.attribute(py, c"count_dispatch_modes")?,
+                source.attribute(py, c"is_transforming")?,
+            ],
+            is_unmeasured: source.attribute(py, c"is_unmeasured")?,
             names: Names {
                 grad_fn: py.name(c"grad_fn")?,
                 base: py.name(c"_base")?,
@@ -74,11 +83,34 @@ impl Torch {
         self.is_grad_enabled.call(py, &[])?.is_true(py)
     }
 
+    /// Whether a tracer or a transform of `torch.func` is making this thread's calls.
+    #[inline]
+    pub fn is_traced(&self, py: Python) -> PyResult<bool> {
+        for hint in &self.tracer_hints {
+            if hint.call(py, &[])?.is_true(py)? {
+                return self.call_python(py, *self.is_unmeasured, &[])?.is_true(py);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Calls the agent's own Python, which `torch.compile` must not take for the job's.
+    pub fn call_python(&self, py: Python, function: Ref, arguments: &[Ref]) -> PyResult<Object> {
+        let compiler = self.set_eval_frame.call(py, &[*py.none()])?;
+        if compiler.is_none(py) {
+            return function.call(py, arguments);
+        }
+        let result = function.call(py, arguments);
+        py.keeping_error(|| self.set_eval_frame.call(py, &[*compiler]));
+        result
+    }
+
     /// Adds the autograd nodes that made the tensors in `value`, each once. Leaves have none, and so
     /// never get a hook, which would outlive the step.
     #[inline]
     pub fn collect_nodes(&self, py: Python, value: Ref, nodes: &mut Vec<Object>) -> PyResult<()> {
-        self.search(py, value, 0, nodes)
+        // A tensor's subclass need not answer, which costs this module's backward alone.
+        self.search(py, value, 0, nodes).or_else(|Raised| signals::tolerate(py))
     }
 
     fn search(&self, py: Python, value: Ref, depth: u32, nodes: &mut Vec<Object>) -> PyResult<()> {
@@ -93,8 +125,8 @@ impl Torch {
         } else if depth < MAX_DEPTH && !value.is_none(py) {
             let is_container =
                 value.for_each(py, MAX_ITEMS, |item| self.search(py, item, depth + 1, nodes))?;
-            if !is_container && value.has(py, *self.names.dataclass_fields) && value.has(py, *self.names.dict)
-            {
+            let has = |name: &Object| value.class_has(py, **name);
+            if !is_container && has(&self.names.dataclass_fields) && has(&self.names.dict) {
                 self.search(py, *value.get(py, *self.names.dict)?, depth, nodes)?;
             }
         }

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use profile_agent_core::capture::{Call, Module, ModuleKind, Pass, Record, Step, Timing, Writer};
 
-use crate::device::{Device, DeviceError, EventId, Memory};
+use crate::device::{Device, DeviceError, EventId, Memory, erased};
 use crate::system::{monotonic_ns, this_thread};
 pub use scope::{Entry, Scope};
 use step::OpenStep;
@@ -188,7 +188,7 @@ impl Recorder {
 
     /// Reads the counters and folds their peaks into everything open, since the device has only one.
     #[inline(always)]
-    fn read_memory(&mut self) -> Outcome<Memory> {
+    pub fn read_memory(&mut self) -> Outcome<Memory> {
         let memory = self.device.memory()?;
         self.scopes.iter_mut().for_each(|scope| scope.peaks.fold(memory));
         if let Some(step) = &mut self.step {
@@ -200,6 +200,7 @@ impl Recorder {
     #[inline(always)]
     fn restart_peak(&mut self) -> Outcome<Memory> {
         let memory = self.read_memory()?;
+        erased::note(memory);
         self.device.reset_peak()?;
         Ok(memory)
     }

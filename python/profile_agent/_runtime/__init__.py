@@ -94,14 +94,19 @@ def boot(native: Any, asked: bool) -> None:
     global _native
     _native = sys.modules[native.__name__] = native
     # After a fault every native function returns None, which the job would then be the one to call.
-    guard = native.guarded
-    native.guarded = lambda function: guard(function) or (lambda *arguments, **keywords: None)
+    guard, guard_after = native.guarded, native.guarded_after
+    native.guarded = lambda function: guard(function) or _do_nothing
+    native.guarded_after = lambda function: guard_after(function) or _do_nothing
     sys.meta_path.insert(0, _ImportWatcher)
     sys.meta_path.append(_Embedded)
     if asked:
         for name in LOOK_ALIKES:
             when_imported(name, _refuse_look_alike)
         when_imported("torch", lambda: None if _agent else _start(None, None))
+
+
+def _do_nothing(*arguments: object) -> None:
+    pass
 
 
 def attach(model: Any, settings: dict[str, Any]) -> None:

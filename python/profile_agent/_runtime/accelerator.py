@@ -11,6 +11,8 @@ import os
 import sys
 from typing import Any
 
+from . import peaks
+
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_LAUNCH_BLOCKING")
 # Kept for later windows: freeing one on a thread that is on another device would start that device.
 _events: dict[tuple[str, int], list[Any]] = {}
@@ -33,6 +35,7 @@ class Accelerator:
         self.has_counters = hasattr(module, "memory_stats") and hasattr(module, "reset_peak_memory_stats")
         self.has_events = all(hasattr(module, name) for name in ("Event", "current_stream"))
         name = module.get_device_name(*self._device) if hasattr(module, "get_device_name") else kind
+        peaks.keep_for_job(kind, self._index)
         total_bytes = self.read_usage()[1]
         self.description = json.dumps(
             {
@@ -58,7 +61,11 @@ class Accelerator:
         return ()
 
     def read_memory(self) -> tuple[int, ...]:
-        pools, fields = ("allocated_bytes", "reserved_bytes"), ("current", "peak")
+        with peaks.unmended():
+            return self._read_counters()
+
+    def _read_counters(self) -> tuple[int, ...]:
+        pools, fields = peaks.POOLS, ("current", "peak")
         # `memory_stats` flattens and sorts over a hundred statistics, which takes ten times as long.
         if hasattr(self._module, "memory_stats_as_nested_dict"):
             nested = self._module.memory_stats_as_nested_dict(*self._device)
@@ -69,7 +76,8 @@ class Accelerator:
         return tuple(flat.get(f"{pool}.all.{field}", -1) for pool in pools for field in fields)
 
     def reset_peak(self) -> tuple[()]:
-        self._module.reset_peak_memory_stats(*self._device)
+        with peaks.unmended():
+            self._module.reset_peak_memory_stats(*self._device)
         return ()
 
     def read_usage(self) -> tuple[int, int]:

@@ -6,21 +6,22 @@ import atexit
 import json
 import os
 import sys
+import threading
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import _native, calls, memory, models, phase, step_listeners
+from . import _native, blocks, calls, megatron, memory, models, phase, step_listeners, tracers, tree
 from .collectives import Collectives
 from .facts import Facts, rank_settings
-from .hooks import Compilers, Hooks
+from .hooks import Hooks
 from .operators import Operators
 from .steps import Steps
 
 
 class Agent:
-    _set_up = False
+    _tracers: tracers.Tracers
 
     def __init__(self, given: list[nn.Module], settings: dict[str, Any] | None) -> None:
         self._settings = settings or {}
@@ -39,13 +40,15 @@ class Agent:
             nn.modules.module._global_forward_pre_hooks, _native.guarded(self._on_outermost_call)
         )
         self.has_run_forward = False
-        self._has_evaluated = False
+        # Evaluating or tracing is no part of a step, so the clock restarts at the next training forward.
+        self._has_done_other_work = False
         self._micro_batches = 0
         self.steps = Steps(self)
-        if not Agent._set_up:
-            Agent._set_up = True
-            calls.bind()
-            Compilers.watch()
+        if not hasattr(Agent, "_tracers"):
+            calls.bind(lambda: tracers.is_tracing() or tracers.is_transforming())
+            Agent._tracers = tracers.Tracers()
+            self._tracers.watch()
+        self._tracers.listener = self
         calls.on_first_call = self._models.on_first_call
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._in_forked_child)
@@ -60,14 +63,30 @@ class Agent:
         self._stop_operators()
         self._withdraw()
         self.steps.close()
+        self._tracers.listener = None
         atexit.unregister(self._at_exit)
         _native.shutdown()
 
-    def is_training(self, parameter: Any) -> bool:
+    def global_hooks(self) -> list[Hooks]:
+        # The training thread may be walking the optimizers' table, which must not change meanwhile.
+        is_training_thread = threading.get_ident() == self.steps.thread
+        return [self._watcher, self.steps.hooks] if is_training_thread else [self._watcher]
+
+    def on_trace(self, optimizer: Any) -> None:
+        self._note_other_work()
+        self.steps.follow_unhooked_optimizers()
+        if optimizer is not None:
+            self.steps.follow_compiled(optimizer)
+
+    def after_compiled_call(self) -> None:
+        self.steps.look_for_compiled_updates()
+
+    def is_training(self, parameter: Any, has_changed: bool) -> bool:
         """Whether an optimizer's step ends a training step, and does not just set up its state."""
         # A model that runs inside a compiled function shows only its steps.
-        may_be_compiled = Compilers.have_run or self._given
-        if not self._started and may_be_compiled and getattr(parameter, "grad", None) is not None:
+        may_be_compiled = self._tracers.have_run or self._given
+        is_update = has_changed or tree.attribute(parameter, "grad") is not None
+        if not self._started and may_be_compiled and is_update:
             self._start(parameter.device)
         return self._started and not self._closed
 
@@ -77,7 +96,7 @@ class Agent:
         if not self._started:
             self._watcher.switch(not self._closed)
             return
-        self.has_run_forward = self._has_evaluated = False
+        self.has_run_forward = self._has_done_other_work = False
         self._micro_batches = 0
         self._follow_phase()
         if self._phase >= phase.MODULE:
@@ -123,10 +142,10 @@ class Agent:
         """Waits for the first model, so that a launcher or a data loader says and writes nothing."""
         if self._started or self._closed:
             return
-        self._started = True
         self._device = device
         settings = calls.encode({**rank_settings(), **self._settings})
         self._models.globs = json.loads(_native.start(settings))
+        self._started = True
         given, self._given = self._given, []
         for chunk, model in enumerate(given):
             self._models.add_model(model, chunk if len(given) > 1 else None)
@@ -140,13 +159,15 @@ class Agent:
                 memory.count_from_now()
             else:
                 _native.stop_counting()
-        previous, self._phase = self._phase, _native.phase()
-        if self._phase == phase.MODULE and (opens or previous != phase.MODULE):
+        previous, current = self._phase, _native.phase()
+        if current == phase.MODULE and (opens or previous != phase.MODULE):
             self._models.prepare()
             self._collectives.start(self._models.hooks, self._placement().type == "cpu")
-        elif self._phase != phase.MODULE and previous == phase.MODULE:
+        elif current != phase.MODULE and previous == phase.MODULE:
             self._models.release()
             self._collectives.stop()
+        # Only now, so that the next step repeats what a signal's handler has cut short.
+        self._phase = current
         if self._phase == phase.OFF:
             self._withdraw()
         elif self._phase == phase.IDLE:
@@ -167,8 +188,7 @@ class Agent:
             operators.stop()
 
     def _placement(self) -> torch.device:
-        modules = [root.module() for root in self._models.found]
-        devices = [p.device for module in modules if module is not None for p in module.parameters()]
+        devices = (parameter.device for parameter in self._models.parameters())
         accelerators = (device for device in devices if device.type not in ("cpu", "meta"))
         return next(accelerators, self._device or torch.device("cpu"))
 
@@ -179,11 +199,17 @@ class Agent:
             return
         if torch._C._current_graph_task_id() != -1 or self.steps.is_between_explicit_steps:
             return
+        if tracers.is_dry_call(module, args):
+            self._models.hooks.switch(False)
+            self._note_other_work()
+            return
+        if tracers.is_transforming():
+            self._tracers.have_run = True
+            return
         if not self.steps.depth and _is_evaluating():
             if root is not None and root.is_trained:
-                # With hooks, `nn.TransformerEncoderLayer` leaves its fast path and gives other bits.
                 self._models.hooks.switch(False)
-                self._has_evaluated = True
+                self._note_other_work()
             return
         is_first, had_hooks = not self._started, self._models.hooks.is_on
         if owner is None:
@@ -193,10 +219,11 @@ class Agent:
             root = self._models.roots.get(module)
         if not self.has_run_forward:
             self.steps.follow_megatron()
+            self.steps.follow_unhooked_optimizers()
             if is_first and self._placement().type != "cpu":
                 _native.stop_counting()
             if is_first or (
-                not self.steps.depth and (self._has_evaluated or self.steps.source == "train_step")
+                not self.steps.depth and (self._has_done_other_work or self.steps.source == "train_step")
             ):
                 self.begin_step()
             self.has_run_forward = True
@@ -208,24 +235,28 @@ class Agent:
             self._collectives.watch_parts(self._models.layers)
             self._micro_batches += root is self._models.found[0]
             # torch has already listed this call's pre-hooks, so one that is new would miss it.
-            if (root is not None or not had_hooks) and module in self._models.pre_hooks:
-                self._models.pre_hooks[module](module, args)
+            pre_hook = self._models.pre_hooks.get(module)
+            if pre_hook is not None and (root is not None or not had_hooks):
+                pre_hook(module, args)
+
+    def _note_other_work(self) -> None:
+        self._has_done_other_work = True
 
     def _discover(self, module: nn.Module, args: tuple[Any, ...]) -> models.Root | None:
         if self._given:
-            if not any(part is module for model in self._given for part in model.modules()) and not any(
-                part is model for part in module.modules() for model in self._given
-            ):
+            if not any(tree.contains(model, module) or tree.contains(module, model) for model in self._given):
                 return None
             self._start()
             if module in self._models.members:
-                return self._models.members[module]
-        parameters = list(module.parameters())
+                return self._models.members.get(module)
+        if self._models.found and _is_evaluating() and megatron.is_model(blocks.unwrap(module)):
+            return self._models.add_reference(module)
+        parameters = list(tree.parameters(module))
         if not self._models.found and not any(parameter.requires_grad for parameter in parameters):
             return None
-        wraps_a_model = any(part in self._models.roots for part in module.modules())
+        wraps_a_model = any(part in self._models.roots for part in tree.modules(module))
         if self._models.found and not wraps_a_model and (not parameters or models.looks_like_loss(module)):
-            takes_a_result = any(tensor.requires_grad for tensor in calls.tensors(args))
+            takes_a_result = any(tree.attribute(tensor, "requires_grad") for tensor in calls.tensors(args))
             return self._models.add_loss(module) if takes_a_result or models.looks_like_loss(module) else None
         self._start()
         return self._models.add_model(models.outermost_owner(module))
@@ -255,11 +286,12 @@ class Agent:
 
     def _report_fatal_error(self) -> None:
         error = getattr(sys, "last_value", None)
-        if not memory.is_exhausted(error):
+        if error is None or not memory.is_exhausted(error):
             return
         if not self._started:
             # The model did not even fit. The runtime may be gone by now, so no device is asked.
             self._start()
+            self._facts.learn_from_failure(error)
             _native.open_window("", -1)
         memory.report_if_exhausted(error)
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 import sys
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
-from . import _native, memory
+from . import _native, memory, signals, tree
 
 MAX_TENSORS = 16
 
@@ -19,7 +18,7 @@ MAX_TENSORS = 16
 on_first_call: Callable[[int, Any, Any], None] | None = None
 
 
-def bind() -> None:
+def bind(is_unmeasured: Callable[[], bool]) -> None:
     """Gives the native hooks the parts of PyTorch that `src/python/torch.rs` names."""
     parts = types.SimpleNamespace(
         Tensor=torch.Tensor,
@@ -30,6 +29,10 @@ def bind() -> None:
         hook_carrier=torch.empty(0, device="cpu"),
         returned_none=_returned_none,
         describe_call=_describe_call,
+        is_jit_tracing=torch._C._is_tracing,
+        count_dispatch_modes=torch._C._len_torch_dispatch_stack,
+        is_transforming=torch._C._are_functorch_transforms_active,
+        is_unmeasured=is_unmeasured,
     )
     _native.bind(parts)
 
@@ -40,28 +43,41 @@ def encode(value: object) -> str:
 
 
 def tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+    # By type, since `isinstance` would wake lazy objects and dead proxies.
+    if issubclass(type(value), torch.Tensor):
         yield value
     elif depth < 4:
-        if dataclasses.is_dataclass(value) and not isinstance(value, dict):
-            value = getattr(value, "__dict__", None)
-        items = (
-            dict.values(value)
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, (list, tuple))
-            else ()
-        )
-        for item in itertools.islice(items, 64):
+        for item in itertools.islice(_contents(value), 64):
             yield from tensors(item, depth + 1)
 
 
+def _contents(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.values(value)
+    if issubclass(kind, list):
+        return list.__iter__(value)
+    if issubclass(kind, tuple):
+        return tuple.__iter__(value)
+    if any("__dataclass_fields__" in vars(base) for base in kind.__mro__):
+        return dict.values(tree.attribute(value, "__dict__") or {})
+    return ()
+
+
 def shapes(value: Any) -> list[dict[str, Any]]:
-    regular = (tensor for tensor in tensors(value) if not tensor.is_nested)
-    return [
-        {"shape": [int(size) for size in tensor.shape], "dtype": str(tensor.dtype).rpartition(".")[2]}
-        for tensor in itertools.islice(regular, MAX_TENSORS)
-    ]
+    described = filter(None, map(_shape, tensors(value)))
+    return list(itertools.islice(described, MAX_TENSORS))
+
+
+def _shape(tensor: torch.Tensor) -> dict[str, Any] | None:
+    try:
+        if tensor.is_nested:
+            return None
+        return {"shape": [int(size) for size in tensor.shape], "dtype": str(tensor.dtype).rpartition(".")[2]}
+    except Exception as error:
+        # A subclass need not answer.
+        signals.reraise_if_from_handler(error)
+        return None
 
 
 def _describe_call(module: int, arguments: tuple[Any, ...]) -> None:

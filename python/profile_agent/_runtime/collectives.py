@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import functools
 import json
-import weakref
+import sys
 import zlib
 from typing import Any, Callable, Dict
 
 import torch
 from torch import nn
 
-from . import _native, calls
+from . import _do_nothing, _native, calls, signals, tree
 from .hooks import Hooks
 from .patches import Patches
+from .weak import WeakMap
 
 Record = Dict[str, Any]
 
@@ -53,9 +54,9 @@ class Collectives:
         self._on_host = True
         self._records: list[Record] = []
         # Weak, since a work object keeps its tensors alive.
-        self._outstanding: weakref.WeakKeyDictionary[Any, list[Record]] = weakref.WeakKeyDictionary()
+        self._outstanding: WeakMap[list[Record]] = WeakMap()
         self._batch: list[Record] | None = None
-        self._members: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        self._members: WeakMap[list[int]] = WeakMap()
 
     def start(self, hooks: Hooks, on_host: bool) -> None:
         """Watches whenever `hooks` are on."""
@@ -66,11 +67,14 @@ class Collectives:
         group = distributed.ProcessGroup
         for name, signature in METHODS.items():
             self._patches.around(group, name, functools.partial(self._launching, *signature), self._launched)
-        self._patches.around(group, "_start_coalescing", self._open_batch, lambda *_: None)
+        self._patches.around(group, "_start_coalescing", self._open_batch, _do_nothing)
         self._patches.around(group, "_end_coalescing", self._close_batch, self._launched)
         self._patches.around(
             torch._C._distributed_c10d.Work, "wait", lambda arguments: arguments[0], self._waited
         )
+        hccl = getattr(sys.modules.get("torch_npu._C._distributed_c10d"), "ProcessGroupHCCL", None)
+        if hccl is not None:
+            self._patches.around(hccl, "batch_isend_irecv", self._launching_transfers, self._launched)
 
     def stop(self) -> None:
         self._patches.undo()
@@ -91,10 +95,10 @@ class Collectives:
 
     def _may_synchronize(self) -> bool:
         # Waiting for the device while an exchange is half issued could wait for ever.
-        return bool(_native.synchronizes()) and self._batch is None and not self._outstanding
+        return bool(_native.synchronizes()) and self._batch is None and not self._outstanding.items()
 
     def _launching(self, kind: str, outputs: int | None, inputs: int | None, arguments: Any) -> list[Record]:
-        if self._hooks is None or not self._hooks.is_on or arguments[0].size() < 2:
+        if self._hooks is None or not self._hooks.are_inserted or arguments[0].size() < 2:
             return []
         sides = [arguments[place : place + 1] if place else () for place in (inputs, outputs)]
         members = self._members_of(arguments[0])
@@ -116,6 +120,19 @@ class Collectives:
         self._records.append(record)
         return [record]
 
+    def _launching_transfers(self, arguments: Any) -> list[Record]:
+        """torch_npu's `batch_isend_irecv` goes straight to the back end, unless it and CANN are new."""
+        backend, operations, tensors, peers = arguments[:4]
+        groups = torch.distributed.distributed_c10d._world.pg_map
+        group = next((group for group in groups if _is_backend_of(group, backend)), None)
+        if group is None:
+            return []
+        records = []
+        for operation, tensor, peer in zip(operations, tensors, peers):
+            kind = "send" if operation == "isend" else "recv"
+            records += self._launching(*METHODS[kind], (group, tensor, peer))
+        return records
+
     def _launched(self, records: list[Record] | None, work: Any, error: BaseException | None) -> None:
         if not records or error is not None:
             return
@@ -127,7 +144,7 @@ class Collectives:
             self._outstanding[work] = records
 
     def _waited(self, work: Any, result: Any, error: BaseException | None) -> None:
-        records = self._outstanding.pop(work, None)
+        records = self._outstanding.pop(work)
         if records and error is None:
             self._finish(records)
 
@@ -146,31 +163,40 @@ class Collectives:
         return records
 
     def _members_of(self, group: Any) -> list[int]:
-        if group not in self._members:
+        members = self._members.get(group)
+        if members is None:
             try:
-                self._members[group] = torch.distributed.get_process_group_ranks(group)
-            except (KeyError, ValueError):
+                members = torch.distributed.get_process_group_ranks(group)
+            except (KeyError, ValueError) as error:
                 # A group that was built by hand is in no table.
-                self._members[group] = []
-        return self._members[group]
+                signals.reraise_if_from_handler(error)
+                members = []
+            self._members[group] = members
+        return members
+
+
+def _is_backend_of(group: Any, backend: Any) -> bool:
+    return any(
+        device.type == "npu" and group._get_backend(device) is backend for device in group._device_types
+    )
 
 
 class _Parts:
     """Says whether a layer's attention or its MLP is running, in forward and in backward."""
 
     def __init__(self) -> None:
-        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._watched: WeakMap[bool] = WeakMap()
         self._running: tuple[str, int] | None = None
         # Autograd numbers its nodes as forward makes them.
         self._spans: list[tuple[str, range]] = []
 
     def watch(self, hooks: Hooks, layers: list[nn.Module]) -> None:
         for layer in (layer for layer in layers if layer not in self._watched):
-            self._watched.add(layer)
-            for name, child in layer.named_children():
-                if name in PARTS:
+            self._watched[layer] = True
+            for name, child in tree.named_children(layer):
+                if name in PARTS and hooks.can_hook(child):
                     hooks.before(child, _native.guarded(functools.partial(self._enter, PARTS[name])))
-                    hooks.after(child, _native.guarded(self._leave))
+                    hooks.after(child, _native.guarded_after(self._leave))
 
     def current(self) -> str | None:
         if self._running is not None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import platform
 import sys
-from typing import Any, Iterable
+import traceback
+from typing import Any, Iterable, Iterator
 
 import torch
 from torch import nn
 
-from . import _native, arguments, calls, megatron
+from . import _native, arguments, blocks, calls, megatron, tree
 
 PACKAGES = ("torch", "torch_npu", "megatron.core", "mindspeed", "transformers")
 # Hugging Face's names for the sizes.
@@ -33,10 +34,13 @@ def rank_settings() -> dict[str, int]:
 
 def parameter_bytes(parameters: Iterable[Any]) -> int:
     """What this rank holds: of a sharded parameter, its shard."""
-    held = (
-        getattr(p, "_local_tensor", p) for p in parameters if not isinstance(p, nn.UninitializedParameter)
-    )
-    return sum(tensor.numel() * tensor.element_size() for tensor in held)
+    total = 0
+    for parameter in parameters:
+        if not isinstance(parameter, nn.UninitializedParameter):
+            shard = tree.attribute(parameter, "_local_tensor")
+            held = parameter if shard is None else shard
+            total += held.numel() * held.element_size()
+    return total
 
 
 class Facts:
@@ -49,31 +53,42 @@ class Facts:
 
     def learn_model(self, root: nn.Module, model: nn.Module, layers: int) -> None:
         self._is_megatron = megatron.is_model(model)
-        versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in PACKAGES}
-        versions["python"] = platform.python_version()
-        self.update(
-            **(arguments.describe(root, model) if self._is_megatron else _describe_plain(model, layers)),
-            versions={name: str(version) for name, version in versions.items() if version},
-        )
+        described = arguments.describe(root, model) if self._is_megatron else _describe_plain(model, layers)
+        self.update(**described, versions=_versions())
+
+    def learn_from_failure(self, error: BaseException) -> None:
+        """For a Megatron job that ends before its first forward, so that no model has been seen."""
+        if megatron.parallel_state() is None:
+            return
+        if megatron.parsed_arguments() is not None:
+            self.update(**arguments.describe(None, None), versions=_versions())
+            return
+        # A job on Megatron-Core alone has no arguments, but the functions that failed hold its model.
+        for root in _modules_in(error):
+            model = blocks.unwrap(root)
+            if megatron.is_model(model):
+                self.update(**arguments.describe(root, model), versions=_versions())
+                return
 
     def learn_batch(self, kind: str, inputs: Any) -> None:
         """Reads the batch's shape from the first call of a module of this kind."""
-        first = None if self._knows_batch else next(calls.tensors(inputs), None)
+        described = [] if self._knows_batch else calls.shapes(next(calls.tensors(inputs), None))
         layout, sizes = self._job.get("layout"), self._job.get("model")
-        if first is None or first.is_nested or not layout or sizes is None:
+        if not described or not layout or sizes is None:
             return
-        if self._is_megatron and kind.endswith("layer") and first.dim() == 3:
+        shape, is_float = described[0]["shape"], "float" in described[0]["dtype"]
+        if self._is_megatron and kind.endswith("layer") and len(shape) == 3:
             # A layer's input is [sequence, batch, hidden], with this rank's share of the sequence.
             shares = layout["cp"] * (layout["tp"] if layout["sp"] else 1)
-            layout["mbs"] = layout["mbs"] or first.shape[1]
-            sizes["seq_length"] = sizes["seq_length"] or first.shape[0] * shares
-        elif not self._is_megatron and kind == "root" and first.dim() > 0:
-            layout["mbs"] = first.shape[0]
-            if first.dim() == (3 if first.is_floating_point() else 2):
-                sizes["seq_length"] = first.shape[1]
+            layout["mbs"] = layout["mbs"] or shape[1]
+            sizes["seq_length"] = sizes["seq_length"] or shape[0] * shares
+        elif not self._is_megatron and kind == "root" and len(shape) > 0:
+            layout["mbs"] = shape[0]
+            if len(shape) == (3 if is_float else 2):
+                sizes["seq_length"] = shape[1]
         else:
-            if kind == "root" and first.dim() == 2 and not first.is_floating_point():
-                self._tokens = first.shape[0], first.shape[1]
+            if kind == "root" and len(shape) == 2 and not is_float:
+                self._tokens = shape[0], shape[1]
             return
         self._knows_batch = True
         self.update()
@@ -98,11 +113,25 @@ class Facts:
             _native.describe_job(calls.encode(self._job))
 
 
+def _modules_in(error: BaseException) -> Iterator[nn.Module]:
+    """The modules that the functions in its traceback hold, alone or first in a list, outermost first."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        for value in list(frame.f_locals.values()):
+            held = value[0] if type(value) is list and value else value
+            if issubclass(type(held), nn.Module):
+                yield held
+
+
+def _versions() -> dict[str, str]:
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in PACKAGES}
+    versions["python"] = platform.python_version()
+    return {name: str(version) for name, version in versions.items() if version}
+
+
 def _describe_plain(model: nn.Module, layers: int) -> dict[str, Any]:
     config = vars(model).get("config")
-    stated = {key: getattr(config, name, None) for key, name in CONFIG_NAMES.items()}
+    stated = {key: tree.attribute(config, name) for key, name in CONFIG_NAMES.items()}
     sizes: dict[str, Any] = {key: value for key, value in stated.items() if type(value) is int and value > 0}
-    sizes.update(
-        num_layers=layers or None, dtype=next((DTYPES.get(p.dtype) for p in model.parameters()), None)
-    )
+    first = next(tree.parameters(model), None)
+    sizes.update(num_layers=layers or None, dtype=None if first is None else DTYPES.get(first.dtype))
     return {"model": sizes, "layout": {"dp": rank_settings().get("world_size", 1), "mbs": 0}}

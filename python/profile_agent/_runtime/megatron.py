@@ -9,6 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from . import tree
+
+DUALPIPE_SCHEDULE = "mindspeed.core.pipeline_parallel.dualpipev.dualpipev_schedules"
+
 
 def parallel_state() -> Any:
     state = sys.modules.get("megatron.core.parallel_state")
@@ -33,25 +37,47 @@ def is_a(module: nn.Module, *names: str) -> bool:
 
 
 def is_model(model: nn.Module) -> bool:
-    return parallel_state() is not None and hasattr(
-        getattr(model, "config", None), "tensor_model_parallel_size"
-    )
+    config = None if parallel_state() is None else tree.attribute(model, "config")
+    return tree.attribute(config, "tensor_model_parallel_size") is not None
+
+
+def adapted_model(module: nn.Module) -> nn.Module | None:
+    """The model inside PEFT's wrappers, which MindSpeed-LLM puts around it for LoRA."""
+    if parallel_state() is None or not is_a(module, "PeftModel"):
+        return None
+    wrapper: Any = module
+    model: nn.Module = wrapper.get_base_model()
+    return model if is_model(model) else None
 
 
 def chunk(model: nn.Module) -> int | None:
-    """The model's virtual stage. Older versions keep it in the parallel state while the chunk runs."""
-    if not is_model(model) or not parallel_state().get_virtual_pipeline_model_parallel_world_size():
+    """The model's virtual stage, or its half of a DualPipeV stage. It must be about to run."""
+    if not is_model(model):
+        return None
+    # Only DualPipeV's schedule sets this, before it runs a chunk.
+    half = getattr(sys.modules.get(DUALPIPE_SCHEDULE), "_DUALPIPE_CHUNK", None)
+    if half is not None:
+        return int(half)
+    state = parallel_state()
+    if not state.get_virtual_pipeline_model_parallel_world_size():
         return None
     stage = getattr(model, "vp_stage", None)
-    return (
-        int(parallel_state().get_virtual_pipeline_model_parallel_rank() or 0) if stage is None else int(stage)
-    )
+    # Older versions keep it in the parallel state while the chunk runs.
+    return int(state.get_virtual_pipeline_model_parallel_rank() or 0) if stage is None else int(stage)
 
 
-def layer_number(layer: nn.Module) -> int | None:
-    """A layer's number in the whole model, from 0."""
-    number = getattr(layer, "layer_number", None) if parallel_state() is not None else None
-    return number - 1 if isinstance(number, int) and number > 0 else None
+def layer_number(layer: nn.Module, place: int) -> int:
+    """A layer's number in the whole model, from 0, given its place in its own list."""
+    state = parallel_state()
+    number = None if state is None else tree.attribute(layer, "layer_number")
+    if not isinstance(number, int) or number <= 0:
+        return place
+    listed = getattr(parsed_arguments(), "num_layer_list", None)
+    if not listed or is_a(layer, "MultiTokenPredictionLayer"):
+        return number - 1
+    # MindSpeed-LLM numbers its layers as if the stages were even, so two stages can share a number.
+    counts = listed.split(",") if isinstance(listed, str) else listed
+    return sum(map(int, counts[: state.get_pipeline_model_parallel_rank()])) + place
 
 
 def layer_kind(layer: nn.Module) -> str:
@@ -59,11 +85,8 @@ def layer_kind(layer: nn.Module) -> str:
         return "mtp_layer"
     if is_a(layer, "NoopTransformerLayer"):
         return "noop_layer"
-    return (
-        "moe_layer"
-        if any(name.rpartition(".")[2] == "experts" for name, _ in layer.named_modules())
-        else "layer"
-    )
+    names = (name for part in tree.modules(layer) for name, _ in tree.named_children(part))
+    return "moe_layer" if "experts" in names else "layer"
 
 
 def loss_owner(model: nn.Module) -> type | None:

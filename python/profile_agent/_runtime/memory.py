@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import warnings
 from typing import Any
 
 import torch
 
-from . import _native
+from . import _native, signals
 
 # CUDA's and torch_npu's words, and the CPU allocator's.
 EXHAUSTED = ("out of memory", "can't allocate memory", "not enough memory")
@@ -24,19 +23,21 @@ def count_from_now() -> None:
         warnings.simplefilter("ignore")
         # By type, since `isinstance` would wake lazy modules and dead proxies.
         for tensor in [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]:
-            _adopt(tensor)
-            # A gradient has no Python object until someone asks for it.
-            if tensor.is_leaf and tensor.grad is not None:
-                _adopt(tensor.grad)
+            try:
+                _adopt(tensor)
+                # A gradient has no Python object until someone asks for it.
+                if tensor.is_leaf and tensor.grad is not None:
+                    _adopt(tensor.grad)
+            except Exception as error:
+                # Sparse tensors and many subclasses have no storage to ask for.
+                signals.reraise_if_from_handler(error)
 
 
 def _adopt(tensor: Any) -> None:
-    # Sparse tensors and many subclasses have no storage to ask for.
-    with contextlib.suppress(Exception):
-        storage = tensor.untyped_storage()
-        # NumPy's memory and shared memory never pass through the allocator, and would never be freed.
-        if storage.device.type == "cpu" and storage.resizable() and not storage.is_shared():
-            _native.adopt(storage.data_ptr(), storage.nbytes())
+    storage = tensor.untyped_storage()
+    # NumPy's memory and shared memory never pass through the allocator, and would never be freed.
+    if storage.device.type == "cpu" and storage.resizable() and not storage.is_shared():
+        _native.adopt(storage.data_ptr(), storage.nbytes())
 
 
 def is_exhausted(error: BaseException | None) -> bool:

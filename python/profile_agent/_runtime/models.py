@@ -6,16 +6,18 @@ import re
 import sys
 import weakref
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from torch import nn
 
-from . import _native, blocks, calls, megatron
+from . import _do_nothing, _native, blocks, calls, megatron, signals, tree
 from .facts import Facts, parameter_bytes
 from .hooks import Hooks
 from .patches import Patches
+from .weak import WeakMap
 
 LOSS = "<loss>"
+REFERENCE = "<reference>"
 
 
 class Root:
@@ -26,8 +28,8 @@ class Root:
         self.path = path
         self.prefix = prefix
         self.chunk = chunk
-        self.is_model = path != LOSS
-        self.is_trained = self.is_model and any(p.requires_grad for p in module.parameters())
+        self.is_model = path not in (LOSS, REFERENCE)
+        self.is_trained = self.is_model and any(p.requires_grad for p in tree.parameters(module))
 
 
 def looks_like_loss(module: nn.Module) -> bool:
@@ -40,7 +42,7 @@ def outermost_owner(module: nn.Module) -> nn.Module:
     while frame is not None:
         if _is_module_method(frame):
             owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module) and any(part is module for part in owner.modules()):
+            if isinstance(owner, nn.Module) and tree.contains(owner, module):
                 module = owner
         frame = frame.f_back
     return module
@@ -57,17 +59,15 @@ class Models:
     def __init__(self, facts: Facts, on_leave: Callable[[], None]) -> None:
         self.globs: list[str] = []
         self.hooks = Hooks()
-        self.roots: weakref.WeakKeyDictionary[nn.Module, Root] = weakref.WeakKeyDictionary()
+        self.roots: WeakMap[Root] = WeakMap()
         # The root that each known module is part of.
-        self.members: weakref.WeakKeyDictionary[nn.Module, Root] = weakref.WeakKeyDictionary()
+        self.members: WeakMap[Root] = WeakMap()
         self.found: list[Root] = []
         self._facts = facts
         self._on_leave = on_leave
         self._records: dict[int, dict[str, Any]] = {}
         # The native pre-hook of each measured module. A root's is in no table: the watcher calls it.
-        self.pre_hooks: weakref.WeakKeyDictionary[nn.Module, Callable[..., None]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self.pre_hooks: WeakMap[Callable[..., None]] = WeakMap()
         self._patches = Patches()
         self._prepared = False
 
@@ -94,19 +94,25 @@ class Models:
         if len(self.found) == 1:
             layers = sum(block.kind.endswith("layer") for block in blocks.select(model, []))
             self._facts.learn_model(module, model, layers)
-        modules = [root.module() for root in self.found]
-        held = {id(p): p for found in modules if found is not None for p in found.parameters()}.values()
-        self._facts.update(parameter_bytes=parameter_bytes(held))
+        self._facts.update(parameter_bytes=parameter_bytes(self.parameters()))
         return self._add(module, root)
 
     def add_loss(self, module: nn.Module) -> Root:
         return self._add(module, Root(module, LOSS))
 
+    def add_reference(self, module: nn.Module) -> Root:
+        """A model that is only consulted, as in DPO. It is part of the step's time, and has no rows."""
+        return self._add(module, Root(module, REFERENCE))
+
+    def parameters(self) -> Iterator[Any]:
+        modules = [root.module() for root in self.found]
+        return tree.parameters(*(module for module in modules if module is not None))
+
     def prepare(self) -> None:
         """Makes the hooks for a window, from the models as they are now."""
         self.release()
         self._prepared = True
-        for root in list(self.roots.values()):
+        for _, root in self.roots.items():
             self._instrument(root)
 
     def release(self) -> None:
@@ -116,7 +122,7 @@ class Models:
         self._patches.undo()
 
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.pre_hooks if hasattr(module, "mlp")]
+        return [module for module, _ in self.pre_hooks.items() if "mlp" in dict(tree.named_children(module))]
 
     def on_first_call(self, module: int, inputs: Any, output: Any) -> None:
         record = self._records.get(module)
@@ -133,8 +139,9 @@ class Models:
 
     def _add(self, module: nn.Module, root: Root) -> Root:
         self.roots[module] = root
-        for part in module.modules():
-            self.members.setdefault(part, root)
+        for part in tree.modules(module):
+            if part not in self.members:
+                self.members[part] = root
         if self._prepared:
             self._instrument(root)
         return root
@@ -143,7 +150,7 @@ class Models:
         record: dict[str, Any] = {"path": path, "kind": kind, "chunk": chunk}
         if module is not None:
             name = type(blocks.unwrap(module)).__name__
-            record.update({"class": name, "parameter_bytes": parameter_bytes(module.parameters())})
+            record.update({"class": name, "parameter_bytes": parameter_bytes(tree.parameters(module))})
         identifier = _native.describe_module(calls.encode(record))
         self._records[identifier] = record
         hooks: tuple[Any, Any] = _native.hooks(identifier)
@@ -153,14 +160,9 @@ class Models:
         module = root.module()
         if module is None:
             return
-        kind = "root" if root.is_model else "loss"
-        self.pre_hooks[module], leave = self._register(root.path, kind, module, root.chunk)
-
-        def after_root(*arguments: Any) -> None:
-            leave(*arguments)
-            self._on_leave()
-
-        self.hooks.after(module, _native.guarded(after_root))
+        self.hooks.keep_fast_paths(module)
+        if self.hooks.can_hook(module):
+            self._instrument_root(root, module)
         if not root.is_model:
             return
         model = blocks.unwrap(module)
@@ -168,19 +170,41 @@ class Models:
         if self.globs and not selected and root is self.found[0]:
             examples = ", ".join(block.path for block in blocks.select(model, [])[:3])
             _native.warn(f"no module matches {','.join(self.globs)}; this model has paths such as {examples}")
+        compiled = blocks.compiled_parts(module)
         for block in selected:
             if block.module not in self.pre_hooks:
-                before, after = self._register(root.prefix + block.path, block.kind, block.module, root.chunk)
-                self.pre_hooks[block.module] = before
-                self.hooks.before(block.module, before)
-                self.hooks.after(block.module, after)
+                self._instrument_block(root, block, is_compiled=id(block.module) in compiled)
         owner = megatron.loss_owner(model)
         if owner is not None and getattr(model, "post_process", True):
             self._measure_loss_method(owner, *self._register(LOSS, "loss", None, root.chunk))
 
+    def _instrument_root(self, root: Root, module: nn.Module) -> None:
+        leave = _do_nothing
+        if root.path != REFERENCE:
+            kind = "root" if root.is_model else "loss"
+            self.pre_hooks[module], leave = self._register(root.path, kind, module, root.chunk)
+
+        def after_root(*arguments: Any) -> None:
+            leave(*arguments)
+            self._on_leave()
+
+        self.hooks.after(module, _native.guarded_after(after_root))
+
+    def _instrument_block(self, root: Root, block: blocks.Block, is_compiled: bool) -> None:
+        path = root.prefix + block.path
+        try:
+            before, after = self._register(path, block.kind, block.module, root.chunk)
+            if not is_compiled:
+                self.hooks.after(block.module, after)
+                self.hooks.before(block.module, before)
+                self.pre_hooks[block.module] = before
+        except Exception as error:
+            signals.reraise_if_from_handler(error)
+            _native.warn(f"{path} cannot be hooked, and is not measured: {error!r}")
+
     def _measure_loss_method(self, owner: type, before: Any, after: Any) -> None:
         def enter(arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            if not self.hooks.is_on:
+            if not self.hooks.are_inserted:
                 return None
             before(arguments[0], arguments[1:])
             return arguments

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import torch
 
-from . import _native
+from . import _native, signals
 
 
 class Operators:
@@ -66,4 +66,5 @@ class Operators:
                 work()
         except Exception as error:
             shutil.rmtree(self._scratch, ignore_errors=True)
+            signals.reraise_if_from_handler(error)
             _native.warn(f"no operators are recorded: {error}")

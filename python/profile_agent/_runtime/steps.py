@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
+import threading
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import optimizer as torch_optimizer
 
-from . import _native, megatron, memory, phase
+from . import _native, megatron, memory, phase, tracers
 from .hooks import Hooks
 from .patches import Patches
+from .weak import WeakMap
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -48,22 +50,25 @@ class Steps:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._cycle = Cycle()
-        self._hooks = Hooks()
+        self.hooks = Hooks()
         self._patches = Patches()
         self.source = "optimizer"
+        self.thread = threading.get_ident()
         # How deep the job is in `train_step` or `step()`, and in wrappers around optimizers.
         self.depth = 0
         self._optimizer_depth = 0
         self._updated = False
-        self._hooks.add(torch_optimizer._global_optimizer_pre_hooks, _native.guarded(self._before_update))
-        self._hooks.add(torch_optimizer._global_optimizer_post_hooks, _native.guarded(self._after_update))
-        self._hooks.switch(True)
+        # Optimizers whose step is compiled, and how often their parameters had been written to.
+        self._compiled: WeakMap[int] = WeakMap()
+        self.hooks.add(torch_optimizer._global_optimizer_pre_hooks, _native.guarded(self._before_update))
+        self.hooks.add(torch_optimizer._global_optimizer_post_hooks, _native.guarded(self._after_update))
+        self.hooks.switch(True)
         # The scaler skips the optimizer after an overflow, and that is still a step.
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         self._patches.around(scaler, "step", self._enter_optimizer, self._leave_optimizer)
 
     def close(self) -> None:
-        self._hooks.clear()
+        self.hooks.clear()
         self._patches.undo()
 
     @property
@@ -76,10 +81,35 @@ class Steps:
             return
         for optimizer in megatron.optimizer_classes():
             self._patches.around(optimizer, "step", self._enter_optimizer, self._leave_optimizer)
-        owners = megatron.train_step_owners()
-        for owner in owners:
+        newly_wrapped = [
             self._patches.around(owner, "train_step", self._enter_train_step, self._leave_train_step)
-        self.source = "train_step" if owners or self.depth else "optimizer"
+            for owner in megatron.train_step_owners()
+        ]
+        # A loop that has bound the function to a name of its own, as Megatron-Bridge's has, never calls
+        # the wrapper. Its steps end at the optimizer.
+        self.source = "train_step" if any(newly_wrapped) or self.depth else "optimizer"
+
+    def follow_unhooked_optimizers(self) -> None:
+        """In PyTorch 2.1, the first `torch.compile` takes the hooks off torch's own optimizers."""
+        if _has_lost_hooks(torch.optim.SGD):
+            for optimizer in vars(torch.optim).values():
+                if isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer):
+                    self._patches.around(optimizer, "step", self._enter_optimizer, self._leave_unhooked)
+
+    def follow_compiled(self, optimizer: Any) -> None:
+        self.thread = threading.get_ident()
+        if optimizer not in self._compiled:
+            self._compiled[optimizer] = _count_writes(optimizer)
+
+    def look_for_compiled_updates(self) -> None:
+        """A compiled step calls no hook, so only its parameters show that it has run."""
+        if not self.hooks.are_inserted or threading.get_ident() != self.thread:
+            return
+        for optimizer, writes in self._compiled.items():
+            if _count_writes(optimizer) != writes:
+                self._updated = True
+                if not self._optimizer_depth:
+                    self._optimizer_done(optimizer, has_changed=True)
 
     def explicit(self) -> _ExplicitStep:
         return _ExplicitStep(self)
@@ -95,6 +125,8 @@ class Steps:
             self._agent.begin_step()
 
     def leave(self, error: BaseException | None) -> None:
+        if not self.depth:
+            return
         self.depth -= 1
         memory.report_if_exhausted(error)
         if self.depth == 0 and error is None:
@@ -102,13 +134,12 @@ class Steps:
         elif self.depth == 0:
             self._agent.pause()
 
-    def _enter_train_step(self, arguments: tuple[Any, ...]) -> bool:
+    def _enter_train_step(self, arguments: tuple[Any, ...]) -> None:
         if self.source != "explicit":
             self.enter("train_step")
-        return self.source != "explicit"
 
-    def _leave_train_step(self, entered: bool, result: Any, error: BaseException | None) -> None:
-        if entered:
+    def _leave_train_step(self, state: None, result: Any, error: BaseException | None) -> None:
+        if self.source != "explicit":
             self.leave(error)
 
     def _enter_optimizer(self, arguments: tuple[Any, ...]) -> Any:
@@ -119,12 +150,19 @@ class Steps:
         return next((value for value in arguments if isinstance(value, torch.optim.Optimizer)), arguments[0])
 
     def _leave_optimizer(self, optimizer: Any, result: Any, error: BaseException | None) -> None:
+        if not self._optimizer_depth:
+            return
         self._optimizer_depth -= 1
         if self._optimizer_depth == 0 and error is None:
             self._optimizer_done(optimizer)
 
+    def _leave_unhooked(self, optimizer: Any, result: Any, error: BaseException | None) -> None:
+        self._updated = error is None
+        self._leave_optimizer(optimizer, result, error)
+
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if _native.phase() >= phase.MODULE and not self._optimizer_depth and not _is_nested():
+        is_measured = _native.phase() >= phase.MODULE and not self._optimizer_depth
+        if is_measured and not _is_nested() and not _is_dry_step(optimizer):
             _native.optimizer_begin()
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -132,12 +170,15 @@ class Steps:
         if not self._optimizer_depth and not _is_nested():
             self._optimizer_done(optimizer)
 
-    def _optimizer_done(self, optimizer: Any) -> None:
+    def _optimizer_done(self, optimizer: Any, has_changed: bool = False) -> None:
         _native.optimizer_end()
-        if self.depth or self.source == "explicit":
+        self.thread = threading.get_ident()
+        if optimizer in self._compiled:
+            self._compiled[optimizer] = _count_writes(optimizer)
+        if self.depth or self.source == "explicit" or _is_dry_step(optimizer):
             return
         parameter = _first_parameter(optimizer)
-        if not self._agent.is_training(parameter):
+        if not self._agent.is_training(parameter, has_changed):
             return
         # By its parameters, so that an optimizer that is made anew stays the same one.
         outcome = self._cycle.stepped(id(optimizer if parameter is None else parameter))
@@ -152,7 +193,12 @@ class _ExplicitStep:
         self._steps = steps
 
     def __enter__(self) -> None:
-        _native.guarded(self._steps.enter)("explicit")
+        try:
+            _native.guarded(self._steps.enter)("explicit")
+        except BaseException as error:
+            # A signal's handler has raised, and Python will not call `__exit__`.
+            _native.guarded(self._steps.leave)(error)
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _native.guarded(self._steps.leave)(error)
@@ -161,6 +207,25 @@ class _ExplicitStep:
 def _first_parameter(optimizer: Any) -> Any:
     groups = vars(optimizer).get("param_groups", ())
     return next((parameter for group in groups for parameter in group["params"]), None)
+
+
+def _count_writes(optimizer: Any) -> int:
+    return sum(parameter._version for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _has_lost_hooks(optimizer: Any) -> bool:
+    """Whether its `step` is marked as calling the hooks, and yet lacks the wrapper that does."""
+    step = optimizer.step
+    is_marked = getattr(step, "hooked", False)
+    while step is not None:
+        if "_global_optimizer_pre_hooks" in getattr(getattr(step, "__code__", None), "co_names", ()):
+            return False
+        step = getattr(step, "__wrapped__", None)
+    return is_marked
+
+
+def _is_dry_step(optimizer: Any) -> bool:
+    return tracers.is_tracing() or tracers.has_no_data(_first_parameter(optimizer))
 
 
 def _is_nested() -> bool:

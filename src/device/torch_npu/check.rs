@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use crate::device::{DeviceError, DeviceResult, Memory};
 
 /// The releases of torch_npu 2 whose symbols and statistics the native path was written against.
-const KNOWN_MINOR_VERSIONS: RangeInclusive<u32> = 5..=13;
+const KNOWN_MINOR_VERSIONS: RangeInclusive<u32> = 5..=14;
 
 pub fn check_version(version: &str) -> DeviceResult<()> {
     let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse::<u32>().ok());
@@ -63,10 +63,10 @@ mod tests {
 
     #[test]
     fn versions_are_known_by_their_first_two_numbers() {
-        for known in ["2.5.1", "2.7.1.post2", "2.10.0rc1", "2.13.0+git1a2b"] {
+        for known in ["2.5.1", "2.7.1.post2", "2.10.0rc1", "2.14.0+git1a2b"] {
             assert!(check_version(known).is_ok(), "{known}");
         }
-        for unknown in ["2.1.0", "2.14.0", "3.5.0", "2", "", "dev"] {
+        for unknown in ["2.1.0", "2.15.0", "3.5.0", "2", "", "dev"] {
             assert!(check_version(unknown).is_err(), "{unknown}");
         }
     }

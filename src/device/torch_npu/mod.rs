@@ -16,7 +16,7 @@ use self::events::NpuEvents;
 use super::ascend::{self, ACL_LIBRARY};
 use super::bridge::{self, NpuRuntime, threw};
 use super::loaded::Loaded;
-use super::{Device, DeviceError, DeviceResult, Events, Memory};
+use super::{Device, DeviceError, DeviceResult, Events, Memory, erased};
 use crate::interpreter::without_gil;
 
 pub struct TorchNpu {
@@ -63,6 +63,7 @@ impl TorchNpu {
     /// same device through torch_npu's Python API. The caller holds the GIL.
     pub fn use_allocator(&mut self, python: &mut dyn Device) -> DeviceResult<()> {
         let allocator = Allocator::open(&self.library, self.runtime.index)?;
+        erased::note(python.memory()?);
         check::compare(|| allocator.memory(), || allocator.reset_peak(), || python.memory())?;
         self.allocator = Some(allocator);
         Ok(())
