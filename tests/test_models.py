@@ -136,6 +136,9 @@ def test_evaluation_is_in_no_step_and_keeps_its_fast_path(job):
         """
         layers = [nn.TransformerEncoderLayer(16, 2, 64, batch_first=True) for _ in range(2)]
         model.layers = nn.ModuleList(layers)
+        # As in Megatron's layers, gradients are on around one part whatever the caller has set.
+        model.part = nn.Identity()
+        Model.apply_layer = lambda self, layer, x: layer(torch.enable_grad()(self.part)(x))
 
         def after_step(step):
             with torch.no_grad():
@@ -145,7 +148,7 @@ def test_evaluation_is_in_no_step_and_keeps_its_fast_path(job):
         """,
         LOOP,
     ).unchanged_by_agent()
-    assert calls(rank) == dict.fromkeys(BLOCKS, (5, 4))
+    assert calls(rank) == {**dict.fromkeys(BLOCKS, (5, 4)), "part": (10, 0)}
     assert rank["step_ms"]["min"] < 300
 
 

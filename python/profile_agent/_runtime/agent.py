@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+import traceback
 from typing import Any
 
 import torch
@@ -211,6 +212,9 @@ class Agent:
                 self._models.hooks.switch(False)
                 self._note_other_work()
             return
+        if root is None and self._has_done_other_work and _is_inside_another_call():
+            # Megatron's layers switch gradients on around some of their parts, even in evaluation.
+            return
         is_first, had_hooks = not self._started, self._models.hooks.is_on
         if owner is None:
             owner = self._discover(module, args)
@@ -294,6 +298,12 @@ class Agent:
             self._facts.learn_from_failure(error)
             _native.open_window("", -1)
         memory.report_if_exhausted(error)
+
+
+def _is_inside_another_call() -> bool:
+    """Whether the module whose hook is running was called by another module."""
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
+    return names.count("_call_impl") > 1
 
 
 def _is_evaluating() -> bool:
