@@ -204,7 +204,7 @@ def test_a_workspace_is_estimated_and_taken_only_if_asked(ran):
     ((unclaimed, _), report), ((claimed, _), _) = ran("workspace"), ran("workspace_claimed")
     (call,) = (call for call in report["calls"] if call.get("name") == "aclnnExp")
     assert call["workspace_bytes"] == (64 + 16) * MIB
-    assert unclaimed == 0 and 80 * MIB <= claimed < 81 * MIB
+    assert unclaimed == 0 and 64 * MIB <= claimed < 65 * MIB
 
 
 def test_peers_mirror_this_rank(ran):

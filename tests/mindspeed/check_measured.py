@@ -5,11 +5,12 @@ import json
 import os
 import statistics
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
 
-from installation import rehearse, write_script
+from installation import rehearse_and_keep, write_script
 
 SLACK_MIB = 64
 # Its unfused attention needs workspaces, which a rehearsal only allows for in its margin.
@@ -31,14 +32,23 @@ def follows_its_samples(job):
     return bool({"--variable-seq-lengths", "--no-pad-to-seq-lengths"} & set(job["argv"]))
 
 
+def rehearse_job(name, job, *more_arguments):
+    options = ["--vocab-size", job["vocab_size"]] if "vocab_size" in job else []
+    with tempfile.TemporaryDirectory() as folder:
+        arguments, sizes = [*job["argv"], *more_arguments], (job["devices"], job["devices_per_node"])
+        script = write_script(Path(folder, "train.sh"), job["entry"], arguments, *sizes, job["env"])
+        return rehearse_and_keep(f"measured/{name}", script, "--device", job["device"], "--quick", *options)
+
+
 @functools.lru_cache(maxsize=None)
 def verdict_of(name):
     job = JOBS[name]
-    options = ["--vocab-size", job["vocab_size"]] if "vocab_size" in job else []
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = job["devices"], job["devices_per_node"]
-        script = write_script(Path(folder, f"{name}.sh"), job["entry"], job["argv"], *sizes, job["env"])
-        return rehearse(script, "--device", job["device"], *options)
+    verdict = rehearse_job(name, job)
+    if verdict["starts"] is False and "--transformer-impl" not in job["argv"]:
+        # When these jobs were measured, that was the default.
+        warnings.warn(f"{name} is refused without --transformer-impl local: {verdict['error']}", stacklevel=1)
+        return rehearse_job(f"{name}+local", job, "--transformer-impl", "local")
+    return verdict
 
 
 def logged_stages(name):

@@ -30,7 +30,7 @@ pub enum Routing {
 pub enum Workspaces {
     /// It is only reported, so torch_npu's counters hold tensors alone.
     Estimate,
-    /// It is also asked of torch_npu, as a real operator would.
+    /// The tensors in it are also asked of torch_npu, as a real operator would.
     Claim,
 }
 

@@ -8,19 +8,22 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
 use indicatif::ProgressBar;
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::Cluster;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns, parse_size};
+use profile_agent_planner::device::Hardware;
 
 use super::layout_flags::LayoutFlags;
 use super::tune::minutes;
+use crate::device_option::DeviceOption;
 use crate::launch::family::Family;
-use crate::output::{self, printable, table};
-use crate::rehearse::{
-    self, Activity, Depth, LengthSource, Progress, Request, Stage, Subject, Verdict, cluster_of,
-};
+use crate::output::{self, table};
+use crate::rehearse::{self, Activity, Depth, LengthSource, Progress, Request, Stage, Subject, Verdict};
 use crate::script_options::InputOptions;
 use profile_agent_script::{Inputs, Script};
 
+const DEVICE_HELP: &str =
+    "An NPU that `profile-agent devices` lists, or a file that describes one [default: 910b2]";
 const EXAMPLES: &str = "Start it from the folder, and in the environment, that the job is started from.
 
 Examples:
@@ -31,6 +34,7 @@ Examples:
 /// Runs a job with no device, and says whether it starts, whether it fits, and what each stage holds.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group(ArgGroup::new("job").required(true).args(["script", "rank"])))]
+#[command(mut_arg("device", |device| device.help(DEVICE_HELP)))]
 pub struct Arguments {
     /// The job's launch script. Only its training command is run.
     #[arg(long, value_name = "FILE")]
@@ -84,12 +88,14 @@ struct ClusterFlags {
     /// Nodes [default: the script's].
     #[arg(long, value_name = "N", conflicts_with = "rank", value_parser = value_parser!(u32).range(1..))]
     nodes: Option<u32>,
-    /// Devices that the job uses on each node [default: the script's, else 8].
+    /// Devices that the job uses on each node [default: the script's, else a whole node].
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..))]
     devices_per_node: Option<u32>,
     /// Sequences in a step [default: the script's].
     #[arg(long, visible_alias = "gbs", value_name = "G", conflicts_with = "rank", value_parser = value_parser!(u32).range(1..))]
     global_batch_size: Option<u32>,
+    #[command(flatten)]
+    device: DeviceOption,
     /// A device's memory, in MiB or with a unit [default: that of --device].
     #[arg(long, value_name = "MIB", value_parser = parse_size)]
     memory_limit: Option<u64>,
@@ -107,10 +113,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         output::print(describe(&verdict))?;
     }
     if let (None, Some(cause)) = (verdict.starts, &verdict.error) {
-        output::note(format_args!(
-            "the rehearsal cannot go on, so there is no verdict: {}",
-            printable_lines(cause)
-        ));
+        output::note(format_args!("the rehearsal cannot go on, so there is no verdict: {}", cause));
     }
     if let Some(logs) = &verdict.logs {
         output::note(format_args!("the ranks' output is in {}", logs.display()));
@@ -119,7 +122,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 fn request(arguments: Arguments) -> Result<Request> {
-    let ClusterFlags { nodes, devices_per_node, global_batch_size, memory_limit } = arguments.cluster;
+    let ClusterFlags { nodes, devices_per_node, global_batch_size, device, memory_limit } = arguments.cluster;
+    let device = device.read()?.or_else(|| Hardware::typical_device(DeviceKind::Npu).cloned());
+    let device = device.context("give --device")?;
     let layout = arguments.layout.stated()?;
     let inputs = Inputs::from(arguments.inputs.in_this_environment());
     let (subject, cluster) = if let Some(path) = arguments.script {
@@ -131,7 +136,8 @@ fn request(arguments: Arguments) -> Result<Request> {
         let (rank, ranks) = arguments.rank.zip(arguments.world_size).context("give --script, or --rank")?;
         ensure!(layout.is_none(), "the layout flags rewrite a --script; a command keeps its own");
         let subject = Subject::Command { words: inputs.arguments, variables: inputs.variables, rank };
-        (subject, cluster_of(ranks, devices_per_node))
+        let devices_per_node = devices_per_node.unwrap_or(device.node.devices).min(ranks);
+        (subject, Cluster { devices: ranks, devices_per_node })
     };
     let depth = match (arguments.build_only, arguments.quick) {
         (true, _) => Depth::Build,
@@ -142,8 +148,8 @@ fn request(arguments: Arguments) -> Result<Request> {
         subject,
         cluster,
         output: arguments.output,
-        chip: "Ascend910B2".into(),
-        memory_limit_bytes: memory_limit.unwrap_or(62420 << 20),
+        memory_limit_bytes: memory_limit.unwrap_or(device.memory_bytes()),
+        device,
         vocab_size: arguments.vocab_size,
         sample_length: arguments.sample_length,
         depth,
@@ -159,7 +165,7 @@ fn script_cluster(script: &Script, nodes: Option<u32>, devices_per_node: Option<
     let width = devices_per_node.or(script.devices_per_node());
     let width = width.with_context(|| missing("the devices on a node", "--devices-per-node"))?;
     let nodes = nodes.or(script.nodes()).with_context(|| missing("the number of nodes", "--nodes"))?;
-    Ok(cluster_of(nodes.saturating_mul(width), Some(width)))
+    Ok(Cluster { devices: nodes.saturating_mul(width), devices_per_node: width })
 }
 
 fn with_progress(request: &Request) -> Result<Verdict> {
@@ -190,39 +196,38 @@ fn doing(activity: Activity) -> String {
     }
 }
 
-fn printable_lines(text: &str) -> String {
-    text.lines().map(printable).collect::<Vec<_>>().join("\n")
-}
-
 fn size(mib: f64) -> String {
     format_bytes(mib * MIB)
 }
 
 fn describe(verdict: &Verdict) -> String {
     if let Some(words) = &verdict.error {
-        return format!("The job does not start. The trainer says:\n\n{}", printable_lines(words));
+        return format!("The job does not start. The trainer says:\n\n{words}");
     }
-    let remarks = verdict.notes.iter().map(|note| format!("Note: {}.", printable_lines(note)));
+    let remarks = verdict.notes.iter().map(|note| format!("Note: {note}."));
     let left_out = format!("Left out: {}.", verdict.left_out.join("; "));
     let remarks: Vec<String> = [left_out].into_iter().chain(remarks).collect();
     [findings(verdict).join("\n"), stages(&verdict.stages), remarks.join("\n")].join("\n\n")
 }
 
+fn headline(verdict: &Verdict) -> String {
+    let limit = format!("{} on {}", size(verdict.memory_limit_mib), verdict.device);
+    let Some(shortfall) = &verdict.shortfall else {
+        return match verdict.fits {
+            Some(_) => format!("The job starts, and fits in {limit}."),
+            None => "The job starts. It took no step, so it may not fit.".into(),
+        };
+    };
+    let lack = match shortfall.over_mib {
+        Some(over) => format!("needs {} more, with its peak", size(over)),
+        None => "runs out of memory".into(),
+    };
+    let place = shortfall.place.as_ref().map_or("in a step", |place| &place.words);
+    format!("The job starts, but does not fit in {limit}: stage {} {lack} {place}.", shortfall.stage)
+}
+
 fn findings(verdict: &Verdict) -> Vec<String> {
-    let limit = format!("{} on {}", size(verdict.memory_limit_mib), printable(&verdict.device));
-    let mut lines = vec![match &verdict.shortfall {
-        None if verdict.fits.is_none() => "The job starts. It took no step, so it may not fit.".into(),
-        None => format!("The job starts, and fits in {limit}."),
-        Some(shortfall) => format!(
-            "The job starts, but does not fit in {limit}: stage {} {}{}.",
-            shortfall.stage,
-            shortfall.over_mib.map_or("runs out of memory".into(), |over| format!(
-                "needs {} more, with its peak",
-                size(over)
-            )),
-            shortfall.place.as_ref().map(|place| format!(" {}", printable(&place.words))).unwrap_or_default(),
-        ),
-    }];
+    let mut lines = vec![headline(verdict)];
     if let (Some(length), Some(source)) = (verdict.sample_length, verdict.sample_length_source) {
         let origin = match source {
             LengthSource::Given => "as --sample-length says",
@@ -233,23 +238,18 @@ fn findings(verdict: &Verdict) -> Vec<String> {
         };
         lines.push(format!("That holds for samples of {length} tokens, {origin}."));
     }
-    lines.extend(
-        verdict
-            .fits_up_to_sample_length
-            .map(|length| format!("It fits with samples of up to {length} tokens.")),
-    );
-    let worst = verdict.stages.iter().filter_map(|stage| stage.worst_case_mib).reduce(f64::max);
-    lines.extend(worst.map(|worst| {
-        format!(
+    if let Some(length) = verdict.fits_up_to_sample_length {
+        lines.push(format!("It fits with samples of up to {length} tokens."));
+    }
+    if let Some(worst) = verdict.stages.iter().filter_map(|stage| stage.worst_case_mib).reduce(f64::max) {
+        lines.push(format!(
             "That is with balanced routing. With every token sent to one rank's experts, that rank needs {}.",
             size(worst)
-        )
-    }));
-    lines.extend(
-        verdict
-            .time_ms
-            .map(|ms| format!("A step is predicted, not measured, to take {}.", format_ns(ms * NS_PER_MS))),
-    );
+        ));
+    }
+    if let Some(ms) = verdict.time_ms {
+        lines.push(format!("A step is predicted, not measured, to take {}.", format_ns(ms * NS_PER_MS)));
+    }
     lines
 }
 

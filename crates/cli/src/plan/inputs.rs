@@ -94,7 +94,7 @@ fn profiled_script(path: &Path, notes: &mut Vec<Note>) -> Option<Script> {
     read.ok()
 }
 
-fn script_job(script: &Script) -> ScriptJob {
+pub fn script_job(script: &Script) -> ScriptJob {
     ScriptJob {
         name: script.path().file_stem().map(|stem| stem.to_string_lossy().into_owned()),
         model: script.model(),

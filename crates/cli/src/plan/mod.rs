@@ -10,5 +10,5 @@ mod request;
 pub use bounds::{Bounds, dimension_option};
 pub use document::ResultsDocument;
 pub use folder::write_results;
-pub use inputs::{Gathered, gather, load_captures, read_sources};
+pub use inputs::{Gathered, gather, load_captures, read_sources, script_job};
 pub use request::{CostModelOption, Request};

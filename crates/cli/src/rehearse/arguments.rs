@@ -3,10 +3,24 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
+use profile_agent_core::trainers::{Flag, flag};
 
 use profile_agent_script::{UnknownWord, Word, is_left_out_of_trials, is_log_option, is_output_option};
 
-pub const TOKENIZER_FOLDER: &str = "--tokenizer-name-or-path";
+/// Megatron-LM's trainer gets made-up samples and a made-up tokenizer, so these files need not be here.
+const SAMPLES_AND_TOKENIZER: [Flag; 11] = [
+    flag::DATA_PATH,
+    flag::TRAIN_DATA_PATH,
+    flag::VALID_DATA_PATH,
+    flag::TEST_DATA_PATH,
+    flag::DATA_ARGS_PATH,
+    flag::PER_SPLIT_DATA_ARGS_PATH,
+    flag::TOKENIZER_TYPE,
+    flag::TOKENIZER_NAME_OR_PATH,
+    flag::TOKENIZER_MODEL,
+    flag::VOCAB_FILE,
+    flag::MERGE_FILE,
+];
 /// Stands for a path that the script leaves empty or unknown, and that a rehearsal does without.
 const ABSENT: &str = "absent";
 
@@ -32,7 +46,7 @@ impl Arguments {
                 left_out.push(name);
                 continue;
             }
-            if names_samples_or_tokenizer(&name) {
+            if argument.names_samples_or_tokenizer() {
                 if unknown.is_some() || value.is_empty() {
                     argument.values = vec![ABSENT.into()];
                 }
@@ -75,33 +89,40 @@ impl Arguments {
         words
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.0.iter().any(|argument| argument.name() == name)
+    pub fn has(&self, flag: Flag) -> bool {
+        self.0.iter().any(|argument| argument.is(flag))
     }
 
     /// The value that counts, which is the last.
-    pub fn value(&self, name: &str) -> Option<&str> {
-        self.0.iter().rfind(|argument| argument.name() == name)?.values.first().map(String::as_str)
+    pub fn value(&self, flag: Flag) -> Option<&str> {
+        self.0.iter().rfind(|argument| argument.is(flag))?.values.first().map(String::as_str)
     }
 
     /// Changes an option's value wherever it is given, and says whether it is.
-    pub fn replace(&mut self, name: &str, value: &str) -> bool {
-        for argument in self.0.iter_mut().filter(|argument| argument.name() == name) {
+    pub fn replace(&mut self, flag: Flag, value: &str) -> bool {
+        for argument in self.0.iter_mut().filter(|argument| argument.is(flag)) {
             argument.values = vec![value.to_owned()];
         }
-        self.has(name)
+        self.has(flag)
     }
 
     /// Whether the program is Megatron-LM's trainer or built on it, and so is given made-up samples.
     pub fn loads_samples(&self) -> bool {
-        self.0.iter().any(|argument| names_samples_or_tokenizer(&argument.name()))
-            && self.has("--micro-batch-size")
+        self.0.iter().any(Argument::names_samples_or_tokenizer) && self.has(flag::MICRO_BATCH_SIZE)
     }
 }
 
 impl Argument {
     fn name(&self) -> String {
         self.flag.replace('_', "-")
+    }
+
+    fn is(&self, flag: Flag) -> bool {
+        Flag::named(&self.flag).is_some_and(|own| own.usual() == flag.usual())
+    }
+
+    fn names_samples_or_tokenizer(&self) -> bool {
+        SAMPLES_AND_TOKENIZER.into_iter().any(|flag| self.is(flag))
     }
 }
 
@@ -127,11 +148,6 @@ fn grouped(words: Vec<Word>) -> Vec<(Argument, Option<UnknownWord>)> {
         }
     }
     groups
-}
-
-fn names_samples_or_tokenizer(name: &str) -> bool {
-    let names = ["--tokenizer-type", TOKENIZER_FOLDER, "--tokenizer-model", "--vocab-file", "--merge-file"];
-    name.ends_with("-data-path") || names.contains(&name)
 }
 
 /// MindSpeed-LLM's recipes come with paths such as `your data path`, which the shell splits into words.

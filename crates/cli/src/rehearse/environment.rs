@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use profile_agent_script::{Word, is_output_variable};
+use profile_agent_shell::path_of;
 
 pub type Variables = BTreeMap<OsString, OsString>;
 
@@ -24,7 +25,7 @@ pub fn after_script(
     let mut variables = after_set_up(set_up, folder)?;
     for (name, value) in exported {
         let name = OsString::from(name);
-        match value.map(OsString::from) {
+        match value.map(|text| path_of(&text).into_os_string()) {
             // The script only passes it on, so the set-up commands have the last word.
             Ok(value) if inherited.get(&name) == Some(&value) => {}
             Ok(value) => {
@@ -60,7 +61,7 @@ fn after_set_up(set_up: &[Vec<Word>], folder: &Path) -> Result<Variables> {
             continue;
         };
         // A machine with no device has no CANN, and needs none.
-        let is_absent = matches!(words[..], ["source" | ".", file, ..] if file.contains('/') && !folder.join(file).exists());
+        let is_absent = matches!(words[..], ["source" | ".", file, ..] if file.contains('/') && !folder.join(path_of(file)).exists());
         if !is_absent {
             lines.push(format!("{} >/dev/null", shlex::try_join(words)?));
         }
@@ -69,7 +70,8 @@ fn after_set_up(set_up: &[Vec<Word>], folder: &Path) -> Result<Variables> {
         return Ok(env::vars_os().collect());
     }
     let code = format!("{}\nexec /usr/bin/env -0", lines.join("\n"));
-    let done = Command::new("bash").arg("-c").arg(code).current_dir(folder).stdin(Stdio::null()).output();
+    let done =
+        Command::new("bash").arg("-c").arg(path_of(&code)).current_dir(folder).stdin(Stdio::null()).output();
     let done = done.context("cannot start bash for the script's set-up commands")?;
     ensure!(
         done.status.success() && !done.stdout.is_empty(),

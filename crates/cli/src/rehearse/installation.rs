@@ -32,6 +32,7 @@ const HOOKS: &[(&str, &str)] = python_files![
     "_rehearsal/host.py",
     "_rehearsal/layers.py",
     "_rehearsal/megatron.py",
+    "_rehearsal/peaks.py",
     "_rehearsal/peers.py",
     "_rehearsal/play.py",
     "_rehearsal/samples.py",

@@ -1,18 +1,18 @@
 //! The job to rehearse: one training command, and the ranks that stand for its stages.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use profile_agent_core::job::Cluster;
+use profile_agent_core::trainers::flag;
 
 use super::arguments::{Arguments, cannot_know};
 use super::environment::{self, Variables, base_name, is_python};
 use profile_agent_script::{Script, Word};
+use profile_agent_shell::path_of;
 
-/// An Atlas A2's node, for when nothing says how wide a node is.
-const USUAL_DEVICES_PER_NODE: u32 = 8;
 const LAUNCHERS: [&str; 6] =
     ["torchrun", "msrun", "deepspeed", "mpirun", "torch.distributed.run", "torch.distributed.launch"];
 
@@ -39,7 +39,7 @@ impl Job {
     /// `stages` are those to play, or none for all. Whatever the job would write goes below `outputs`.
     pub fn of_script(script: &Script, cluster: Cluster, stages: &[u32], outputs: &Path) -> Result<Self> {
         let command = script.training_command(&std::env::current_dir()?)?;
-        let folder = PathBuf::from(known(command.folder, "the folder in which the training starts")?);
+        let folder = path_of(&known(command.folder, "the folder in which the training starts")?);
         ensure!(folder.is_dir(), "the script starts its training in {}, which is not here", folder.display());
         let launcher: Vec<String> = command.launcher.into_iter().flatten().collect();
         let mut notes = Vec::new();
@@ -54,7 +54,7 @@ impl Job {
             Program::Words(vec![python.to_string_lossy().into_owned(), "-m".into(), name])
         } else {
             ensure!(
-                folder.join(&name).is_file(),
+                folder.join(path_of(&name)).is_file(),
                 "the script's program {name} is not in {}: start from the folder that the script is started from",
                 folder.display()
             );
@@ -104,6 +104,11 @@ impl Job {
         Ok(Self { python, program, arguments, variables, folder, cluster, ranks: vec![rank], notes })
     }
 
+    /// With this level of its task queue, torch_npu takes workspaces from an allocator of their own.
+    pub fn has_workspaces_apart(&self) -> bool {
+        self.variables.get(OsStr::new("TASK_QUEUE_ENABLE")).is_some_and(|level| level == "2")
+    }
+
     pub fn stage_of(&self, rank: u32) -> u32 {
         let Pipeline { stages, stride } = Pipeline::of(&self.arguments, self.cluster.devices);
         rank / stride % stages
@@ -122,11 +127,6 @@ impl Job {
             ("MASTER_PORT", "29500".into()),
         ])
     }
-}
-
-/// `devices` in nodes of the given width, or of the usual one.
-pub fn cluster_of(devices: u32, devices_per_node: Option<u32>) -> Cluster {
-    Cluster { devices, devices_per_node: devices_per_node.unwrap_or(USUAL_DEVICES_PER_NODE).min(devices) }
 }
 
 fn known(word: Word, what: &str) -> Result<String> {
@@ -150,13 +150,13 @@ struct Pipeline {
 impl Pipeline {
     fn of(arguments: &Arguments, devices: u32) -> Self {
         let size = |flag| arguments.value(flag).and_then(|value| value.parse().ok()).unwrap_or(1_u32).max(1);
-        let stages = size("--pipeline-model-parallel-size");
+        let stages = size(flag::PIPELINE_MODEL_PARALLEL_SIZE);
         if !devices.is_multiple_of(stages) {
             // The trainer will refuse this, and any rank can say so.
             return Self { stages: 1, stride: devices };
         }
-        let stride = if arguments.has("--use-tp-pp-dp-mapping") {
-            size("--tensor-model-parallel-size").saturating_mul(size("--context-parallel-size"))
+        let stride = if arguments.has(flag::USE_TP_PP_DP_MAPPING) {
+            size(flag::TENSOR_MODEL_PARALLEL_SIZE).saturating_mul(size(flag::CONTEXT_PARALLEL_SIZE))
         } else {
             devices / stages
         };

@@ -15,6 +15,7 @@ mod remarks;
 mod request;
 mod rounds;
 mod runner;
+mod step_time;
 mod verdict;
 
 use std::fs;
@@ -22,12 +23,13 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::MAX_DEVICES;
+use profile_agent_core::trainers::flag;
+use profile_agent_shell::path_of;
 
 use crate::launch::family::{Family, Interrupted};
-use arguments::TOKENIZER_FOLDER;
 use job::Job;
-pub use job::cluster_of;
 pub use progress::{Activity, Observer, Progress};
 pub use request::{Depth, Request, Subject};
 use rounds::Rounds;
@@ -36,7 +38,7 @@ pub use verdict::{Layer, LengthSource, Stage, Verdict};
 /// Fails only with [`Interrupted`]. Whatever else stops the rehearsal is the verdict's `error`.
 /// It ends every process of `family` before it returns.
 pub fn rehearse(request: &Request, family: &Family, observer: Observer<'_>) -> Result<Verdict> {
-    let mut verdict = Verdict::about(&request.chip, request.memory_limit_bytes);
+    let mut verdict = Verdict::about(&request.device.name, request.memory_limit_bytes);
     match fill(&mut verdict, request, family, observer) {
         Err(error) if error.is::<Interrupted>() => Err(error),
         Err(error) => Ok(verdict.cut_short(&error)),
@@ -46,6 +48,11 @@ pub fn rehearse(request: &Request, family: &Family, observer: Observer<'_>) -> R
 
 fn fill(verdict: &mut Verdict, request: &Request, family: &Family, observer: Observer<'_>) -> Result<()> {
     ensure!(request.cluster.devices <= MAX_DEVICES, "a job may have at most {MAX_DEVICES} devices");
+    ensure!(
+        request.device.kind == DeviceKind::Npu,
+        "{} is not an NPU, and only torch_npu can run with no device",
+        request.device.name
+    );
     let output = std::path::absolute(&request.output)?;
     let cannot_write = || format!("cannot write to {}", output.display());
     fs::create_dir_all(&output).with_context(cannot_write)?;
@@ -60,7 +67,14 @@ fn fill(verdict: &mut Verdict, request: &Request, family: &Family, observer: Obs
     let played = rounds.fill(verdict, &output);
     // The logs matter most when something went wrong.
     verdict.logs = rounds.keep_logs(&output.join(run_id));
-    played
+    played?;
+    if !verdict.captures.is_empty() {
+        match step_time::predicted_ms(request, &verdict.captures) {
+            Ok(time_ms) => verdict.time_ms = Some(time_ms),
+            Err(cause) => verdict.notes.push(format!("the planner predicts no time for it: {cause:#}")),
+        }
+    }
+    Ok(())
 }
 
 fn job(request: &Request, outputs: &Path) -> Result<Job> {
@@ -72,14 +86,19 @@ fn job(request: &Request, outputs: &Path) -> Result<Job> {
         }
     };
     // MindSpeed checks that the tokenizer's folder exists before the hooks can make up a tokenizer.
-    if job.arguments.value(TOKENIZER_FOLDER).is_some_and(|path| !job.folder.join(path).exists()) {
+    if job
+        .arguments
+        .value(flag::TOKENIZER_NAME_OR_PATH)
+        .is_some_and(|path| !job.folder.join(path_of(path)).exists())
+    {
         let empty = outputs.join("no-tokenizer");
         fs::create_dir(&empty)?;
-        job.arguments.replace(TOKENIZER_FOLDER, &empty.to_string_lossy());
+        job.arguments.replace(flag::TOKENIZER_NAME_OR_PATH, &empty.to_string_lossy());
     }
     // The hooks give Megatron-LM's trainer its vocabulary and samples. Any other program has only its flags.
     if !job.arguments.loads_samples() {
-        if request.vocab_size.is_some_and(|size| !job.arguments.replace("--vocab-size", &size.to_string())) {
+        if request.vocab_size.is_some_and(|size| !job.arguments.replace(flag::VOCAB_SIZE, &size.to_string()))
+        {
             job.notes.push(
                 "--vocab-size has no effect, since the program takes none and names no tokenizer".into(),
             );

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use profile_agent_core::job::Cluster;
+use profile_agent_planner::device::Device;
 use profile_agent_script::Script;
 
 pub struct Request {
@@ -11,8 +12,8 @@ pub struct Request {
     pub cluster: Cluster,
     /// Gets the captures, and a folder with the ranks' logs.
     pub output: PathBuf,
-    /// The chip's name in torch_npu, such as `Ascend910B2`.
-    pub chip: String,
+    /// It must be an NPU.
+    pub device: Device,
     pub memory_limit_bytes: u64,
     pub vocab_size: Option<u32>,
     pub sample_length: Option<u32>,

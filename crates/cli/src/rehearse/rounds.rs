@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use null_cann::Settings;
+use null_cann::{Settings, Workspaces};
 use profile_agent_core::settings::variable;
 use tempfile::TempDir;
 
@@ -219,9 +219,14 @@ impl<'a> Rounds<'a> {
             driver: Settings {
                 capacity: self.request.memory_limit_bytes,
                 overcommit: true,
-                chip: self.request.chip.clone(),
+                chip: self.request.device.chip().map_or(Settings::default().chip, str::to_owned),
                 devices: self.job.cluster.devices_per_node,
                 mail: Some(round.folder.clone()),
+                workspaces: if self.job.has_workspaces_apart() {
+                    Workspaces::Estimate
+                } else {
+                    Workspaces::Claim
+                },
                 ..Settings::default()
             },
         }

@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use profile_agent_shell::path_of;
 use serde_json::json;
 
 use super::environment::Variables;
@@ -104,7 +105,7 @@ impl Runner<'_> {
             Program::File(file) => file,
             Program::Words(words) => {
                 let (program, rest) = words.split_first().context("there is no command")?;
-                let mut command = self.command(program.as_ref(), rest, &variables, &play.folder)?;
+                let mut command = self.command(&path_of(program), rest, &variables, &play.folder)?;
                 let child = command.spawn().with_context(|| format!("cannot run {program}"))?;
                 return Ok(Running { play, child: Some(child) });
             }
@@ -132,7 +133,9 @@ impl Runner<'_> {
     ) -> Result<Command> {
         let log = File::create(folder.join(LOG_FILE))?;
         let mut command = Command::new(program);
-        command.args(words).args(self.job.arguments.words()).current_dir(&self.job.folder);
+        command
+            .args(words.iter().chain(&self.job.arguments.words()).map(|word| path_of(word)))
+            .current_dir(&self.job.folder);
         command.env_clear().envs(&self.variables).envs(variables);
         // In a group of its own, the job cannot take Ctrl-C for a failure of its own and report that.
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0);

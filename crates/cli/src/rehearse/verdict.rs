@@ -118,8 +118,8 @@ impl Stage {
 
 impl Verdict {
     /// A verdict that says nothing yet.
-    pub fn about(chip: &str, memory_limit_bytes: u64) -> Self {
-        Self { device: chip.into(), memory_limit_mib: memory_limit_bytes as f64 / MIB, ..Self::default() }
+    pub fn about(device: &str, memory_limit_bytes: u64) -> Self {
+        Self { device: device.into(), memory_limit_mib: memory_limit_bytes as f64 / MIB, ..Self::default() }
     }
 
     /// The rehearsal could not go on.

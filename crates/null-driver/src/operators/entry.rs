@@ -132,8 +132,10 @@ unsafe extern "C" fn prepare(
         let handles = &state().handles;
         words.iter().map(|&word| handles.operand(word)).collect()
     };
-    let workspace_bytes = workspace::estimate(operator, &operands);
-    let claimed = if settings().workspaces == Workspaces::Claim { workspace_bytes } else { 0 };
+    let tensor_bytes = workspace::tensor_bytes(operator, &operands);
+    let workspace_bytes = tensor_bytes + workspace::SYSTEM_BYTES;
+    // Not every kernel takes the fixed part, so it is only reported.
+    let claimed = if settings().workspaces == Workspaces::Claim { tensor_bytes } else { 0 };
     let prepared = Box::new(Prepared { operator, words: words.to_vec(), operands, workspace_bytes });
     // SAFETY: The scan found both to be aligned words in the caller's frames.
     unsafe {

@@ -11,16 +11,22 @@ use super::{Operand, View};
 use crate::kernels::Kernel;
 
 /// What CANN's kernels take for their own use, whatever their shapes.
-const SYSTEM_BYTES: usize = 16 << 20;
+pub const SYSTEM_BYTES: u64 = 16 << 20;
 
-pub fn estimate(operator: &Operator, operands: &[Operand]) -> u64 {
+/// The bytes of the tensors in an operator's workspace.
+pub fn tensor_bytes(operator: &Operator, operands: &[Operand]) -> u64 {
     let tensors = || operands.iter().flat_map(Operand::tensors).map(|view| &**view);
     let multiplies_matrices =
         ["Mm", "mm", "Matmul", "MatMul"].iter().any(|word| operator.stem.contains(word));
     let is_copied = |view: &&View| !(view.is_contiguous() || multiplies_matrices && is_transposed(view));
     let mut bytes: usize = tensors().filter(is_copied).map(View::bytes).sum();
 
-    if let Some(Kernel::Binary(_) | Kernel::Scaled(_) | Kernel::Reduce(_)) = operator.kernel {
+    // These two kernels take a 16-bit float beside a 32-bit one as it is.
+    let mixes_floats =
+        ["Add", "Mul"].contains(&operator.stem) && tensors().all(|view| !view.dtype.is_integer());
+    let is_arithmetic =
+        matches!(operator.kernel, Some(Kernel::Binary(_) | Kernel::Scaled(_) | Kernel::Reduce(_)));
+    if is_arithmetic && !mixes_floats {
         let widest = tensors().map(|view| view.dtype.bytes()).max().unwrap_or(0);
         let narrower = tensors().filter(|view| view.dtype.bytes() < widest && view.dtype != Dtype::Bool);
         bytes += narrower.map(|view| view.elements() * widest).sum::<usize>();
@@ -29,7 +35,11 @@ pub fn estimate(operator: &Operator, operands: &[Operand]) -> u64 {
         // The gradients of the query, the key and the value are summed in 32 bits.
         bytes += tensors().take(3).map(|view| view.elements() * Dtype::Float32.bytes()).sum::<usize>();
     }
-    (bytes + SYSTEM_BYTES) as u64
+    if operator.stem == "EmbeddingDenseBackward" {
+        // The rows are added to a zeroed table, which is then copied out.
+        bytes += tensors().next_back().map_or(0, View::bytes);
+    }
+    bytes as u64
 }
 
 /// A matrix multiplication reads a transposed matrix in place.

@@ -9,7 +9,7 @@ def install() -> None:
     from . import bytecode
 
     bytecode.keep_in_cache()
-    from . import absent, extensions, host, megatron, peers, play
+    from . import absent, extensions, host, megatron, peaks, peers, play
 
     # The preloaded library waits for a program to start before it installs its Python half. We need that
     # half now, because it watches imports for us.
@@ -28,6 +28,7 @@ def install() -> None:
     after("torch", peers.meet_nobody)
     after("torch_npu", peers.meet_nobody)
     after("torch_npu", absent.stand_in_for_graph_mode)
+    after("torch_npu", peaks.survive_resets)
     after("torch.utils.cpp_extension", extensions.lock_builds_safely)
     after("mindspeed.op_builder.atb_builder", extensions.stand_in_for_atb)
     after("mindspeed.features_manager.features_manager", absent.stand_in_for_triton)

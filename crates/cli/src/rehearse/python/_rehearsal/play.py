@@ -14,7 +14,7 @@ import shutil
 import sys
 from typing import Any, Callable, NoReturn
 
-from . import driver, faults
+from . import driver, faults, peaks
 
 FOLDER_VARIABLE = "PROFILE_AGENT_REHEARSAL"
 MEASURED_STEPS = 2
@@ -108,17 +108,17 @@ def step_ended() -> None:
     driver.mark(f"after step {steps}")
     tell(steps=steps)
     if _routes_worst:
-        tell(worst_case=_memory())
+        tell(worst_case=peaks.read())
         _end(0)
     elif steps == 1:
-        tell(first_step=_memory(), has_supplied=True)
+        tell(first_step=peaks.read(), has_supplied=True)
         if instructions()["last_part"] in ("supplies", "build"):
             _finish()
     elif steps == MEASURED_STEPS and _awaits_evaluation:
-        tell(second_step=_memory())
-        _reset_peaks()
+        tell(second_step=peaks.read())
+        peaks.restart()
     elif steps == MEASURED_STEPS:
-        tell(second_step=_memory())
+        tell(second_step=peaks.read())
         _end_measuring()
     else:
         note("the job has an evaluation, but did not run it when asked to")
@@ -127,7 +127,7 @@ def step_ended() -> None:
 
 def evaluation_ended() -> None:
     if _state["steps"] == MEASURED_STEPS and not _routes_worst:
-        tell(evaluation=_memory())
+        tell(evaluation=peaks.read())
         _end_measuring()
 
 
@@ -140,7 +140,7 @@ def _end_measuring() -> None:
     _routes_worst = True
     tell(routes=True)
     driver.route_to_own_experts()
-    _reset_peaks()
+    peaks.restart()
 
 
 def _finish() -> NoReturn:
@@ -158,19 +158,6 @@ def _keep_report() -> None:
 def _has_routed() -> bool:
     with open(path("driver.json"), encoding="utf-8") as file:
         return any("topk" in call.get("name", "").lower() for call in json.load(file)["calls"])
-
-
-def _memory() -> dict[str, int]:
-    npu = sys.modules["torch"].npu
-    return {
-        "allocated_bytes": npu.memory_allocated(),
-        "peak_bytes": npu.max_memory_allocated(),
-        "peak_reserved_bytes": npu.max_memory_reserved(),
-    }
-
-
-def _reset_peaks() -> None:
-    sys.modules["torch"].npu.reset_peak_memory_stats()
 
 
 def _end(status: int) -> NoReturn:
