@@ -2,9 +2,9 @@
 
 use anyhow::{Result, bail};
 use profile_agent_shell::Document;
-use profile_agent_shell::{
-    Cell, Conventions, Invocation, Span, Text, Trace, base_name, first_unknown, string,
-};
+use profile_agent_shell::{Cell, Conventions, Invocation, Span, Text, Trace, base_name, string};
+
+use super::slurm;
 
 const LAUNCHERS: [&str; 8] =
     ["torchrun", "msrun", "deepspeed", "accelerate", "srun", "mpirun", "mpiexec", "horovodrun"];
@@ -45,13 +45,13 @@ pub struct Launch {
 
 /// What the shell's reader needs to know of launchers and of Slurm.
 pub fn conventions(document: &Document) -> Conventions {
-    let mut scheduler_variables = Vec::new();
-    if let Some(nodes) = sbatch_number(document, &["--nodes", "-N"]) {
-        for name in ["SLURM_NNODES", "SLURM_JOB_NUM_NODES"] {
-            scheduler_variables.push((name.to_owned(), nodes.to_string()));
-        }
+    Conventions {
+        starts_programs,
+        submitter: "sbatch",
+        job_variables: slurm::job_variables,
+        ambient_prefixes: &["SLURM_", "OMPI_", "PBS_"],
+        is_batch_job: slurm::is_batch_script(document),
     }
-    Conventions { starts_programs, scheduler_variables }
 }
 
 /// Whether a command may start a training program, as `echo`, `cp` and `pkill` do not.
@@ -115,43 +115,6 @@ impl Launch {
         (!is_tool).then_some((evidence, launch))
     }
 
-    /// The last value of the first of these options that is given; `Some(None)` when it is no number.
-    fn option(&self, names: &[&str]) -> Option<Option<u32>> {
-        let words: Vec<String> = self.launcher.iter().map(|word| string(word)).collect();
-        names.iter().find_map(|name| {
-            let at = words.iter().rposition(|word| flag_name(word) == *name)?;
-            let value =
-                words[at].split_once('=').map(|(_, value)| value).or(words.get(at + 1).map(String::as_str));
-            Some(value.and_then(|value| value.parse().ok()).filter(|value| *value > 0))
-        })
-    }
-
-    pub fn devices_per_node(&self) -> Option<u32> {
-        self.option(&[
-            "--nproc-per-node",
-            "--local-worker-num",
-            "--num-gpus",
-            "--ntasks-per-node",
-            "-npernode",
-        ])?
-    }
-
-    pub fn total_devices(&self) -> Option<u32> {
-        self.option(&["--worker-num", "-np"])?
-    }
-
-    pub fn nodes(&self) -> Option<u32> {
-        if let Some((total, each)) = self.total_devices().zip(self.devices_per_node()) {
-            return Some(total.div_ceil(each));
-        }
-        let is_torch = self.uses("torchrun")
-            || self.launcher.iter().any(|w| string(w).starts_with("torch.distributed."));
-        // An unknown word may hold the option.
-        let is_plain = || self.launcher.iter().all(|word| word.len() != 1 || first_unknown(word).is_none());
-        self.option(&["--nnodes", "--num-nodes", "--nodes"])
-            .unwrap_or_else(|| (is_torch && is_plain()).then_some(1))
-    }
-
     pub fn uses(&self, launcher: &str) -> bool {
         self.launcher.iter().any(|word| base_name(word) == launcher)
     }
@@ -192,16 +155,4 @@ fn no_launch(trace: &Trace) -> String {
             trace.files[0].0.display()
         ),
     }
-}
-
-/// A number from the `#SBATCH` lines, which count up to the first command.
-pub fn sbatch_number(document: &Document, names: &[&str]) -> Option<u32> {
-    let text = document.whole();
-    let header = text.lines().map(str::trim).take_while(|line| line.is_empty() || line.starts_with('#'));
-    let value = |line: &str| {
-        let options = line.strip_prefix("#SBATCH")?.split('#').next()?;
-        let (_, rest) = names.iter().find_map(|name| options.split_once(&format!(" {name}")))?;
-        rest.trim_start_matches('=').split_whitespace().next()?.parse().ok()
-    };
-    header.filter_map(|line| value(&line.replace('\t', " "))).last()
 }

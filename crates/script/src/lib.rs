@@ -17,6 +17,7 @@
 mod confine;
 mod deepspeed;
 mod dependents;
+mod device_counts;
 mod edits;
 mod flags;
 mod job;
@@ -31,6 +32,7 @@ mod report;
 mod resize;
 mod rewrite;
 mod settings;
+mod slurm;
 mod stages;
 mod substitute;
 mod training;
@@ -119,26 +121,6 @@ impl Script {
     /// The file's permission bits.
     pub fn mode(&self) -> u32 {
         self.mode
-    }
-
-    /// From the launcher, else from `#SBATCH` when `srun` starts the job.
-    pub fn nodes(&self) -> Option<u32> {
-        self.launch.nodes().or_else(|| self.slurm_number(&["--nodes", "-N"]))
-    }
-
-    pub fn devices_per_node(&self) -> Option<u32> {
-        let is_direct = !self.launch.uses("torchrun") && !self.launch.uses("torch.distributed.run");
-        self.launch
-            .devices_per_node()
-            .or_else(|| self.slurm_number(&["--ntasks-per-node"]).filter(|_| is_direct))
-    }
-
-    pub fn devices(&self) -> Option<u32> {
-        self.launch.total_devices().or_else(|| self.nodes()?.checked_mul(self.devices_per_node()?))
-    }
-
-    fn slurm_number(&self, names: &[&str]) -> Option<u32> {
-        launch::sbatch_number(self.trace.document(), names).filter(|_| self.launch.uses("srun"))
     }
 
     pub fn dialect(&self) -> Option<Dialect> {

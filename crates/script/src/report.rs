@@ -13,7 +13,7 @@ use super::{Dialect, Script};
 pub struct Report {
     /// Each known flag as spelled, with its words joined by one space, or `true` for a switch.
     pub flags: Map<String, Value>,
-    /// What the launcher is told.
+    /// What the launcher is told, or takes from Slurm.
     pub nodes: Option<u32>,
     pub devices_per_node: Option<u32>,
     /// Flags whose value is unknown, and unknown words that may hold flags.
@@ -69,8 +69,8 @@ impl Script {
         details.dedup();
         Report {
             flags,
-            nodes: self.launch.nodes(),
-            devices_per_node: self.launch.devices_per_node(),
+            nodes: self.nodes(),
+            devices_per_node: self.devices_per_node(),
             unknown: details.iter().map(|unknown| unknown.flag.clone()).collect(),
             unknown_details: details,
             program: shown(&self.launch.program),

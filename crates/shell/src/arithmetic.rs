@@ -6,17 +6,15 @@ use brush_parser::ast::{
     UnaryOperator as Unary,
 };
 
-use super::expand::flatten;
-use super::text::{Cell, Text, computed, first_unknown, string};
-use super::{Shell, placeholder};
+use crate::shell::Shell;
+use crate::text::{Cell, Text, computed, first_unknown, placeholder, string};
+use crate::words::flatten;
+
+/// How the name of the variable starts that stands for an unknown.
+const UNKNOWN_PREFIX: &str = "__unknown_";
 
 /// A number, or the unknown that hides it.
 pub type Number = Result<i64, usize>;
-
-/// A number without leading zeros, which would make it octal in some places and not in others.
-pub fn decimal(text: &str) -> Option<i64> {
-    text.parse().ok().filter(|number: &i64| number.to_string() == text)
-}
 
 impl Shell<'_> {
     pub(crate) fn arithmetic_text(&mut self, expression: &[Cell]) -> Result<Text> {
@@ -147,5 +145,3 @@ impl Shell<'_> {
         Ok(value)
     }
 }
-
-const UNKNOWN_PREFIX: &str = "__unknown_";

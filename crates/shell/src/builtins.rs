@@ -2,10 +2,13 @@
 
 use anyhow::Result;
 
-use super::environments::names_environment_tool;
-use super::state::Flow;
-use super::text::{Cell, Text, computed, first_unknown, joined, string};
-use super::{SUCCESS, Shell, Status, placeholder};
+use crate::environments::names_environment_tool;
+use crate::escapes::{Escapes, unescaped};
+use crate::printf::formatted;
+use crate::shell::Shell;
+use crate::state::Flow;
+use crate::status::{FAILURE, SUCCESS, Status};
+use crate::text::{Cell, Text, computed, first_unknown, joined, placeholder, string};
 
 impl Shell<'_> {
     /// None when `name` is no builtin.
@@ -14,14 +17,14 @@ impl Shell<'_> {
         let count = words.first().and_then(|word| word.parse::<usize>().ok());
         match name {
             ":" | "true" | "trap" | "ulimit" | "umask" | "shopt" => {}
-            "false" => return Ok(Some(Status::Known(false))),
+            "false" => return Ok(Some(FAILURE)),
             "test" => return Ok(Some(self.test(arguments))),
             "[" => return Ok(Some(self.test(&arguments[..arguments.len().saturating_sub(1)]))),
             "eval" => return self.eval(joined(arguments)).map(Some),
             "source" | "." => return self.source(arguments).map(Some),
             "exec" if !arguments.is_empty() => {
                 let place = self.place;
-                self.program(arguments, None)?;
+                self.program(arguments)?;
                 self.state.flow = Flow::Exit(place);
             }
             "exit" | "return" => {
@@ -37,10 +40,13 @@ impl Shell<'_> {
             "break" => self.state.flow = Flow::Break(count.unwrap_or(1).max(1)),
             "continue" => self.state.flow = Flow::Continue(count.unwrap_or(1).max(1)),
             "shift" if count.unwrap_or(1) > self.state.arguments.len() => {
-                return Ok(Some(Status::Known(false)));
+                return Ok(Some(FAILURE));
             }
             "shift" => drop(self.state.arguments.drain(..count.unwrap_or(1))),
             "set" => self.set_options(arguments),
+            "unset" if words.first().is_some_and(|option| option == "-f") => {
+                self.state.functions.retain(|name, _| !words.contains(name));
+            }
             "unset" => words.iter().try_for_each(|name| self.unset(name))?,
             "let" => {
                 let mut last = Ok(0);
@@ -49,30 +55,37 @@ impl Shell<'_> {
                 }
                 return Ok(Some(last.map_or_else(Status::Unknown, |value| Status::Known(value != 0))));
             }
-            "cd" | "pushd" => {
-                let target = arguments.iter().find(|word| !string(word).starts_with('-'));
-                self.state.folder = match target {
-                    Some(target) => self.absolute(target),
-                    None => placeholder(self.unknown("the folder that `cd` goes to")),
-                };
+            "cd" => self.change_folder(arguments),
+            "pushd" => {
+                self.state.pushed_folders.push(self.state.folder.clone());
+                self.change_folder(arguments);
             }
-            "popd" => self.state.folder = placeholder(self.unknown("the folder that `popd` goes to")),
+            "popd" => {
+                let pushed = self.state.pushed_folders.pop().filter(|_| arguments.is_empty());
+                self.state.folder =
+                    pushed.unwrap_or_else(|| placeholder(self.unknown("the folder that `popd` goes to")));
+            }
             "pwd" => self.print_line(self.state.folder.clone()),
             "echo" => self.echo(arguments),
             "printf" => self.printf(arguments),
-            "getopts" if self.state.arguments.is_empty() => return Ok(Some(Status::Known(false))),
-            "read" | "mapfile" | "readarray" | "getopts" => {
-                let unknown = self.unknown(format!("what `{name}` reads"));
-                let names = words.iter().map(String::as_str).chain(["REPLY", "OPTARG", "MAPFILE"]);
-                for name in names.filter(|word| word.chars().all(|c| c.is_alphanumeric() || c == '_')) {
-                    self.forget_array(name, unknown);
-                    self.set(name, placeholder(unknown));
-                }
-                return Ok(Some(Status::Unknown(unknown)));
-            }
+            "getopts" => return Ok(Some(self.getopts(arguments))),
+            "read" => return Ok(Some(self.read(arguments))),
+            "mapfile" | "readarray" => return Ok(Some(self.mapfile(name, arguments))),
             _ => return Ok(None),
         }
         Ok(Some(SUCCESS))
+    }
+
+    fn change_folder(&mut self, arguments: &[Text]) {
+        let goes_back = arguments.last().is_some_and(|word| string(word) == "-");
+        let target = if goes_back {
+            self.element("OLDPWD", "0")
+        } else {
+            arguments.iter().find(|word| !string(word).starts_with('-')).map(|path| self.absolute(path))
+        };
+        let target = target.unwrap_or_else(|| placeholder(self.unknown("the folder that `cd` goes to")));
+        let left = std::mem::replace(&mut self.state.folder, target);
+        self.set("OLDPWD", left);
     }
 
     fn eval(&mut self, code: Text) -> Result<Status> {
@@ -88,10 +101,12 @@ impl Shell<'_> {
 
     fn unset(&mut self, name: &str) -> Result<()> {
         let Some((name, index)) = name.strip_suffix(']').and_then(|name| name.split_once('[')) else {
-            self.state.variables.remove(name);
+            let target = self.state.target(name);
+            self.state.variables.remove(&target);
             return Ok(());
         };
-        match (self.key(name, index)?, self.state.variables.get_mut(name)) {
+        let target = self.state.target(name);
+        match (self.key(name, index)?, self.state.variables.get_mut(&target)) {
             (Ok(key), Some(variable)) => {
                 std::sync::Arc::make_mut(&mut variable.elements).retain(|(k, _)| *k != key)
             }
@@ -117,23 +132,23 @@ impl Shell<'_> {
             if option.contains('a') || long.as_deref() == Some("allexport") {
                 self.state.export_all = option.starts_with('-');
             }
+            if long.as_deref() == Some("pipefail") {
+                self.state.pipe_fails = option.starts_with('-');
+            }
         }
     }
 
     fn echo(&mut self, arguments: &[Text]) {
         let is_option = |word: &&Text| matches!(string(word).as_str(), "-n" | "-e" | "-ne" | "-en");
         let (options, words) = arguments.split_at(arguments.iter().take_while(is_option).count());
-        let (options, mut line) = (string(&joined(options)), joined(words));
-        if options.contains('e') && line.iter().any(|cell| cell.ch == '\\') {
-            line = placeholder(self.unknown("the output of `echo -e`"));
+        let options = string(&joined(options));
+        let mut line = joined(words);
+        if options.contains('e') {
+            let plain = unescaped(&line, Escapes::Echo);
+            line = plain.unwrap_or_else(|| placeholder(self.unknown("the output of `echo -e`")));
         }
-        if self.state.output.is_none() {
-            self.trace.outputs.push(line);
-        } else if options.contains('n') {
-            self.print(line);
-        } else {
-            self.print_line(line);
-        }
+        self.trace.outputs.push(line.clone());
+        if options.contains('n') { self.print(line) } else { self.print_line(line) }
     }
 
     fn printf(&mut self, arguments: &[Text]) {
@@ -141,7 +156,15 @@ impl Shell<'_> {
             [option, name, rest @ ..] if string(option) == "-v" => (Some(string(name)), rest),
             _ => (None, arguments),
         };
-        let text = format(arguments).unwrap_or_else(|| placeholder(self.unknown("the output of `printf`")));
+        let text = match arguments {
+            [end_of_options, format, values @ ..] if string(end_of_options) == "--" => {
+                formatted(format, values)
+            }
+            [format, values @ ..] if !string(format).starts_with('-') => formatted(format, values),
+            _ => None,
+        };
+        let text = text.unwrap_or_else(|| placeholder(self.unknown("the output of `printf`")));
+        self.expanded += text.len();
         match variable {
             Some(name) => self.set(&name, text),
             None => self.print(text),
@@ -150,6 +173,7 @@ impl Shell<'_> {
 
     pub(crate) fn print(&mut self, text: Text) {
         if let Some(output) = &mut self.state.output {
+            self.expanded += text.len();
             output.extend(text);
         }
     }
@@ -157,23 +181,4 @@ impl Shell<'_> {
     pub(crate) fn print_line(&mut self, line: Text) {
         self.print([line, computed('\n')].concat());
     }
-}
-
-/// `printf` with one argument for each `%s` or `%d`, and no escape but `\n`.
-fn format(arguments: &[Text]) -> Option<Text> {
-    let (template, values) = arguments.split_first().filter(|(first, _)| !string(first).starts_with('-'))?;
-    let (mut cells, mut values, mut text) = (template.iter(), values.iter(), Text::new());
-    while let Some(cell) = cells.next() {
-        if !matches!(cell.ch, '%' | '\\') {
-            text.push(cell.clone());
-            continue;
-        }
-        match (cell.ch, cells.next()?.ch) {
-            ('%', 's') => text.extend_from_slice(values.next()?),
-            ('%', 'd') => text.extend(computed(super::arithmetic::decimal(&string(values.next()?))?)),
-            ('\\', 'n') => text.push(Cell::computed('\n')),
-            _ => return None,
-        }
-    }
-    values.next().is_none().then_some(text)
 }

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use brush_parser::ast::{BinaryPredicate as Binary, ExtendedTestExpr, TestExpr, UnaryPredicate as Unary};
 
-use super::expand::Part;
-use super::pattern::Pattern;
-use super::source::Source;
-use super::text::{Cell, Text, computed, first_unknown, string};
-use super::{SUCCESS, Shell, Status};
-
-const FAILURE: Status = Status::Known(false);
+use crate::pattern::Pattern;
+use crate::regex::{Regex, Syntax};
+use crate::shell::Shell;
+use crate::source::Source;
+use crate::status::{FAILURE, SUCCESS, Status};
+use crate::text::{Cell, Text, computed, first_unknown, string};
+use crate::words::{Part, flatten};
 
 impl Shell<'_> {
     pub(crate) fn test(&mut self, arguments: &[Text]) -> Status {
@@ -35,12 +35,14 @@ impl Shell<'_> {
 
     pub(crate) fn extended_test(&mut self, source: &Source, test: &ExtendedTestExpr) -> Result<Status> {
         Ok(match test {
-            ExtendedTestExpr::And(left, right) => {
-                both(self.extended_test(source, left)?, self.extended_test(source, right)?)
-            }
-            ExtendedTestExpr::Or(left, right) => {
-                either(self.extended_test(source, left)?, self.extended_test(source, right)?)
-            }
+            ExtendedTestExpr::And(left, right) => match self.extended_test(source, left)? {
+                FAILURE => FAILURE,
+                left => both(left, self.extended_test(source, right)?),
+            },
+            ExtendedTestExpr::Or(left, right) => match self.extended_test(source, left)? {
+                SUCCESS => SUCCESS,
+                left => either(left, self.extended_test(source, right)?),
+            },
             ExtendedTestExpr::Not(inner) => self.extended_test(source, inner)?.negated(),
             ExtendedTestExpr::Parenthesized(inner) => self.extended_test(source, inner)?,
             ExtendedTestExpr::UnaryTest(predicate, word) => {
@@ -52,6 +54,9 @@ impl Shell<'_> {
                 match predicate {
                     Binary::StringExactlyMatchesPattern => self.matches(&left, &right)?,
                     Binary::StringDoesNotExactlyMatchPattern => self.matches(&left, &right)?.negated(),
+                    Binary::StringMatchesRegex | Binary::StringContainsSubstring => {
+                        self.matches_regex(&left, &right)?
+                    }
                     _ if ordering_test(predicate).is_some() => {
                         let (left, right) = (self.arithmetic_text(&left)?, self.arithmetic_text(&right)?);
                         self.binary(predicate, &left, &right)
@@ -78,14 +83,40 @@ impl Shell<'_> {
         })
     }
 
+    /// `=~`, which leaves its groups in `BASH_REMATCH`.
+    fn matches_regex(&mut self, subject: &[Cell], word: &[Cell]) -> Result<Status> {
+        const GROUPS: &str = "BASH_REMATCH";
+        let mut pattern = Text::new();
+        for part in self.expand(word, false)? {
+            let is_quoted = matches!(part, Part::Quoted(_));
+            for cell in flatten(vec![part]) {
+                if is_quoted && "\\.*+?()[]{}|^$".contains(cell.ch) {
+                    pattern.push(Cell::computed('\\'));
+                }
+                pattern.push(cell);
+            }
+        }
+        let hidden_by = first_unknown(subject).or(first_unknown(&pattern));
+        let regex = Regex::new(&string(&pattern), Syntax::Extended, false).filter(|_| hidden_by.is_none());
+        if let Some(matches) = regex.as_ref().and_then(|regex| regex.matches(subject, 1)) {
+            let groups =
+                matches.iter().flatten().map(|group| subject[group.clone().unwrap_or_default()].to_vec());
+            self.set_array(GROUPS, groups.collect());
+            return Ok(Status::Known(!matches.is_empty()));
+        }
+        let unknown = match hidden_by {
+            Some(cause) => self.derived(cause),
+            None => self.unknown(format!("the regular expression {}", string(word))),
+        };
+        self.forget_array(GROUPS, unknown);
+        Ok(regex.map_or(Status::Unknown(unknown), |regex| Status::Known(regex.is_match(subject))))
+    }
+
     fn unary(&mut self, predicate: &Unary, text: &[Cell]) -> Status {
         match predicate {
             Unary::StringHasZeroLength => self.is_empty(text),
             Unary::StringHasNonZeroLength => self.is_empty(text).negated(),
-            Unary::ShellVariableIsSetAndAssigned => match self.element(&string(text), "0") {
-                Some(value) => first_unknown(&value).map_or(SUCCESS, Status::Unknown),
-                None => FAILURE,
-            },
+            Unary::ShellVariableIsSetAndAssigned => self.is_set(text),
             _ if text.is_empty() => FAILURE,
             Unary::FileExists | Unary::FileExistsAndIsRegularFile | Unary::FileExistsAndIsReadable
                 if self.find_file(text).is_some() =>
@@ -94,6 +125,20 @@ impl Shell<'_> {
             }
             // What is missing here may exist where the job runs.
             _ => Status::Unknown(self.unknown(format!("the outcome of the file test `{predicate}`"))),
+        }
+    }
+
+    /// `-v`, of a variable or of one element.
+    fn is_set(&mut self, word: &[Cell]) -> Status {
+        if let Some(unknown) = first_unknown(word) {
+            return Status::Unknown(self.derived(unknown));
+        }
+        let word = string(word);
+        let (name, index) =
+            word.strip_suffix(']').and_then(|word| word.split_once('[')).unwrap_or((&word, "0"));
+        match self.element(name, index) {
+            Some(value) => first_unknown(&value).map_or(SUCCESS, Status::Unknown),
+            None => FAILURE,
         }
     }
 
@@ -115,14 +160,10 @@ impl Shell<'_> {
             let numbers = left.trim().parse::<i64>().ok().zip(right.trim().parse::<i64>().ok());
             return Status::Known(numbers.is_some_and(|(left, right)| holds(left.cmp(&right))));
         }
-        let is_word = right.chars().all(|c| c.is_alphanumeric() || "_- ".contains(c));
-        Status::Known(match (predicate, equal) {
-            (_, Some(equal)) => (left == right) == equal,
-            (Binary::StringContainsSubstring | Binary::StringMatchesRegex, _) if is_word => {
-                left.contains(&right)
-            }
-            _ => return Status::Unknown(self.unknown(format!("the outcome of the test `{predicate}`"))),
-        })
+        match equal {
+            Some(equal) => Status::Known((left == right) == equal),
+            None => Status::Unknown(self.unknown(format!("the outcome of the test `{predicate}`"))),
+        }
     }
 }
 

@@ -5,10 +5,12 @@ use std::rc::Rc;
 use anyhow::Result;
 use brush_parser::ast::{self, CompoundCommand};
 
-use super::source::Source;
-use super::state::Flow;
-use super::text::{Text, computed, first_unknown};
-use super::{Feeder, SUCCESS, Shell, Status, placeholder};
+use crate::shell::Shell;
+use crate::source::Source;
+use crate::state::Flow;
+use crate::status::{SUCCESS, Status};
+use crate::text::{Text, computed, first_unknown, placeholder};
+use crate::trace::Feeder;
 
 /// A loop that goes on longer is taken to be endless, such as one that restarts a failed job.
 const MAX_ITERATIONS: usize = 2000;
@@ -54,26 +56,41 @@ impl Shell<'_> {
         let status = match pipeline.seq.as_slice() {
             [] => SUCCESS,
             [only] => self.command(source, only)?,
-            [feeders @ .., last] => {
-                let output = self.state.output.take();
-                for command in feeders {
-                    self.isolated(|shell| shell.command(source, command))?;
-                }
-                self.state.output = output;
-                self.isolated(|shell| shell.command(source, last))?
-            }
+            [feeders @ .., last] => self.piped(source, feeders, last)?,
         };
         Ok(if pipeline.bang { status.negated() } else { status })
+    }
+
+    fn piped(
+        &mut self,
+        source: &Rc<Source>,
+        feeders: &[ast::Command],
+        last: &ast::Command,
+    ) -> Result<Status> {
+        let mut input = self.state.input.clone();
+        let mut last_failure = SUCCESS;
+        for command in feeders {
+            let (output, status) =
+                self.captured(|shell| shell.fed(input.take(), |shell| shell.command(source, command)))?;
+            input = Some(output);
+            if status != SUCCESS {
+                last_failure = status;
+            }
+        }
+        let status = self.fed(input, |shell| shell.command(source, last))?;
+        Ok(if status == SUCCESS && self.state.pipe_fails { last_failure } else { status })
     }
 
     fn command(&mut self, source: &Rc<Source>, command: &ast::Command) -> Result<Status> {
         self.nested(|shell| match command {
             ast::Command::Simple(simple) => shell.simple(source, simple),
             ast::Command::Compound(compound, redirects) => {
+                let redirects: Vec<_> = redirects.iter().flat_map(|list| &list.0).collect();
+                let streams = shell.streams(source, &redirects)?;
                 let calls = shell.trace.invocations.len();
-                let status = shell.compound(source, compound)?;
+                let status = shell.with_streams(streams, |shell| shell.compound(source, compound))?;
                 let feeder = Feeder::Command(calls..shell.trace.invocations.len());
-                for redirect in redirects.iter().flat_map(|list| &list.0) {
+                for redirect in redirects {
                     shell.note_redirect(source, redirect, feeder.clone())?;
                 }
                 Ok(status)
@@ -186,10 +203,12 @@ impl Shell<'_> {
         self.place = source.place(&clause.loc).unwrap_or(self.place);
         let mut values = if clause.values.is_some() { Vec::new() } else { self.state.arguments.clone() };
         for word in clause.values.iter().flatten() {
-            if word.value.contains(['*', '?']) && !word.value.contains("[*]") {
+            let fields = self.expand_fields(&source.word(word))?;
+            let is_quoted = word.value.split('"').step_by(2).all(str::is_empty);
+            if !is_quoted && fields.iter().flatten().any(|cell| matches!(cell.ch, '*' | '?')) {
                 values.push(placeholder(self.unknown(format!("the files that match {}", word.value))));
             } else {
-                values.extend(self.expand_fields(&source.word(word))?);
+                values.extend(fields);
             }
         }
         // An unknown word may stand for any number of words.
@@ -211,7 +230,8 @@ impl Shell<'_> {
         body: &ast::CompoundList,
         mut goes_on: impl FnMut(&mut Self) -> Result<Status>,
     ) -> Result<Status> {
-        let (mark, mut undecided) = (self.departed.len(), 0);
+        let mark = self.departed.len();
+        let mut undecided = 0;
         for round in 1.. {
             let condition = goes_on(self)?;
             if condition == Status::Known(false) || self.state.flow != Flow::Normal {

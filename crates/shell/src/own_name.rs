@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use crate::document::Document;
-use crate::text::Span;
-use crate::{Trace, Trail};
+use crate::text::{Span, Trail};
+use crate::trace::Trace;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OwnName {

@@ -1,21 +1,36 @@
 //! `$NAME` and the forms of `${...}`.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use brush_parser::word::{
-    Parameter, ParameterExpr as Expr, ParameterTestType, SpecialParameter, SubstringMatchKind,
+    Parameter, ParameterExpr as Expr, ParameterTestType, ParameterTransformOp as Operator, SpecialParameter,
+    SubstringMatchKind,
 };
 
-use super::expand::{Part, flatten};
-use super::pattern::Pattern;
-use super::text::{Cell, Text, computed, first_unknown, string};
-use super::{SUCCESS, Shell, Status, placeholder};
+use crate::escapes::quoted;
+use crate::pattern::Pattern;
+use crate::shell::Shell;
+use crate::status::{SUCCESS, Status};
+use crate::text::{Cell, Text, computed, first_unknown, placeholder, string};
+use crate::words::{Part, flatten};
 
-/// Variables that the machine or a scheduler sets.
-const AMBIENT: [&str; 12] = [
-    "HOME", "USER", "LOGNAME", "HOSTNAME", "PATH", "RANDOM", "SECONDS", "UID", "EUID", "PPID", "OSTYPE",
+/// Variables that the machine or bash sets.
+const AMBIENT: [&str; 13] = [
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "HOSTNAME",
+    "PATH",
+    "RANDOM",
+    "SECONDS",
+    "UID",
+    "EUID",
+    "PPID",
+    "OSTYPE",
     "SHELL",
+    "PIPESTATUS",
 ];
-const AMBIENT_PREFIXES: [&str; 5] = ["SLURM_", "OMPI_", "PBS_", "BASH", "PIPESTATUS"];
 
 /// A parameter's words: none when it is unset, and several only for `$@` and whole arrays.
 struct Value {
@@ -68,7 +83,7 @@ impl Shell<'_> {
             }
             Expr::ParameterLength { parameter, indirect } => self.length(parameter, *indirect)?,
             Expr::MemberKeys { variable_name, concatenate } => {
-                let variable = self.state.variables.get(variable_name).cloned().unwrap_or_default();
+                let variable = self.state.variable(variable_name).cloned().unwrap_or_default();
                 let keys = variable.elements.iter().map(|(key, _)| computed(key));
                 let open = variable.open_ended.map(|unknown| placeholder(self.derived(unknown)));
                 Value { words: keys.chain(open).collect(), separate: !concatenate }
@@ -88,9 +103,7 @@ impl Shell<'_> {
             let parts = value.words.into_iter().flat_map(|word| [Part::Gap, Part::expanded(word, quoted)]);
             return parts.skip(1).collect();
         }
-        let separator = self.state.variables.get("IFS").and_then(|variable| variable.get("0"));
-        let separator =
-            separator.map_or_else(|| computed(' '), |text| text.iter().take(1).cloned().collect());
+        let separator = computed(String::from_iter(self.separators().chars().next()));
         vec![Part::Quoted(value.words.join(separator.as_slice()))]
     }
 
@@ -129,7 +142,7 @@ impl Shell<'_> {
                 Err(unknown) => single(placeholder(unknown)),
             },
             Parameter::NamedWithAllIndices { name, concatenate } => {
-                let words = self.state.variables.get(name).map(|variable| variable.values());
+                let words = self.state.variable(name).map(|variable| variable.values());
                 Value {
                     words: words.unwrap_or_else(|| Vec::from_iter(self.element(name, "0"))),
                     separate: !concatenate,
@@ -166,19 +179,18 @@ impl Shell<'_> {
 
     /// One element of a variable, or none when it is unset.
     pub(crate) fn element(&mut self, name: &str, key: &str) -> Option<Text> {
-        let variable = self.state.variables.get(name);
+        let variable = self.state.variable(name);
+        let is_always_set = AMBIENT.contains(&name) || name.starts_with("BASH");
         let text = match (variable.and_then(|v| v.open_ended), variable.and_then(|v| v.get(key))) {
             (Some(unknown), _) if key != "0" => placeholder(self.derived(unknown)),
             (_, Some(text)) => text.clone(),
             _ if name == "PWD" => self.state.folder.clone(),
-            _ if AMBIENT.contains(&name)
-                || AMBIENT_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) =>
+            _ if is_always_set
+                || self.conventions.ambient_prefixes.iter().any(|prefix| name.starts_with(prefix)) =>
             {
                 let unknown = self.unknown(format!("${name}, which is set where the job runs"));
-                // Outside a batch job, `${SLURM_NNODES:-1}` takes its default.
-                let is_scheduled =
-                    AMBIENT.contains(&name) || self.trace.document().whole().contains("#SBATCH");
-                self.trace.unknowns[unknown].absent = !is_scheduled;
+                // Outside a batch job, a scheduler's variable with a default takes that.
+                self.trace.unknowns[unknown].absent = !is_always_set && !self.conventions.is_batch_job;
                 placeholder(unknown)
             }
             _ => placeholder(self.state.unread_code?),
@@ -189,14 +201,14 @@ impl Shell<'_> {
 
     /// The key that an index stands for, or the unknown that hides it.
     pub(crate) fn key(&mut self, name: &str, index: &str) -> Result<Result<String, usize>> {
-        let variable = self.state.variables.get(name).cloned().unwrap_or_default();
+        let variable = self.state.variable(name).cloned().unwrap_or_default();
         if variable.associative {
             let key = self.expand_scalar(&computed(index))?;
             return Ok(
                 first_unknown(&key).map_or_else(|| Ok(string(&key)), |unknown| Err(self.derived(unknown)))
             );
         }
-        let last = variable.elements.last().and_then(|(key, _)| key.parse::<i64>().ok()).unwrap_or(-1);
+        let last = variable.last_index().unwrap_or(-1);
         let from_end = |index: i64| if index < 0 { (index + 1).saturating_add(last) } else { index };
         Ok(self.arithmetic(&computed(index))?.map(|index| from_end(index).to_string()))
     }
@@ -204,7 +216,7 @@ impl Shell<'_> {
     fn length(&mut self, parameter: &Parameter, indirect: bool) -> Result<Value> {
         let words = self.lookup(parameter, indirect)?.words;
         let (length, unknown) = match parameter {
-            Parameter::NamedWithAllIndices { name, .. } => match self.state.variables.get(name) {
+            Parameter::NamedWithAllIndices { name, .. } => match self.state.variable(name) {
                 Some(variable) => (words.len(), variable.open_ended),
                 None => (0, first_unknown(&words.concat())),
             },
@@ -228,11 +240,18 @@ impl Shell<'_> {
             }
             Expr::UppercasePattern { parameter, indirect: false, pattern }
             | Expr::LowercasePattern { parameter, indirect: false, pattern }
+            | Expr::UppercaseFirstChar { parameter, indirect: false, pattern }
+            | Expr::LowercaseFirstChar { parameter, indirect: false, pattern }
                 if pattern.as_ref().is_none_or(String::is_empty) =>
             {
                 (parameter, "")
             }
-            Expr::Substring { parameter, indirect: false, .. } => (parameter, ""),
+            Expr::Substring { parameter, indirect: false, .. }
+            | Expr::Transform {
+                parameter,
+                indirect: false,
+                op: Operator::Quoted | Operator::ToLowerCase | Operator::ToUpperCase,
+            } => (parameter, ""),
             _ => return Ok(single(placeholder(self.unknown(format!("the expansion {}", string(cells)))))),
         };
         let mut value = self.required(parameter, false)?;
@@ -284,14 +303,7 @@ impl Shell<'_> {
                 return Ok(single(placeholder(self.derived(unknown))));
             }
         };
-        let range = |size: usize| {
-            let size = size as i64;
-            let start = if offset < 0 { size + offset } else { offset };
-            let start = if start < 0 { size } else { start.min(size) };
-            let end = length
-                .map_or(size, |length| if length < 0 { size + length } else { start.saturating_add(length) });
-            start as usize..end.clamp(start, size) as usize
-        };
+        let range = |size: usize| substring_range(size as i64, offset, length);
         if let Parameter::Special(SpecialParameter::AllPositionalParameters { .. }) = parameter {
             value.words.insert(0, self.state.script_name.clone());
         } else if !matches!(parameter, Parameter::NamedWithAllIndices { .. }) {
@@ -303,8 +315,25 @@ impl Shell<'_> {
     }
 }
 
+/// A negative offset or length counts from the end.
+fn substring_range(size: i64, offset: i64, length: Option<i64>) -> Range<usize> {
+    let start = if offset < 0 { size + offset } else { offset };
+    let start = if start < 0 { size } else { start.min(size) };
+    let end = match length {
+        None => size,
+        Some(length) if length < 0 => size + length,
+        Some(length) => start.saturating_add(length),
+    };
+    start as usize..end.clamp(start, size) as usize
+}
+
 fn single(word: Text) -> Value {
     Value { words: vec![word], separate: false }
+}
+
+fn with_first_changed(word: &[Cell], change: fn(&str) -> String) -> Text {
+    let (first, rest) = word.split_at(word.len().min(1));
+    [&computed(change(&string(first))), rest].concat()
 }
 
 fn transform(expression: &Expr, word: &[Cell], pattern: &Pattern, replacement: &[Cell]) -> Text {
@@ -315,8 +344,15 @@ fn transform(expression: &Expr, word: &[Cell], pattern: &Pattern, replacement: &
     let with_suffix =
         |start: Option<usize>| start.map_or(word.to_vec(), |start| [&word[..start], replacement].concat());
     match expression {
-        Expr::UppercasePattern { .. } => computed(string(word).to_uppercase()),
-        Expr::LowercasePattern { .. } => computed(string(word).to_lowercase()),
+        Expr::UppercasePattern { .. } | Expr::Transform { op: Operator::ToUpperCase, .. } => {
+            computed(string(word).to_uppercase())
+        }
+        Expr::LowercasePattern { .. } | Expr::Transform { op: Operator::ToLowerCase, .. } => {
+            computed(string(word).to_lowercase())
+        }
+        Expr::UppercaseFirstChar { .. } => with_first_changed(word, str::to_uppercase),
+        Expr::LowercaseFirstChar { .. } => with_first_changed(word, str::to_lowercase),
+        Expr::Transform { .. } => quoted(word),
         Expr::RemoveSmallestPrefixPattern { .. } => with_prefix(prefixes().first().copied()),
         Expr::RemoveLargestPrefixPattern { .. }
         | Expr::ReplaceSubstring { match_kind: SubstringMatchKind::Prefix, .. } => {

@@ -1,7 +1,7 @@
 //! Shell patterns, matched against text that keeps its origins.
 
-use super::expand::{Part, flatten};
-use super::text::{Cell, Text, is_placeholder};
+use crate::text::{Cell, Text, is_placeholder};
+use crate::words::{Part, flatten};
 
 enum Token {
     Char(char),
@@ -13,7 +13,7 @@ enum Token {
 pub struct Pattern(Vec<Token>);
 
 impl Pattern {
-    /// None for what cannot be decided here: unknown text, extended patterns and named classes.
+    /// None for what cannot be decided here: unknown text and extended patterns.
     pub fn new(parts: Vec<Part>) -> Option<Self> {
         let mut chars = Vec::new();
         for part in parts {
@@ -23,7 +23,7 @@ impl Pattern {
         let (mut tokens, mut rest) = (Vec::new(), chars.as_slice());
         while let [first, others @ ..] = rest {
             rest = others;
-            let class_end = others.iter().skip(1).position(|c| c.0 == ']').map(|at| at + 1);
+            let class_end = if *first == ('[', true) { class_end(others) } else { None };
             tokens.push(match (*first, class_end) {
                 ((c, _), _) if is_placeholder(c) => return None,
                 (('(' | '\\', true), _) => return None,
@@ -97,13 +97,24 @@ impl Pattern {
     }
 }
 
+/// The place of the `]` that ends a class. One that comes first, or ends a name such as `[:digit:]`, does not.
+fn class_end(inside: &[(char, bool)]) -> Option<usize> {
+    let first = usize::from(matches!(inside.first()?.0, '!' | '^'));
+    let ends_name = |at: usize| inside[at - 1].0 == ':' && inside[..at].iter().any(|(c, _)| *c == '[');
+    (first + 1..inside.len()).find(|at| inside[*at].0 == ']' && !ends_name(*at))
+}
+
 fn class(inside: &[char]) -> Option<Token> {
     let negated = matches!(inside, ['!' | '^', ..]);
     let (mut rest, mut ranges) = (&inside[usize::from(negated)..], Vec::new());
     loop {
         rest = match rest {
             [] => return Some(Token::Class { negated, ranges }),
-            ['[', ':', ..] => return None,
+            ['[', ':', ..] => {
+                let (name, others) = rest.split_at(rest.iter().position(|c| *c == ']')? + 1);
+                ranges.extend(named_class(&String::from_iter(name))?.into_iter().map(|c| (c, c)));
+                others
+            }
             [first, '-', last, others @ ..] => {
                 ranges.push((*first, *last));
                 others
@@ -114,4 +125,20 @@ fn class(inside: &[char]) -> Option<Token> {
             }
         };
     }
+}
+
+/// The ASCII characters of a class such as `[:digit:]`.
+pub fn named_class(name: &str) -> Option<Vec<char>> {
+    let belongs: fn(&char) -> bool = match name {
+        "[:lower:]" => char::is_ascii_lowercase,
+        "[:upper:]" => char::is_ascii_uppercase,
+        "[:digit:]" => char::is_ascii_digit,
+        "[:alpha:]" => char::is_ascii_alphabetic,
+        "[:alnum:]" => char::is_ascii_alphanumeric,
+        "[:punct:]" => char::is_ascii_punctuation,
+        "[:space:]" => char::is_ascii_whitespace,
+        "[:blank:]" => |c| matches!(c, ' ' | '\t'),
+        _ => return None,
+    };
+    Some(('\0'..='\x7f').filter(belongs).collect())
 }

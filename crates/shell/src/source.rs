@@ -2,13 +2,16 @@
 
 use brush_parser::{ParseError, ParserOptions, SourceSpan, Token, ast};
 
-use super::text::{Cell, Span, Text, string};
+use crate::parser_gaps::{masked, understandable};
+use crate::text::{Cell, Span, Text, string};
 
 /// The parser recurses and backtracks at each bracket.
 const MAX_BRACKET_DEPTH: usize = 32;
 
 pub struct Source {
     text: Text,
+    /// What the parser was given for each cell.
+    parsed_chars: Vec<char>,
     /// By position.
     tokens: Vec<Token>,
     pub program: ast::Program,
@@ -28,16 +31,18 @@ impl Source {
         if let Some(at) = too_deep(&text) {
             return Err(error(at, format!("brackets nest more than {MAX_BRACKET_DEPTH} deep")));
         }
-        let (code, options) = (string(&text) + "\n", ParserOptions::default());
+        let code = masked(&string(&text)) + "\n";
+        let options = ParserOptions::default();
         let tokens =
             brush_parser::uncached_tokenize_str(&code, &options.tokenizer_options()).map_err(|cause| {
                 error(opening(&cause).unwrap_or(usize::MAX), format!("syntax error: {cause}"))
             })?;
+        let tokens = understandable(&tokens);
         match brush_parser::parse_tokens(&tokens, &options) {
             Ok(program) => {
                 let mut tokens = tokens;
                 tokens.sort_by_key(start);
-                Ok(Self { text, tokens, program })
+                Ok(Self { text, parsed_chars: code.chars().collect(), tokens, program })
             }
             Err(ParseError::ParsingNear(position)) => Err(error(position.index, "syntax error".into())),
             Err(cause) => Err(error(usize::MAX, cause.to_string())),
@@ -80,17 +85,17 @@ impl Source {
     /// Finds each character of `value` in the code. The parser has dropped `\` line breaks from it,
     /// and its span may start in the indentation.
     pub fn locate(&self, value: &str, span: Option<&SourceSpan>) -> Text {
-        let mut rest = span.and_then(|span| self.text.get(span.start.index..)).unwrap_or_default();
+        let mut at = span.map_or(self.text.len(), |span| span.start.index);
         let mut find = |(index, ch): (usize, char)| {
-            while let [first, others @ ..] = rest {
-                let breaks_line = first.ch == '\\' && others.first().is_some_and(|next| next.ch == '\n');
+            while let Some(cell) = self.text.get(at) {
+                let breaks_line = self.parsed_chars[at..].starts_with(&['\\', '\n']);
                 if breaks_line && !value[index..].starts_with("\\\n") {
-                    rest = &others[1..];
+                    at += 2;
                     continue;
                 }
-                rest = others;
-                if first.ch == ch {
-                    return first.clone();
+                at += 1;
+                if self.parsed_chars[at - 1] == ch {
+                    return cell.clone();
                 }
             }
             Cell::computed(ch)

@@ -1,19 +1,20 @@
-//! The shell's variables, and how two possible futures become one.
+//! What a shell holds at one moment.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::Result;
 use brush_parser::ast;
 
-use super::source::Source;
-use super::text::{Cell, Span, Text, computed, first_unknown, joined, string};
-use super::{START_FOLDER, Shell, Status, Unknown, placeholder};
-use crate::{Conventions, Inputs};
+use crate::document::chars_of;
+use crate::inputs::Inputs;
+use crate::source::Source;
+use crate::status::Status;
+use crate::text::{START_FOLDER, Span, Text, computed, placeholder};
 
-const VARIABLES_A_STEP: usize = 20;
+/// References that go on longer than this run in a circle.
+const MAX_REFERENCES: usize = 8;
 
 /// A scalar is an array with the one key `0`, as in bash.
 pub type Elements = Vec<(String, Text)>;
@@ -24,6 +25,10 @@ pub struct Variable {
     pub exported: bool,
     pub integer: bool,
     pub associative: bool,
+    /// What `declare -l` or `-u` does to each value.
+    pub changes_case: Option<fn(&str) -> String>,
+    /// The variable that it stands for, after `declare -n`.
+    pub reference: Option<String>,
     /// The unknown that hides how many elements there are.
     pub open_ended: Option<usize>,
 }
@@ -31,6 +36,15 @@ pub struct Variable {
 impl Variable {
     pub fn scalar(text: Text) -> Self {
         Self { elements: Arc::new(vec![("0".into(), text)]), ..Self::default() }
+    }
+
+    pub fn exported(text: Text) -> Self {
+        Self { exported: true, ..Self::scalar(text) }
+    }
+
+    /// The highest index of an array.
+    pub fn last_index(&self) -> Option<i64> {
+        self.elements.last().and_then(|(key, _)| key.parse().ok())
     }
 
     pub fn get(&self, key: &str) -> Option<&Text> {
@@ -62,28 +76,44 @@ pub struct State {
     pub script_name: Text,
     pub arguments: Vec<Text>,
     pub folder: Text,
+    pub pushed_folders: Vec<Text>,
+    /// Where `getopts` goes on inside a word, with the `OPTIND` that this holds for.
+    pub option_position: Option<(usize, usize)>,
     pub flow: Flow,
     pub last_status: Option<Status>,
-    /// Standard output, inside `$(...)`.
+    /// What is left of standard input, where the script itself gives it.
+    pub input: Option<Text>,
+    /// Standard output, inside `$(...)` or before a pipe.
     pub output: Option<Text>,
     /// Code that could not be read has run, so a variable that seems unset may not be.
     pub unread_code: Option<usize>,
     pub unset_is_error: bool,
     pub export_all: bool,
+    pub pipe_fails: bool,
+}
+
+pub const USUAL_SEPARATORS: &str = " \t\n";
+
+/// What every new shell sets, whatever its environment holds.
+pub fn own_variables(script_name: &Text) -> [(String, Variable); 3] {
+    let values =
+        [("BASH_SOURCE", script_name.clone()), ("IFS", computed(USUAL_SEPARATORS)), ("OPTIND", computed(1))];
+    values.map(|(name, value)| (name.to_owned(), Variable::scalar(value)))
 }
 
 impl State {
-    pub fn initial(path: &Path, inputs: &Inputs, conventions: &Conventions) -> Self {
+    pub fn initial(path: &Path, inputs: &Inputs, job_variables: Vec<(String, String)>) -> Self {
         let started_as = inputs.workspace.as_ref().and_then(|workspace| workspace.started_as.as_ref());
         let script_name = match started_as {
-            Some(started_as) => computed(started_as.to_string_lossy()),
-            None => computed(format!("./{}", path.file_name().unwrap_or_default().to_string_lossy())),
+            Some(started_as) => computed(chars_of(started_as.as_os_str().as_encoded_bytes())),
+            None => {
+                computed(format!("./{}", chars_of(path.file_name().unwrap_or_default().as_encoded_bytes())))
+            }
         };
-        let scheduled = conventions.scheduler_variables.iter().cloned();
-        let exported = |value| Variable { exported: true, ..Variable::scalar(computed(value)) };
+        let given = job_variables.into_iter().chain(inputs.variables.clone());
         let mut variables: BTreeMap<_, _> =
-            scheduled.chain(inputs.variables.clone()).map(|(name, value)| (name, exported(value))).collect();
-        variables.insert("BASH_SOURCE".into(), Variable::scalar(script_name.clone()));
+            given.map(|(name, value)| (name, Variable::exported(computed(value)))).collect();
+        variables.extend(own_variables(&script_name));
         Self {
             variables,
             script_name,
@@ -93,6 +123,27 @@ impl State {
         }
     }
 
+    /// The name that `name` stands for.
+    pub fn target(&self, name: &str) -> String {
+        let mut name = name;
+        for _ in 0..MAX_REFERENCES {
+            match self.variables.get(name).and_then(|variable| variable.reference.as_deref()) {
+                Some(next) => name = next,
+                None => break,
+            }
+        }
+        name.to_owned()
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&Variable> {
+        self.variables.get(&self.target(name))
+    }
+
+    /// Makes the variable if it is unset.
+    pub fn variable_mut(&mut self, name: &str) -> &mut Variable {
+        self.variables.entry(self.target(name)).or_default()
+    }
+
     pub fn restore(&mut self, saved: impl IntoIterator<Item = (String, Option<Variable>)>) {
         for (name, variable) in saved {
             match variable {
@@ -100,170 +151,5 @@ impl State {
                 None => self.variables.remove(&name),
             };
         }
-    }
-}
-
-impl Shell<'_> {
-    pub(crate) fn set(&mut self, name: &str, text: Text) {
-        self.set_element(name, "0", text);
-    }
-
-    pub(crate) fn set_element(&mut self, name: &str, key: &str, text: Text) {
-        let text = self.supplied(name, &text).unwrap_or(text);
-        if name == "BASH_ARGV0" {
-            self.state.script_name = text.clone();
-        }
-        let variable = self.state.variables.entry(name.to_owned()).or_default();
-        variable.exported |= self.state.export_all;
-        let elements = Arc::make_mut(&mut variable.elements);
-        match elements.iter_mut().find(|(known, _)| known == key) {
-            Some(element) => element.1 = text,
-            None => elements.push((key.to_owned(), text)),
-        }
-        if !variable.associative {
-            elements.sort_by_key(|(key, _)| key.parse::<i64>().ok());
-        }
-    }
-
-    /// What the user gave for a variable whose value would be unknown.
-    fn supplied(&self, name: &str, text: &[Cell]) -> Option<Text> {
-        let value = self.inputs.get(name)?;
-        first_unknown(text).map(|_| computed(value))
-    }
-
-    /// Copies count as steps, so that a script with very many variables is refused soon.
-    fn copy_of_state(&mut self) -> State {
-        self.steps += self.state.variables.len() / VARIABLES_A_STEP;
-        self.state.clone()
-    }
-
-    /// Runs `body` and forgets what it did to the variables, as a subshell does.
-    pub(crate) fn isolated(&mut self, body: impl FnOnce(&mut Self) -> Result<Status>) -> Result<Status> {
-        let (saved, departed) = (self.copy_of_state(), self.departed.len());
-        let status = body(self)?;
-        self.departed.truncate(departed);
-        let inner = std::mem::replace(&mut self.state, saved);
-        self.state.output = inner.output;
-        Ok(status)
-    }
-
-    /// Runs one of two branches, or both when the condition is unknown.
-    pub(crate) fn branch(
-        &mut self,
-        condition: Status,
-        then: impl FnOnce(&mut Self) -> Result<Status>,
-        otherwise: impl FnOnce(&mut Self) -> Result<Status>,
-    ) -> Result<Status> {
-        let cause = match condition {
-            Status::Known(true) => return then(self),
-            Status::Known(false) => return otherwise(self),
-            Status::Unknown(cause) => cause,
-        };
-        let before = self.copy_of_state();
-        let first_status = then(self)?;
-        let first = std::mem::replace(&mut self.state, before);
-        let second_status = otherwise(self)?;
-        // A branch that exits starts no training later on, so the other one tells all.
-        match (first.flow, self.state.flow) {
-            (Flow::Exit(_), _) => return Ok(second_status),
-            (_, Flow::Exit(_)) => self.state = first,
-            (one, other) if one == other => self.merge(first, cause),
-            (Flow::Normal, _) => self.departed.push((std::mem::replace(&mut self.state, first), cause)),
-            _ => self.departed.push((first, cause)),
-        }
-        Ok(if first_status == second_status { first_status } else { Status::Unknown(cause) })
-    }
-
-    /// Ends a loop, an iteration or a function: `after` says how each way of leaving goes on. The
-    /// branches that left early since `mark` and end here are merged back in.
-    pub(crate) fn rejoin(&mut self, mark: usize, after: impl Fn(Flow) -> Flow) {
-        self.state.flow = after(self.state.flow);
-        for (mut state, cause) in self.departed.split_off(mark) {
-            state.flow = after(state.flow);
-            match (state.flow, self.state.flow) {
-                (one, other) if one == other => self.merge(state, cause),
-                (_, Flow::Exit(_)) => self.state = state,
-                (Flow::Normal, _) => self.departed.push((std::mem::replace(&mut self.state, state), cause)),
-                _ => self.departed.push((state, cause)),
-            }
-        }
-    }
-
-    fn merge(&mut self, other: State, cause: usize) {
-        let names: BTreeSet<String> =
-            self.state.variables.keys().chain(other.variables.keys()).cloned().collect();
-        for name in names {
-            let ours = self.state.variables.get(&name).cloned().unwrap_or_default();
-            let theirs = other.variables.get(&name).cloned().unwrap_or_default();
-            if !Arc::ptr_eq(&ours.elements, &theirs.elements) {
-                let merged = self.merge_variable(&name, ours, theirs, cause);
-                self.state.variables.insert(name, merged);
-            }
-        }
-        let (ours, theirs) = (self.state.arguments.clone(), other.arguments);
-        if string(&joined(&ours)) != string(&joined(&theirs)) {
-            self.state.arguments = vec![self.either(&joined(&ours), &joined(&theirs), cause)];
-        }
-        if let (Some(ours), Some(theirs)) = (self.state.output.take(), other.output) {
-            self.state.output = Some(self.either(&ours, &theirs, cause));
-        }
-        self.state.folder = self.either(&self.state.folder.clone(), &other.folder, cause);
-        self.state.functions.extend(other.functions);
-        self.state.unread_code = self.state.unread_code.or(other.unread_code);
-    }
-
-    fn merge_variable(&mut self, name: &str, ours: Variable, theirs: Variable, cause: usize) -> Variable {
-        let (mine, others) = (ours.values(), theirs.values());
-        let mut merged = Variable { exported: ours.exported || theirs.exported, ..ours.clone() };
-        let same = mine.iter().zip(&others).take_while(|(a, b)| string(a) == string(b)).count();
-        if same == mine.len().max(others.len()) {
-            return merged;
-        }
-        if mine.len().max(others.len()) == 1 {
-            let text = self.either(&joined(&mine), &joined(&others), cause);
-            merged.elements = Arc::new(vec![("0".into(), self.supplied(name, &text).unwrap_or(text))]);
-            return merged;
-        }
-        // A flag stays with its value, so that the choice is known to be about that flag.
-        let is_flag = |text: &Text| string(text).starts_with("--");
-        let splits_flag = [&mine, &others].iter().any(|all| all.get(same).is_some_and(|text| !is_flag(text)));
-        let same = if splits_flag { mine[..same].iter().rposition(is_flag).unwrap_or(same) } else { same };
-        let rest = self.choice(joined(&mine[same..]), joined(&others[same..]), cause);
-        let mut elements = ours.elements[..same].to_vec();
-        elements.push((same.to_string(), placeholder(rest)));
-        Variable { elements: Arc::new(elements), open_ended: Some(rest), ..merged }
-    }
-
-    /// Text that is one of two. The flags that both start with stay known.
-    pub(crate) fn either(&mut self, one: &[Cell], other: &[Cell], cause: usize) -> Text {
-        let common = one.iter().zip(other).take_while(|(a, b)| a.ch == b.ch).count();
-        if common == one.len().max(other.len()) {
-            return one.to_vec();
-        }
-        let starts_flag = |text: &[Cell], at: usize| {
-            let mut rest = text[at..].iter().skip_while(|cell| cell.ch.is_whitespace());
-            text.get(at).is_none_or(|cell| cell.ch.is_whitespace())
-                && rest.next().is_none_or(|cell| cell.ch == '-')
-        };
-        let cut = (1..=common).rev().find(|at| starts_flag(one, *at) && starts_flag(other, *at)).unwrap_or(0);
-        let mut text = one[..cut].to_vec();
-        if cut > 0 {
-            text.push(Cell::computed(' '));
-        }
-        text.extend(placeholder(self.choice(one[cut..].to_vec(), other[cut..].to_vec(), cause)));
-        text
-    }
-
-    fn choice(&mut self, one: Text, other: Text, cause: usize) -> usize {
-        let condition = &self.trace.unknowns[cause];
-        let inputs = condition.inputs
-            ^ self.trace.fingerprint(&one).rotate_left(1)
-            ^ self.trace.fingerprint(&other).rotate_left(2);
-        self.add_unknown(Unknown {
-            alternatives: vec![one, other],
-            absent: false,
-            inputs,
-            ..condition.clone()
-        })
     }
 }

@@ -13,12 +13,13 @@ use brush_parser::ast::{
 };
 use brush_parser::word::{self, WordPiece, WordPieceWithSource};
 
-use super::expand::{Written, backquoted, inner};
-use super::sinks::written_word;
-use super::source::Source;
-use super::steps::{Trail, trail_of};
-use super::text::{Cell, Text, string};
-use super::{MAX_DEPTH, START_FOLDER, Trace, with_large_stack};
+use crate::parser_gaps::masked;
+use crate::redirects::written_word;
+use crate::shell::{MAX_DEPTH, with_large_stack};
+use crate::source::Source;
+use crate::text::{Cell, START_FOLDER, Text, Trail, string, trail_of};
+use crate::trace::Trace;
+use crate::words::{Written, backquoted, inner};
 
 /// One command as it is written.
 #[derive(Clone, Debug)]
@@ -299,7 +300,7 @@ impl Walk<'_> {
     /// Walks the substitutions in a word, and returns it without its quotes.
     fn word(&mut self, code: &[Cell], position: &Position) -> Result<Text> {
         let text = string(code);
-        let pieces = word::parse(&text, &ParserOptions::default())
+        let pieces = word::parse(&masked(&text), &ParserOptions::default())
             .map_err(|cause| anyhow!("{}: {cause}", self.name(code)))?;
         self.pieces(&Written::new(code, &text), &pieces, position)
     }
@@ -310,7 +311,7 @@ impl Walk<'_> {
         if !text.contains("$(") && !text.contains('`') {
             return Ok(());
         }
-        let pieces = word::parse_heredoc(&text, &ParserOptions::default())
+        let pieces = word::parse_heredoc(&masked(&text), &ParserOptions::default())
             .map_err(|cause| anyhow!("{}: {cause}", self.name(code)))?;
         self.pieces(&Written::new(code, &text), &pieces, position).map(drop)
     }

@@ -6,6 +6,9 @@ use std::sync::Arc;
 /// The script itself. The files that it reads are numbered after it.
 pub const MAIN_FILE: usize = 0;
 
+/// The unknown that stands for the folder in which the script starts.
+pub const START_FOLDER: usize = 0;
+
 /// Characters of one file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Span {
@@ -75,6 +78,18 @@ impl Cell {
         trail.reverse();
         trail
     }
+}
+
+/// Where a word was written, and then each expansion that passed it on. It tells one command of the
+/// code from another, also inside a string for `eval`.
+pub type Trail = Vec<Span>;
+
+pub fn trail_of(word: &[Cell]) -> Trail {
+    word.first().map(Cell::trail).unwrap_or_default()
+}
+
+pub fn placeholder(unknown: usize) -> Text {
+    vec![Cell::placeholder(unknown)]
 }
 
 pub fn written(file: usize, chars: &[char]) -> Text {

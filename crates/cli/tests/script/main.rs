@@ -4,6 +4,8 @@ mod applying;
 mod bash;
 mod command;
 mod confinement;
+mod counts;
+mod known_text;
 mod reading;
 mod relocating;
 mod samples;
