@@ -86,11 +86,12 @@ pub fn folder_name(workload: &Workload, layout: &Layout) -> String {
 /// With `memory_only` there are no times, which MindSpeed reads as infinite ones.
 pub fn export(run: &Run, memory_only: bool) -> Result<Export> {
     let names = Names::of(&workload_of(run), &run.layout());
-    let (mut files, mut warnings) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut warnings = Vec::new();
     for (value, what) in [(names.mbs, "micro-batch size"), (names.seq_length, "sequence length")] {
-        warnings.extend(
-            value.is_none().then(|| format!("the {what} is unknown, and is written as None in the names")),
-        );
+        if value.is_none() {
+            warnings.push(format!("the {what} is unknown, and is written as None in the names"));
+        }
     }
     let fused = &run.representative_rank().job.fused_communication;
     if !fused.is_empty() {
@@ -128,10 +129,12 @@ pub fn export(run: &Run, memory_only: bool) -> Result<Export> {
 
 /// The lowest captured rank of each node.
 fn first_ranks(run: &Run) -> BTreeMap<u32, &RankProfile> {
-    let (mut hosts, mut firsts) = (BTreeMap::new(), BTreeMap::new());
+    let mut hosts = BTreeMap::new();
+    let mut firsts = BTreeMap::new();
     for rank in &run.ranks {
-        let (header, next) = (&rank.header, hosts.len() as u32);
-        let by_host = *hosts.entry(&header.host).or_insert(next);
+        let header = &rank.header;
+        let hosts_seen = hosts.len() as u32;
+        let by_host = *hosts.entry(&header.host).or_insert(hosts_seen);
         let by_place = header.local_world_size.and_then(|width| header.rank.checked_div(width));
         firsts.entry(header.node_rank.or(by_place).unwrap_or(by_host)).or_insert(rank);
     }
@@ -158,15 +161,14 @@ impl ModuleFile {
         let steps = rank.settled_steps(Some(StepKind::Timed));
         let seconds: f64 = steps.iter().map(|step| step.duration_ns as f64 / 1e9).sum();
         self.put_time("step_time", (!steps.is_empty()).then(|| seconds / steps.len() as f64));
-        let forward: fn(&ModuleProfile) -> &PassProfile = |module| &module.forward;
-        for (name, pass) in [("forward", forward), ("backward", |module| &module.backward)] {
-            let ns = through_stage(rank, |module| Some(pass(module).ns?.median));
-            // MindSpeed times the backward pass with its recomputation.
-            let again = rank.blocks().filter(|_| name == "backward").filter_map(recompute_ns).sum::<f64>();
-            self.put_time(&format!("{name}_step_time"), ns.map(|ns| (ns + again) / NS_PER_MS));
-            let bytes = through_stage(rank, |module| Some(pass(module).change_bytes?.median));
-            self.put(&format!("{name}_step_mem"), bytes.map(|bytes| bytes / GIB));
-        }
+        self.put_pass("forward", rank, |module| &module.forward, 0.0);
+        // MindSpeed times the backward pass with its recomputation.
+        self.put_pass(
+            "backward",
+            rank,
+            |module| &module.backward,
+            rank.blocks().filter_map(recompute_ns).sum(),
+        );
         self.put("comm_operators", module_of(rank, "0", LAYERS).map(|layer| operators(rank, layer)));
     }
 
@@ -174,6 +176,20 @@ impl ModuleFile {
         if !self.memory_only {
             self.put(key, value);
         }
+    }
+
+    /// The time and memory of one micro-batch through the rank's chunks.
+    fn put_pass(
+        &mut self,
+        name: &str,
+        rank: &RankProfile,
+        pass: fn(&ModuleProfile) -> &PassProfile,
+        further_ns: f64,
+    ) {
+        let ns = through_stage(rank, |module| Some(pass(module).ns?.median));
+        self.put_time(&format!("{name}_step_time"), ns.map(|ns| (ns + further_ns) / NS_PER_MS));
+        let bytes = through_stage(rank, |module| Some(pass(module).change_bytes?.median));
+        self.put(&format!("{name}_step_mem"), bytes.map(|bytes| bytes / GIB));
     }
 
     fn put(&mut self, key: &str, value: Option<impl Into<Value>>) {
@@ -220,35 +236,45 @@ fn recompute_ns(module: &ModuleProfile) -> Option<f64> {
 
 /// The collectives of one call of a layer, by its part and pass.
 fn operators(rank: &RankProfile, layer: &ModuleProfile) -> Map<String, Value> {
-    let lists = [
-        ("attention", "attention", Pass::Forward, &layer.forward),
-        ("attention_grad", "attention", Pass::Backward, &layer.backward),
-        ("moe/mlp", "mlp", Pass::Forward, &layer.forward),
-        ("moe/mlp_grad", "mlp", Pass::Backward, &layer.backward),
-    ];
-    let list = |(key, part, pass, profile): (&str, &str, Pass, &PassProfile)| {
-        let is_inside = |call: &Collective| {
-            (call.module, call.pass, call.part.as_deref()) == (Some(layer.info.id), Some(pass), Some(part))
-        };
-        // Sizes follow the routing in a mixture of experts, so calls are counted by kind and group alone.
-        let alike = |a: &Collective, b: &Collective| (&a.kind, &a.group) == (&b.kind, &b.group);
-        let mut seen: Vec<_> = rank.communication.iter().filter(|seen| is_inside(&seen.example)).collect();
-        seen.sort_by_key(|seen| seen.example.start_ns);
-        let mut calls: Vec<&Collective> = Vec::new();
-        for each in &seen {
-            let per_pass = |count: usize| (count as f64 / profile.calls.max(1) as f64).round() as usize;
-            let all = seen
-                .iter()
-                .filter(|other| alike(&other.example, &each.example))
-                .map(|other| other.calls)
-                .sum();
-            let listed = calls.iter().filter(|call| alike(call, &each.example)).count();
-            let count = per_pass(each.calls).max(1).min(per_pass(all).saturating_sub(listed));
-            calls.extend(std::iter::repeat_n(&each.example, count));
-        }
-        (key.to_owned(), calls.into_iter().map(operator).collect())
+    let mut lists = Map::new();
+    for (key, part, pass) in [
+        ("attention", "attention", Pass::Forward),
+        ("attention_grad", "attention", Pass::Backward),
+        ("moe/mlp", "mlp", Pass::Forward),
+        ("moe/mlp_grad", "mlp", Pass::Backward),
+    ] {
+        lists.insert(
+            key.to_owned(),
+            collectives_of_one_pass(rank, layer, part, pass).into_iter().map(operator).collect(),
+        );
+    }
+    lists
+}
+
+fn collectives_of_one_pass<'r>(
+    rank: &'r RankProfile,
+    layer: &ModuleProfile,
+    part: &str,
+    pass: Pass,
+) -> Vec<&'r Collective> {
+    let passes = if pass == Pass::Forward { layer.forward.calls } else { layer.backward.calls };
+    let per_pass = |calls: usize| (calls as f64 / passes.max(1) as f64).round() as usize;
+    let is_inside = |call: &Collective| {
+        call.module == Some(layer.info.id) && call.pass == Some(pass) && call.part.as_deref() == Some(part)
     };
-    lists.into_iter().map(list).collect()
+    let mut seen: Vec<_> = rank.communication.iter().filter(|seen| is_inside(&seen.example)).collect();
+    seen.sort_by_key(|seen| seen.example.start_ns);
+    let mut listed: Vec<&Collective> = Vec::new();
+    for each in &seen {
+        // Sizes follow the routing in a mixture of experts, so calls are counted by kind and group alone.
+        let is_alike =
+            |other: &Collective| other.kind == each.example.kind && other.group == each.example.group;
+        let alike_calls = seen.iter().filter(|other| is_alike(&other.example)).map(|other| other.calls).sum();
+        let still_to_list =
+            per_pass(alike_calls).saturating_sub(listed.iter().filter(|call| is_alike(call)).count());
+        listed.extend(std::iter::repeat_n(&each.example, per_pass(each.calls).max(1).min(still_to_list)));
+    }
+    listed
 }
 
 fn operator(call: &Collective) -> Value {

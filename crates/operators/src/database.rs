@@ -1,6 +1,5 @@
 //! The SQLite file: MindSpeed's table, and two of ours beside it.
 
-use std::fmt::{self, Display};
 use std::fs;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -12,66 +11,15 @@ use profile_agent_core::io::DATA_MODE;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use serde::Serialize;
 
-use super::load::read;
-use super::store::{Place, Totals, store};
-use super::{DataType, Operator, Predictor, Profile, find_profiles};
+use crate::calls::Profile;
+use crate::files::find_profiles;
+use crate::load::read;
+use crate::predictor::Predictor;
+use crate::record::{Environment, Record, UNKNOWN};
+use crate::store::{SCHEMA_VERSION, StoredEnvironment, Totals, store};
 
-/// Kept as SQLite's `user_version`. A database that only MindSpeed wrote has 0.
-pub const SCHEMA_VERSION: u32 = 1;
 /// How long one writer waits for the others.
 const PATIENCE: Duration = Duration::from_secs(120);
-pub(super) const UNKNOWN: &str = "unknown";
-
-/// Where an operator ran. A part left out is stored as unknown, and in a look-up allows any.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Environment {
-    pub device: Option<String>,
-    pub cann: Option<String>,
-    pub driver: Option<String>,
-    pub jit: Option<bool>,
-}
-
-impl Environment {
-    pub(super) fn allows_device(&self, other: &Self) -> bool {
-        allows(&self.device, &other.device)
-    }
-
-    pub fn allows(&self, other: &Self) -> bool {
-        self.allows_device(other)
-            && allows(&self.cann, &other.cann)
-            && allows(&self.driver, &other.driver)
-            && self.jit.is_none_or(|jit| other.jit == Some(jit))
-    }
-}
-
-fn allows(wanted: &Option<String>, found: &Option<String>) -> bool {
-    wanted
-        .as_ref()
-        .is_none_or(|wanted| found.as_ref().is_some_and(|found| found.eq_ignore_ascii_case(wanted)))
-}
-
-impl Display for Environment {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}", self.device.as_deref().unwrap_or(UNKNOWN))?;
-        for (name, version) in [("CANN", &self.cann), ("driver", &self.driver)] {
-            if let Some(version) = version.as_deref().filter(|&version| version != UNKNOWN) {
-                write!(out, ", {name} {version}")?;
-            }
-        }
-        out.write_str(if self.jit == Some(true) { ", JIT" } else { "" })
-    }
-}
-
-/// An operator's mean time in one environment.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Record {
-    pub operator: Operator,
-    pub environment: Environment,
-    /// MindSpeed's `dtype`.
-    pub precision: DataType,
-    pub duration_us: f64,
-    pub samples: u64,
-}
 
 /// What one file added.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -159,19 +107,20 @@ impl Database {
                 imported.collectives_left_out += 1;
             } else {
                 let (samples, total_ns) = totals.entry(operator).or_default();
-                (*samples, *total_ns) = (*samples + 1, *total_ns + (duration_us * 1e3).round() as u128);
+                *samples += 1;
+                *total_ns += (duration_us * 1e3).round() as u128;
                 imported.calls += 1;
             }
         }
         imported.operators = totals.len() as u64;
-        let place = Place {
+        let stored = StoredEnvironment {
             device: environment.device.as_deref().unwrap_or(&profile.device),
             cann: environment.cann.as_deref().unwrap_or(UNKNOWN),
             driver: environment.driver.as_deref().unwrap_or(UNKNOWN),
             jit: environment.jit.unwrap_or(false),
         };
         let added =
-            store(&mut self.connection, &totals, &place).map_err(|error| explain(&self.path, error))?;
+            store(&mut self.connection, &totals, &stored).map_err(|error| explain(&self.path, error))?;
         Ok(Imported { already_imported: added.is_none(), new_operators: added.unwrap_or(0), ..imported })
     }
 

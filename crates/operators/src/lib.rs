@@ -21,12 +21,15 @@ mod kernel_details;
 mod load;
 mod operator;
 mod predictor;
+mod record;
 mod store;
 mod trace;
 mod work;
 
 pub use calls::Profile;
-pub use database::{Database, Environment, Imported, Record, SCHEMA_VERSION};
+pub use database::{Database, Imported};
 pub use files::{MAX_FILE_BYTES, find_profiles};
 pub use operator::{AttentionShape, DataType, Operator, Tensor};
 pub use predictor::{Prediction, Predictor, Source};
+pub use record::{Environment, Record};
+pub use store::SCHEMA_VERSION;

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use profile_agent_core::device::DeviceKind;
 use serde::Serialize;
 
-use super::curve::Curve;
-use super::work::{Family, Work};
-use super::{DataType, Environment, Operator, Record, Tensor};
+use crate::curve::Curve;
+use crate::operator::{DataType, Operator, Tensor};
+use crate::record::{Environment, Record};
+use crate::work::{Family, Work};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,7 +34,10 @@ const VARIANT_DISTANCE: f64 = 1.0;
 const CURVE_DISTANCE: f64 = 4.0;
 /// The profilers' resolution.
 const SHORTEST_US: f64 = 0.001;
+/// An operator that moves no more than this takes only as long as its launch.
+const TINY_BYTES: f64 = 65536.0;
 
+/// A record, and its work where it has shapes.
 #[derive(Debug)]
 struct Known {
     record: Record,
@@ -64,19 +68,20 @@ impl Predictor {
                 && !record.operator.is_communication()
         });
         let newest = records.iter().rfind(|record| wanted.allows(&record.environment)).or(records.last());
-        let Some((environment, processor)) = newest.map(|r| (r.environment.clone(), r.operator.processor()))
-        else {
-            return Self::default();
-        };
+        let Some(newest) = newest else { return Self::default() };
+        let environment = newest.environment.clone();
+        let processor = newest.operator.processor();
         let (own, others): (Vec<_>, Vec<_>) = records.into_iter().partition(|record| {
             environment.allows_device(&record.environment) && record.operator.processor() == processor
         });
-        let mut other_devices: Vec<_> = others.into_iter().filter_map(|r| r.environment.device).collect();
+        let mut other_devices: Vec<_> =
+            others.into_iter().filter_map(|record| record.environment.device).collect();
         other_devices.sort();
         other_devices.dedup();
 
         let known: Vec<_> = own.into_iter().map(|record| Known { work: work_of(&record), record }).collect();
-        let (mut by_kind, mut by_family) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
+        let mut by_kind = HashMap::<String, Vec<usize>>::new();
+        let mut by_family = HashMap::<Family, Vec<usize>>::new();
         for (index, Known { record, work }) in known.iter().enumerate() {
             by_kind.entry(record.operator.kind.to_lowercase()).or_default().push(index);
             if let Some(work) = work {
@@ -84,8 +89,16 @@ impl Predictor {
             }
         }
         let (matrix, memory) = curves(&known);
-        let (wanted, environment) = (wanted.clone(), Some(environment));
-        Self { wanted, environment, other_devices, known, by_kind, by_family, matrix, memory }
+        Self {
+            wanted: wanted.clone(),
+            environment: Some(environment),
+            other_devices,
+            known,
+            by_kind,
+            by_family,
+            matrix,
+            memory,
+        }
     }
 
     /// The environment whose times are given. `None` where the database has nothing for the device.
@@ -101,23 +114,18 @@ impl Predictor {
     pub fn predict(&self, operator: &Operator) -> Prediction {
         let work = Work::of(operator).filter(|_| !operator.is_communication());
         let same = self.same_as(operator, work.as_ref());
-        let mean_in = |allowed: &Environment| {
-            let records = same.iter().filter(|record| allowed.allows(&record.environment));
-            let (total, samples) = records.fold((0.0, 0.0), |(total, samples), record| {
-                (total + record.duration_us * record.samples as f64, samples + record.samples as f64)
-            });
-            (samples > 0.0).then(|| total / samples)
-        };
         let newest = self.environment.as_ref().filter(|newest| self.wanted.allows(newest));
-        let (duration_us, source) = match newest.and_then(mean_in).or_else(|| mean_in(&self.wanted)) {
-            Some(us) => (Some(us), Source::Measured),
-            // The same operator under other software is the best estimate there is.
-            None => match mean_in(&Environment::default()).or_else(|| self.estimate(operator, &work?)) {
-                Some(us) => (Some(us), Source::Estimated),
-                None => (None, Source::Unknown),
-            },
-        };
-        Prediction { duration_us, source }
+        let measured =
+            newest.and_then(|newest| mean_us(&same, newest)).or_else(|| mean_us(&same, &self.wanted));
+        if measured.is_some() {
+            return Prediction { duration_us: measured, source: Source::Measured };
+        }
+        // The same operator under other software is the best estimate there is.
+        let duration_us = mean_us(&same, &Environment::default()).or_else(|| self.estimate(operator, &work?));
+        Prediction {
+            duration_us,
+            source: if duration_us.is_some() { Source::Estimated } else { Source::Unknown },
+        }
     }
 
     fn listed<'a>(&'a self, indices: Option<&'a Vec<usize>>) -> impl Iterator<Item = &'a Known> {
@@ -126,62 +134,61 @@ impl Predictor {
 
     fn same_as(&self, operator: &Operator, work: Option<&Work>) -> Vec<&Record> {
         if let Some(work) = work.filter(|_| operator.is_generic()) {
-            let same = |known: &&Known| {
+            let does_same_work = |known: &&Known| {
                 known.work.as_ref().is_some_and(|own| own.flops == work.flops && own.extents == work.extents)
                     && Some(known.record.precision) == operator.precision()
             };
-            return self.listed(self.by_family.get(&work.family)).filter(same).map(|k| &k.record).collect();
+            let family = self.listed(self.by_family.get(&work.family));
+            return family.filter(does_same_work).map(|known| &known.record).collect();
         }
-        let same = |record: &&Record| {
-            let own = &record.operator;
-            // MindSpeed notes the model's data type alone, also for its fp32 and integer bookkeeping.
-            let precision_agrees = own.precision().is_some()
-                || operator.precision().is_none_or(|precision| {
-                    precision == record.precision
-                        || precision == DataType::FP32 && !work.is_some_and(Work::is_matrix)
-                });
-            (operator.core.is_empty() || own.core.is_empty() || operator.core == own.core)
-                && agree(&operator.inputs, &own.inputs)
-                && (operator.outputs.is_empty()
-                    || own.outputs.is_empty()
-                    || agree(&operator.outputs, &own.outputs))
-                && precision_agrees
-        };
-        self.listed(self.by_kind.get(&operator.kind.to_lowercase())).map(|k| &k.record).filter(same).collect()
+        let of_its_kind =
+            self.listed(self.by_kind.get(&operator.kind.to_lowercase())).map(|known| &known.record);
+        of_its_kind.filter(|record| is_same_call(operator, work, record)).collect()
     }
 
     fn curve_us(&self, work: &Work) -> Option<f64> {
-        if work.is_matrix() { &self.matrix } else { &self.memory }.as_ref().map(|c| c.time_us(work.size()))
+        let curve = if work.is_matrix() { &self.matrix } else { &self.memory };
+        Some(curve.as_ref()?.time_us(work.size()))
     }
 
     /// The device's curve, corrected by how far the operator's nearest relatives lie from it.
     fn estimate(&self, operator: &Operator, work: &Work) -> Option<f64> {
+        const ATTENTION: [Family; 2] = [Family::Attention, Family::AttentionBackward];
         let mut relatives = self.by_family.get(&work.family);
-        if relatives.is_none() && matches!(work.family, Family::Attention | Family::AttentionBackward) {
-            relatives =
-                [Family::Attention, Family::AttentionBackward].iter().find_map(|f| self.by_family.get(f));
+        if relatives.is_none() && ATTENTION.contains(&work.family) {
+            relatives = ATTENTION.iter().find_map(|family| self.by_family.get(family));
         }
-        let (mut sum, mut weights) = (0.0, CURVE_DISTANCE.powi(-4));
-        for Known { record, work: own } in self.listed(relatives) {
-            let own = own.as_ref()?;
-            let doublings = |a: f64, b: f64| (a / b).log2().powi(2);
-            let extents: f64 = work.extents.iter().zip(&own.extents).map(|(a, b)| doublings(*a, *b)).sum();
-            let differences = [
-                !operator.is_generic() && !operator.kind.eq_ignore_ascii_case(&record.operator.kind),
-                !operator.is_generic() && work.transposed != own.transposed,
-                operator.precision().is_some_and(|precision| precision != record.precision),
-                !self.environment.as_ref()?.allows(&record.environment),
-            ];
-            let squared = NOISE_DISTANCE.powi(2)
-                + doublings(work.size(), own.size())
-                + (extents / work.extents.len() as f64).min(VARIANT_DISTANCE.powi(2))
-                + differences.iter().filter(|&&differs| differs).count() as f64 * VARIANT_DISTANCE.powi(2);
-            let weight = squared.powi(-2);
-            sum += weight * (record.duration_us.max(SHORTEST_US) / self.curve_us(own)?).ln();
-            weights += weight;
+        // The curve itself counts as a relative that needs no correction.
+        let mut total_weight = CURVE_DISTANCE.powi(-4);
+        let mut weighted_corrections = 0.0;
+        for relative in self.listed(relatives) {
+            let weight = self.squared_distance(operator, work, relative)?.powi(-2);
+            let on_curve_us = self.curve_us(relative.work.as_ref()?)?;
+            weighted_corrections +=
+                weight * (relative.record.duration_us.max(SHORTEST_US) / on_curve_us).ln();
+            total_weight += weight;
         }
-        let us = self.curve_us(work)? * (sum / weights).exp();
+        let us = self.curve_us(work)? * (weighted_corrections / total_weight).exp();
         Some(us.max(self.memory_floor_us(work, relatives))).filter(|us| us.is_finite())
+    }
+
+    fn squared_distance(&self, operator: &Operator, work: &Work, relative: &Known) -> Option<f64> {
+        let record = &relative.record;
+        let relatives_work = relative.work.as_ref()?;
+        let in_size = squared_doublings(work.size(), relatives_work.size());
+        let extent_pairs = work.extents.iter().zip(&relatives_work.extents);
+        let in_extents: f64 = extent_pairs.map(|(own, other)| squared_doublings(*own, *other)).sum();
+        let in_proportions = (in_extents / work.extents.len() as f64).min(VARIANT_DISTANCE.powi(2));
+
+        let other_kernel =
+            !operator.is_generic() && !operator.kind.eq_ignore_ascii_case(&record.operator.kind);
+        let other_storage = !operator.is_generic() && work.transposed != relatives_work.transposed;
+        let other_precision = operator.precision().is_some_and(|precision| precision != record.precision);
+        let other_software = !self.environment.as_ref()?.allows(&record.environment);
+        let variants = [other_kernel, other_storage, other_precision, other_software];
+        let in_variants =
+            variants.iter().filter(|differs| **differs).count() as f64 * VARIANT_DISTANCE.powi(2);
+        Some(NOISE_DISTANCE.powi(2) + in_size + in_proportions + in_variants)
     }
 
     /// A thin product waits for its operands. It is taken to move them no faster than the device's
@@ -192,6 +199,36 @@ impl Predictor {
             |known: &Known| Some(known.record.duration_us / memory.time_us(known.work.as_ref()?.bytes));
         memory.time_us(work.bytes) * self.listed(relatives).filter_map(share).fold(1.0, f64::min)
     }
+}
+
+fn squared_doublings(one: f64, other: f64) -> f64 {
+    (one / other).log2().powi(2)
+}
+
+/// The mean over all calls in the environments that `allowed` allows.
+fn mean_us(records: &[&Record], allowed: &Environment) -> Option<f64> {
+    let mut total_us = 0.0;
+    let mut samples = 0.0;
+    for record in records.iter().filter(|record| allowed.allows(&record.environment)) {
+        total_us += record.duration_us * record.samples as f64;
+        samples += record.samples as f64;
+    }
+    (samples > 0.0).then(|| total_us / samples)
+}
+
+/// Whether a record of the operator's type is of this very call. What either leaves out agrees with anything.
+fn is_same_call(operator: &Operator, work: Option<&Work>, record: &Record) -> bool {
+    let stored = &record.operator;
+    // MindSpeed notes the model's data type alone, also for its fp32 and integer bookkeeping.
+    let may_be_bookkeeping =
+        operator.precision() == Some(DataType::FP32) && !work.is_some_and(Work::is_matrix);
+    let precision_agrees = stored.precision().is_some()
+        || operator.precision().is_none_or(|precision| precision == record.precision)
+        || may_be_bookkeeping;
+    let core_agrees = operator.core.is_empty() || stored.core.is_empty() || operator.core == stored.core;
+    let outputs_agree =
+        operator.outputs.is_empty() || stored.outputs.is_empty() || agree(&operator.outputs, &stored.outputs);
+    precision_agrees && core_agrees && outputs_agree && agree(&operator.inputs, &stored.inputs)
 }
 
 /// MindSpeed's rows have no data type for each tensor; the row's own stands in.
@@ -205,18 +242,19 @@ fn work_of(record: &Record) -> Option<Work> {
 
 /// The curves of the matrix unit and of memory traffic.
 fn curves(known: &[Known]) -> (Option<Curve>, Option<Curve>) {
-    let timed =
-        || known.iter().filter_map(|k| Some((k.work.as_ref()?, k.record.duration_us.max(SHORTEST_US))));
+    let timed: Vec<(&Work, f64)> = known
+        .iter()
+        .filter_map(|known| Some((known.work.as_ref()?, known.record.duration_us.max(SHORTEST_US))))
+        .collect();
     // The shortest operator is all launch if it is tiny; otherwise a launch is lost in the rest.
-    let launch_us = timed().filter(|(work, _)| work.bytes <= TINY_BYTES).map(|(_, us)| us).reduce(f64::min);
-    let curve = |is_matrix| {
-        let points = timed().filter(|(work, _)| work.is_matrix() == is_matrix).map(|(w, us)| (w.size(), us));
-        Curve::fit(&points.collect::<Vec<_>>(), launch_us.unwrap_or(0.0))
+    let tiny = timed.iter().filter(|(work, _)| work.bytes <= TINY_BYTES);
+    let launch_us = tiny.map(|(_, us)| *us).reduce(f64::min).unwrap_or(0.0);
+    let curve = |is_matrix: bool| {
+        let of_unit = timed.iter().filter(|(work, _)| work.is_matrix() == is_matrix);
+        Curve::fit(&of_unit.map(|(work, us)| (work.size(), *us)).collect::<Vec<_>>(), launch_us)
     };
     (curve(true), curve(false))
 }
-
-const TINY_BYTES: f64 = 65536.0;
 
 /// The same shapes, and the same data types where both are known. Absent operands at the end do not count.
 fn agree(one: &[Tensor], other: &[Tensor]) -> bool {

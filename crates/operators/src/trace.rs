@@ -8,10 +8,9 @@ use profile_agent_core::io::{InputError, json_error};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::calls::{MAX_DURATION_US, Profile};
-use super::operator::MAX_ELEMENTS;
-use super::work::Work;
-use super::{DataType, Operator, Tensor};
+use crate::calls::{MAX_DURATION_US, Profile};
+use crate::operator::{DataType, MAX_ELEMENTS, Operator, Tensor};
+use crate::work::Work;
 
 /// They allocate or describe a tensor, and touch no element of it.
 const BOOKKEEPING: &str = "alias as_strided as_strided_ detach detach_ empty empty_like empty_strided expand \
@@ -72,34 +71,56 @@ pub fn parse(path: &Path, text: &str) -> Result<Profile, InputError> {
         let error = json_error(path, &error);
         InputError { cause: format!("not a whole trace of torch.profiler: {}", error.cause), ..error }
     })?;
-    let mut kernel_us = HashMap::<u64, f64>::new();
-    for event in trace.events.iter().filter(|event| event.cat.eq_ignore_ascii_case("kernel")) {
-        if let Some(id) = event.id() {
-            *kernel_us.entry(id).or_default() += event.duration_us().map_err(|cause| refuse(&cause))?;
-        }
-    }
-    let on_gpu = !kernel_us.is_empty();
-
-    let mut calls = Vec::new();
-    let mut threads = HashMap::<_, Vec<Call>>::new();
-    for event in trace.events.iter().filter(|event| event.cat == "cpu_op") {
-        let Some(operator) = event.operator(if on_gpu { "GPU" } else { "CPU" }) else { continue };
-        if on_gpu {
-            calls.extend(event.id().and_then(|id| kernel_us.remove(&id)).map(|us| (operator, us)));
-        } else if does_work(&operator.kind) {
-            let duration_us = event.duration_us().map_err(|cause| refuse(&cause))?;
-            let call = Call { operator, start_us: number(&event.ts).unwrap_or(0.0), duration_us };
-            threads.entry((&event.pid, &event.tid)).or_default().push(call);
-        }
-    }
-    let mut on_host: Vec<_> = threads.into_values().flat_map(innermost_workers).collect();
-    on_host.sort_by(|a, b| a.start_us.total_cmp(&b.start_us));
-    calls.extend(on_host.into_iter().map(|call| (call.operator, call.duration_us)));
+    let on_gpu = trace.events.iter().any(|event| event.is_kernel() && event.id().is_some());
+    let calls =
+        if on_gpu { trace.gpu_calls() } else { trace.host_calls() }.map_err(|cause| refuse(&cause))?;
     if calls.is_empty() {
         return Err(refuse("the trace has no operator with shapes: profile with record_shapes=True"));
     }
-    let gpu = || trace.devices.first().and_then(|device| device["name"].as_str()).unwrap_or("GPU");
-    Ok(Profile { device: if on_gpu { gpu() } else { "cpu" }.into(), calls })
+    let gpu_name = trace.devices.first().and_then(|device| device["name"].as_str()).unwrap_or("GPU");
+    Ok(Profile { device: if on_gpu { gpu_name } else { "cpu" }.into(), calls })
+}
+
+impl Trace<'_> {
+    fn operator_events(&self) -> impl Iterator<Item = &Event<'_>> {
+        self.events.iter().filter(|event| event.cat == "cpu_op")
+    }
+
+    /// Each operator with the time of the kernels that it launched.
+    fn gpu_calls(&self) -> Result<Vec<(Operator, f64)>, String> {
+        let mut kernel_us = HashMap::<u64, f64>::new();
+        for event in self.events.iter().filter(|event| event.is_kernel()) {
+            if let Some(id) = event.id() {
+                *kernel_us.entry(id).or_default() += event.duration_us()?;
+            }
+        }
+        let call = |event: &Event| Some((event.operator("GPU")?, kernel_us.remove(&event.id()?)?));
+        Ok(self.operator_events().filter_map(call).collect())
+    }
+
+    fn host_calls(&self) -> Result<Vec<(Operator, f64)>, String> {
+        let mut threads = HashMap::<_, Vec<Call>>::new();
+        for event in self.operator_events() {
+            if let Some(operator) = event.operator("CPU").filter(|operator| does_work(&operator.kind)) {
+                let start_us = number(&event.ts).unwrap_or(0.0);
+                let call = Call { operator, start_us, duration_us: event.duration_us()? };
+                threads.entry((&event.pid, &event.tid)).or_default().push(call);
+            }
+        }
+        let mut calls: Vec<_> = threads.into_values().flat_map(innermost_workers).collect();
+        calls.sort_by(|a, b| a.start_us.total_cmp(&b.start_us));
+        Ok(calls.into_iter().map(|call| (call.operator, call.duration_us)).collect())
+    }
+}
+
+impl Call {
+    fn end_us(&self) -> f64 {
+        self.start_us + self.duration_us
+    }
+
+    fn is_matrix(&self) -> bool {
+        Work::of(&self.operator).is_some_and(|work| work.is_matrix())
+    }
 }
 
 fn does_work(kind: &str) -> bool {
@@ -114,31 +135,30 @@ fn does_work(kind: &str) -> bool {
 /// taken whole, without those inside it. So no time is counted twice.
 fn innermost_workers(mut calls: Vec<Call>) -> Vec<Call> {
     calls.sort_by(|a, b| a.start_us.total_cmp(&b.start_us).then(b.duration_us.total_cmp(&a.duration_us)));
-    let end = |call: &Call| call.start_us + call.duration_us;
-    let is_matrix: Vec<_> =
-        calls.iter().map(|c| Work::of(&c.operator).is_some_and(|w| w.is_matrix())).collect();
-    let (mut inner_us, mut holds_matrix) = (vec![0.0; calls.len()], vec![false; calls.len()]);
+    let is_matrix: Vec<bool> = calls.iter().map(Call::is_matrix).collect();
+    let mut inner_us = vec![0.0; calls.len()];
+    let mut holds_matrix = vec![false; calls.len()];
     let mut open: Vec<usize> = Vec::new();
     for (index, call) in calls.iter().enumerate() {
-        while open.pop_if(|outer| end(&calls[*outer]) <= call.start_us).is_some() {}
+        while open.pop_if(|outer| calls[*outer].end_us() <= call.start_us).is_some() {}
         if let Some(&parent) = open.last() {
             inner_us[parent] += call.duration_us;
             holds_matrix[parent] |= is_matrix[index];
         }
         open.push(index);
     }
-    let mut covered_until = f64::MIN;
-    let keep = |(index, call): (usize, Call)| {
-        let gives_way = match is_matrix[index] {
-            true => holds_matrix[index] && !call.operator.kind.contains("flash"),
-            false => inner_us[index] > call.duration_us / 2.0,
+    let mut workers: Vec<Call> = Vec::new();
+    for (index, call) in calls.into_iter().enumerate() {
+        let gives_way = if is_matrix[index] {
+            holds_matrix[index] && !call.operator.kind.contains("flash")
+        } else {
+            inner_us[index] > call.duration_us / 2.0
         };
-        (call.start_us >= covered_until && !gives_way).then(|| {
-            covered_until = end(&call);
-            call
-        })
-    };
-    calls.into_iter().enumerate().filter_map(keep).collect()
+        if !gives_way && workers.last().is_none_or(|last| call.start_us >= last.end_us()) {
+            workers.push(call);
+        }
+    }
+    workers
 }
 
 fn number(value: &Value) -> Option<f64> {
@@ -146,6 +166,10 @@ fn number(value: &Value) -> Option<f64> {
 }
 
 impl Event<'_> {
+    fn is_kernel(&self) -> bool {
+        self.cat.eq_ignore_ascii_case("kernel")
+    }
+
     fn id(&self) -> Option<u64> {
         self.args.as_ref()?.id
     }

@@ -1,6 +1,6 @@
 //! The arithmetic and memory traffic of an operator, from its type and shapes.
 
-use super::{DataType, Operator, Tensor};
+use crate::operator::{DataType, Operator, Tensor};
 
 /// Types that do the same computation, so that one's times speak for another's.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -47,19 +47,12 @@ impl Work {
             transposed: (false, false),
             family: Family::Other(name.clone()),
         };
-        let on_matrix_unit = matches!(operator.core.as_str(), "AI_CORE" | "MIX_AIC");
         let matrix = if name.contains("attention") || name.contains("flashattn") {
             attention(&name, operator, &traffic)
         } else if name.contains("matmul") || name.contains("gemm") || PRODUCTS.contains(&name.as_str()) {
             product(&name, operator, &traffic)
         } else {
-            // Older chips run everything on AI_CORE, so the output must prove it a product.
-            let out = operator.outputs.first().map_or(&[][..], |tensor| &tensor.shape);
-            let proved = |work: &Self| {
-                let (m, n) = (work.extents[0] as u64, work.extents[2] as u64);
-                out.ends_with(&[m, n]) && operator.inputs.iter().all(|input| input.shape != out)
-            };
-            product(&name, operator, &traffic).filter(|work| on_matrix_unit && proved(work))
+            product(&name, operator, &traffic).filter(|work| is_unnamed_product(operator, work))
         };
         // A matrix unit's rate falls as its operands widen.
         let operand_width = first.data_type.map_or(width, DataType::bytes);
@@ -75,6 +68,16 @@ impl Work {
     pub fn size(&self) -> f64 {
         if self.is_matrix() { self.flops } else { self.bytes }
     }
+}
+
+/// Older chips run everything on the matrix unit's core, so the output has to prove a kernel a product.
+fn is_unnamed_product(operator: &Operator, as_product: &Work) -> bool {
+    let (Some(output), &[m, _, n]) = (operator.outputs.first(), as_product.extents.as_slice()) else {
+        return false;
+    };
+    matches!(operator.core.as_str(), "AI_CORE" | "MIX_AIC")
+        && output.shape.ends_with(&[m as u64, n as u64])
+        && operator.inputs.iter().all(|input| input.shape != output.shape)
 }
 
 /// `aten::add_` is `add`, and `MatMulV3` is `matmul`.
@@ -149,19 +152,25 @@ fn attention(name: &str, operator: &Operator, traffic: &Work) -> Option<Work> {
         return None;
     }
     // CANN's softmax statistics are [batch, heads, length, 8] in every layout of the query.
-    let statistics = (operator.outputs.iter().chain(operator.inputs.iter().skip(3)))
+    let mut further_tensors = operator.outputs.iter().chain(operator.inputs.iter().skip(3));
+    let statistics = further_tensors
         .find(|tensor| matches!(tensor.shape[..], [_, _, _, 8]) && tensor.shape != query.shape);
-    let axis = if rank == 4 && (operator.is_generic() || name.contains("scaleddotproduct")) {
+    let is_heads_first = rank == 4 && (operator.is_generic() || name.contains("scaleddotproduct"));
+    let length_axis = if is_heads_first {
         2
     } else {
-        let stated = |axis: &usize| statistics.is_some_and(|s| s.shape[2] == query.shape[*axis]);
-        (0..rank - 1).rfind(stated).or_else(|| (0..rank - 1).max_by_key(|&axis| key.shape[axis]))?
+        let has_that_length =
+            |axis: &usize| statistics.is_some_and(|statistics| statistics.shape[2] == query.shape[*axis]);
+        (0..rank - 1).rfind(has_that_length).or_else(|| (0..rank - 1).max_by_key(|&axis| key.shape[axis]))?
     };
-    let (query_length, key_length) = (query.shape[axis] as f64, key.shape[axis] as f64);
+    let query_length = query.shape[length_axis] as f64;
+    let key_length = key.shape[length_axis] as f64;
+    // The scores and their product with the values each take a multiplication and an addition.
     let forward = 4.0 * query.elements() * key_length;
-    let (family, flops) = match is_backward {
-        true => (Family::AttentionBackward, ATTENTION_BACKWARD_FACTOR * forward),
-        false => (Family::Attention, forward),
+    let (family, flops) = if is_backward {
+        (Family::AttentionBackward, ATTENTION_BACKWARD_FACTOR * forward)
+    } else {
+        (Family::Attention, forward)
     };
     let extents = vec![query_length, key_length, key.elements() / key_length];
     Some(Work { family, flops, extents, ..traffic.clone() })

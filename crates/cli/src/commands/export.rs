@@ -110,7 +110,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             deliver_folder(path, &mindspeed::export(&run, memory_only)?)?;
         }
         Format::Tinker => {
-            let label = tinker::ModelLabel { name: model_name, size: model_size };
+            let label = tinker::ModelLabel { name: model_name, size: model_size, ..Default::default() };
             deliver_folder(path, &tinker_folder(captures, &label, memory_only)?)?;
         }
     }

@@ -262,7 +262,11 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
         max_mbs: wanted.max_mbs.min(problem.workload.global_batch_size),
         max_devices: wanted.max_npu,
         limit_bytes: flags.memory_limit as f64,
-        label: ModelLabel { name: Some(wanted.model_name.clone()), size: Some(wanted.model_size.clone()) },
+        label: ModelLabel {
+            name: Some(wanted.model_name.clone()),
+            size: Some(wanted.model_size.clone()),
+            ..ModelLabel::default()
+        },
     };
     let task = wanted
         .task_id

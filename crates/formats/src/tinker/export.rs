@@ -1,6 +1,7 @@
 //! Captured runs as a Tinker profile folder.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use profile_agent_core::job::ModelSizes;
@@ -19,11 +20,15 @@ use crate::link_tables::link_files;
 const VERSION: &str = "TinkerProfiler-1.3.0";
 const BLOCK_NAMES: [&str; 4] = ["embedding", "transformer_block", "final_norm", "post_process"];
 
-/// What Tinker calls the model. Each left out comes from the captures.
+/// What a folder says of the model. Each left out comes from the captures.
 #[derive(Clone, Debug, Default)]
 pub struct ModelLabel {
     pub name: Option<String>,
     pub size: Option<String>,
+    /// The whole model's, where the captures are of a cut-down one.
+    pub num_layers: Option<u32>,
+    /// The script that was profiled.
+    pub script: Option<PathBuf>,
 }
 
 /// `runs` are oldest first and of one model. Each shape among them becomes one configuration.
@@ -43,30 +48,52 @@ pub fn export(runs: &[Run], links: &Links, label: &ModelLabel) -> Result<Export>
     let name = file_name_part(name.trim_start_matches(|c: char| !c.is_alphanumeric()));
     let size = label.size.as_deref().map_or_else(|| size_label(&model, &sets[0]), file_name_part);
 
-    let mut groups: Vec<_> = sets.iter().map(|set| (set.shape, blocks(set, &model).map(figures))).collect();
-    groups.extend(failed.into_iter().map(|shape| (shape, [[OUT_OF_MEMORY; 8]; 4])));
-    groups.sort_by_key(|(shape, _)| *shape);
-    let rows = |(shape, blocks): &(BlockShape, [[f64; 8]; 4])| {
-        let (tp, sp, ep, mbs) = (shape.tp(), shape.sp(), shape.ep(), shape.mbs());
-        let config = format!("{name}_{size}_tp{tp}_sp{}_ep{ep}_mbs{mbs}_algo0", u8::from(sp));
-        let row = |(block, figures): (&&str, &[f64; 8])| format!("{config},{block},{}\n", numbers(*figures));
-        BLOCK_NAMES.iter().zip(blocks).map(row).collect::<String>()
-    };
-    let table = groups.iter().map(rows).collect::<Vec<_>>().join("\n");
-    let version = json!({"version_profiler": VERSION, "model_name": name, "model_size": size, "pretrain_script_path": null});
+    let table = blocks_table(&format!("{name}_{size}"), &sets, failed, &model);
+    let version = json!({
+        "version_profiler": VERSION,
+        "model_name": name,
+        "model_size": size,
+        "pretrain_script_path": label.script.as_ref().map(|path| path.to_string_lossy()),
+    });
+    let whole_model = ModelSizes { num_layers: label.num_layers.or(model.num_layers), ..model.clone() };
     let info_name =
         model.seq_length.map_or("model_info.json".into(), |length| format!("model_info_seq{length}.json"));
     let mut files = vec![
-        (BLOCKS_FILE.to_owned(), format!("config,block_name,{}\n{table}", FIGURES.join(","))),
+        (BLOCKS_FILE.to_owned(), table),
         (format!("VERSION_{VERSION}.json"), format!("{version:#}\n")),
-        (info_name, format!("{:#}\n", model_info(&model))),
+        (info_name, format!("{:#}\n", model_info(&whole_model))),
     ];
     files.extend(link_files(links));
-    warnings.extend(gaps(&model, &sets, links));
+    warnings.extend(gaps(&whole_model, &sets, links));
 
     let started = runs.last().map_or(0, Run::started_unix_ns);
     let task = jiff::Timestamp::from_nanosecond(started.into())?.strftime("%y%m%d-%H%M%S");
     Ok(Export { folder: format!("profiled-data-{name}-{size}-{task}"), files, warnings })
+}
+
+/// Four rows for each configuration, and a blank line between configurations.
+fn blocks_table(
+    model_name: &str,
+    sets: &[BlockSet],
+    failed: BTreeSet<BlockShape>,
+    model: &ModelSizes,
+) -> String {
+    let mut configurations: Vec<_> =
+        sets.iter().map(|set| (set.shape, blocks(set, model).map(figures))).collect();
+    configurations
+        .extend(failed.into_iter().map(|shape| (shape, [[OUT_OF_MEMORY; FIGURES.len()]; BLOCK_NAMES.len()])));
+    configurations.sort_by_key(|(shape, _)| *shape);
+    let mut groups = Vec::new();
+    for (shape, blocks) in configurations {
+        let (tp, sp, ep, mbs) = (shape.tp(), u8::from(shape.sp()), shape.ep(), shape.mbs());
+        let mut rows = String::new();
+        for (block, figures) in BLOCK_NAMES.iter().zip(blocks) {
+            rows +=
+                &format!("{model_name}_tp{tp}_sp{sp}_ep{ep}_mbs{mbs}_algo0,{block},{}\n", numbers(figures));
+        }
+        groups.push(rows);
+    }
+    format!("config,block_name,{}\n{}", FIGURES.join(","), groups.join("\n"))
 }
 
 /// [`export`] with every time written as 0, since the format has no way to leave one out.
@@ -112,43 +139,59 @@ fn account_for_runs(runs: &[Run], sets: &[BlockSet], warnings: &mut Vec<String>)
     failed
 }
 
-fn gaps(model: &ModelSizes, sets: &[BlockSet], links: &Links) -> impl Iterator<Item = String> {
-    // For a transfer below 1 MiB, Tinker counts columns from the end.
-    let overruns = |measured: &Bandwidths| {
-        let sizes = sets.iter().flat_map(|set| [set.head.input_bytes, set.layers.get(0).output_bytes]);
-        sizes
-            .map(|bytes| (bytes / MIB).log2().trunc())
-            .any(|column| column.is_finite() && -column > measured.points().len() as f64)
-    };
-    [
-        (
-            links.within_node.iter().chain(&links.between_nodes).any(overruns),
+/// What Tinker will miss in the folder, or get wrong.
+fn gaps(model: &ModelSizes, sets: &[BlockSet], links: &Links) -> Vec<String> {
+    let measured_links: Vec<&Bandwidths> = links.within_node.iter().chain(&links.between_nodes).collect();
+    let mut warnings = Vec::new();
+    if measured_links.iter().any(|link| has_too_few_columns(link, sets)) {
+        warnings.push(
             "Tinker itself fails on tensors this small with so few bandwidths: measure with a larger --max-size",
-        ),
-        (model.dtype.as_deref() == Some("fp32"), "the weights are fp32, and Tinker itself sizes the optimizer as for fp16"),
-(model.seq_length.is_none(), "seq_length is unknown, so Tinker will take 4096"),
-        (model.num_layers.is_none_or(|layers| layers == 1), "num_layers is unknown or 1, so Tinker will need the script"),
-        (sets.iter().any(|set| !set.layers.are_alike()), "the layers differ, and Tinker has one layer block: it holds their mean"),
-        (sets.iter().any(|set| set.norm == Block::default()), "no final norm was measured, so its row holds zeros"),
-        (
-            links.within_node.is_none() && links.between_nodes.is_none(),
+        );
+    }
+    if model.dtype.as_deref() == Some("fp32") {
+        warnings.push("the weights are fp32, and Tinker itself sizes the optimizer as for fp16");
+    }
+    if model.seq_length.is_none() {
+        warnings.push("seq_length is unknown, so Tinker will take 4096");
+    }
+    if model.num_layers.is_none_or(|layers| layers == 1) {
+        warnings.push("num_layers is unknown or 1, so Tinker will need the script");
+    }
+    if sets.iter().any(|set| !set.layers.are_alike()) {
+        warnings.push("the layers differ, and Tinker has one layer block: it holds their mean");
+    }
+    if sets.iter().any(|set| set.norm == Block::default()) {
+        warnings.push("no final norm was measured, so its row holds zeros");
+    }
+    if measured_links.is_empty() {
+        warnings.push(
             "no bandwidths were measured, so there are no p2p_*.csv files. Tinker needs them: name a folder that \
              `profile-agent bandwidth` wrote beside the captures",
-        ),
-    ]
-    .into_iter()
-    .filter(|(applies, _)| *applies)
-    .map(|(_, warning)| warning.to_owned())
+        );
+    }
+    warnings.into_iter().map(str::to_owned).collect()
 }
 
+/// Tinker's column for a transfer is the logarithm of its MiB. Below 1 MiB that counts from the table's end.
+fn has_too_few_columns(link: &Bandwidths, sets: &[BlockSet]) -> bool {
+    let mut transfers = sets.iter().flat_map(|set| [set.head.input_bytes, set.layers.get(0).output_bytes]);
+    transfers.any(|bytes| {
+        let column = (bytes / MIB).log2().trunc();
+        column.is_finite() && -column > link.points().len() as f64
+    })
+}
+
+/// Head, the mean layer, norm and tail.
 fn blocks(set: &BlockSet, model: &ModelSizes) -> [Block; 4] {
     let count = model.num_layers.unwrap_or(1).max(1);
-    let add = |sum: Block, (layers, block): (f64, &Block)| {
-        sum.zip(block, |a, b| a + b * (layers / f64::from(count)))
-    };
+    let mut mean_layer = Block::default();
+    for (layers, block) in set.layers.within(0..count) {
+        let share = layers / f64::from(count);
+        mean_layer = mean_layer.zip(block, |sum, figure| sum + figure * share);
+    }
     // The loss is never sent, and Tinker's bandwidth look-up fails on a size as small as its.
     let tail = Block { output_bytes: 0.0, ..set.tail };
-    [set.head, set.layers.within(0..count).fold(Block::default(), add), set.norm, tail]
+    [set.head, mean_layer, set.norm, tail]
 }
 
 /// In the order of [`FIGURES`]: µs and MiB.
@@ -175,9 +218,12 @@ fn size_label(model: &ModelSizes, set: &BlockSet) -> String {
     let [head, layer, norm, tail] = blocks(set, model).map(|block| block.weight_bytes);
     let bytes =
         (head + layer * f64::from(model.num_layers.unwrap_or(1)) + norm + tail) * f64::from(set.shape.tp());
-    match bytes / if model.dtype.as_deref() == Some("fp32") { 4.0 } else { 2.0 } {
-        parameters if parameters >= 1e9 => format!("{:.0}b", parameters / 1e9),
-        parameters => format!("{:.0}m", (parameters / 1e6).ceil()),
+    let bytes_per_parameter = if model.dtype.as_deref() == Some("fp32") { 4.0 } else { 2.0 };
+    let parameters = bytes / bytes_per_parameter;
+    if parameters >= 1e9 {
+        format!("{:.0}b", parameters / 1e9)
+    } else {
+        format!("{:.0}m", (parameters / 1e6).ceil())
     }
 }
 

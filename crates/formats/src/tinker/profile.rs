@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use profile_agent_core::io::{Column, InputError, Numbers, Row, Table, find_unit_slip, read_json};
-use profile_agent_core::job::{Layout, ModelSizes};
+use profile_agent_core::job::{Dimension, Layout, ModelSizes};
 use profile_agent_core::units::MIB;
 use profile_agent_planner::cost::{Block, BlockProfile, BlockSet, BlockShape, Layers};
 use serde::Deserialize;
@@ -25,6 +25,9 @@ pub(super) const FIGURES: [&str; 8] = [
 ];
 /// Stands for every figure of a block that ran out of memory.
 pub(super) const OUT_OF_MEMORY: f64 = 1e9;
+/// Those that a configuration's name may have.
+const CONFIGURED_DIMENSIONS: [Dimension; 5] =
+    [Dimension::Tp, Dimension::Sp, Dimension::Ep, Dimension::Cp, Dimension::Mbs];
 /// Head, layer, final norm and tail.
 const BLOCKS: usize = 4;
 const DEFAULT_SEQ_LENGTH: u32 = 4096;
@@ -224,18 +227,18 @@ fn parse_config(row: &Row, column: Column) -> Result<(String, BlockShape), Input
     while let Some(part) = parts.last() {
         let (key, value) = part.split_at(part.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(part.len()));
         let key = key.to_ascii_lowercase();
-        if !["tp", "sp", "ep", "cp", "mbs", "algo"].contains(&key.as_str()) || seen.contains(&key) {
+        let dimension = CONFIGURED_DIMENSIONS.into_iter().find(|dimension| dimension.about().key == key);
+        if (dimension.is_none() && key != "algo") || seen.contains(&key) {
             break;
         }
-        match (key.as_str(), value.parse::<u32>()) {
-            ("tp", Ok(size @ 1..)) => shape.tp = size,
-            ("ep", Ok(size @ 1..)) => shape.ep = size,
-            ("cp", Ok(size @ 1..)) => shape.cp = size,
-            ("mbs", Ok(size @ 1..)) => shape.mbs = size,
-            ("sp", Ok(flag @ (0 | 1))) => shape.sp = flag == 1,
-            ("algo", Ok(_)) => {}
+        let is_valid = |dimension: Dimension, value: u32| {
+            if dimension.about().is_switch { value <= 1 } else { value >= 1 }
+        };
+        match (dimension, value.parse::<u32>()) {
+            (Some(dimension), Ok(value)) if is_valid(dimension, value) => shape.set(dimension, value),
+            (None, Ok(_)) => {}
             // A model without experts has no expert-parallel size.
-            ("ep", _) if value.is_empty() => {}
+            (Some(Dimension::Ep), _) if value.is_empty() => {}
             _ => return Err(row.error_in(column, format!("{part:?} is no valid {key}"))),
         }
         seen.push(key);

@@ -6,15 +6,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use profile_agent_core::io::{DATA_MODE, write_whole};
-use profile_agent_core::job::Workload;
+use profile_agent_core::job::{Dimension, Layout, Workload};
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_planner::cost::Estimate;
 use tempfile::TempDir;
 
-const COLUMNS: &str = "tp,sp,ep,mbs,dp,pp,recompute,dist_opt,num_layers_list,time_costs,mem_costs,time_cost,\
-                       mem_cost,tokens_per_npu_per_sec";
-/// For the dimensions that Tinker does not have.
-const FURTHER_COLUMNS: &str = "cp,vpp,recompute_layers,selective_recompute";
+/// The dimensions that Tinker has, in the order of its columns.
+const TINKERS_DIMENSIONS: [Dimension; 8] = [
+    Dimension::Tp,
+    Dimension::Sp,
+    Dimension::Ep,
+    Dimension::Mbs,
+    Dimension::Dp,
+    Dimension::Pp,
+    Dimension::Recompute,
+    Dimension::DistOpt,
+];
+const TINKERS_RESULTS: [&str; 6] =
+    ["num_layers_list", "time_costs", "mem_costs", "time_cost", "mem_cost", "tokens_per_npu_per_sec"];
 /// These keep a file's name under 255 bytes.
 const MAX_LABEL_BYTES: usize = 60;
 const MAX_LIST_BYTES: usize = 80;
@@ -30,6 +39,54 @@ pub fn file_name_part(text: &str) -> String {
         part.push(c);
     }
     if part.is_empty() { "model".to_owned() } else { part }
+}
+
+fn milliseconds(ns: f64) -> String {
+    format!("{:.3}", ns / NS_PER_MS)
+}
+
+fn thousands_of_mib(bytes: f64) -> String {
+    format!("{:.6}", bytes / MIB / 1e3)
+}
+
+/// As Python prints one.
+fn list(items: impl Iterator<Item = String>) -> String {
+    format!("[{}]", items.collect::<Vec<_>>().join(", "))
+}
+
+/// A part of a layout that Tinker does not have.
+enum FurtherColumn {
+    Dimension(Dimension),
+    RecomputedLayers,
+}
+
+impl FurtherColumn {
+    /// The first four keep the places that the first release gave them.
+    fn all() -> Vec<Self> {
+        const FIRST: [Dimension; 3] = [Dimension::Cp, Dimension::Vpp, Dimension::SelectiveRecompute];
+        let is_later =
+            |dimension: &Dimension| !TINKERS_DIMENSIONS.contains(dimension) && !FIRST.contains(dimension);
+        let later = Dimension::ALL.iter().copied().filter(is_later);
+        let mut columns: Vec<Self> = FIRST.into_iter().chain(later).map(Self::Dimension).collect();
+        columns.insert(2, Self::RecomputedLayers);
+        columns
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Dimension(dimension) => dimension.about().key,
+            Self::RecomputedLayers => "recompute_layers",
+        }
+    }
+
+    fn cell(&self, layout: &Layout) -> String {
+        match self {
+            Self::Dimension(dimension) => layout.get(*dimension).to_string(),
+            Self::RecomputedLayers => {
+                layout.recompute.count().map_or(String::new(), |count| count.to_string())
+            }
+        }
+    }
 }
 
 /// A result folder, which stays hidden until it is finished.
@@ -62,47 +119,35 @@ impl<'a> ResultFolder<'a> {
         further_columns: bool,
     ) -> Result<()> {
         let mut table = csv::Writer::from_writer(Vec::new());
-        table
-            .write_record(COLUMNS.split(',').chain(FURTHER_COLUMNS.split(',').filter(|_| further_columns)))?;
-        let (ms, thousands) =
-            (|ns: f64| format!("{:.3}", ns / NS_PER_MS), |bytes: f64| format!("{:.6}", bytes / MIB / 1e3));
-        let list = |items: Vec<String>| format!("[{}]", items.join(", "));
+        let further = if further_columns { FurtherColumn::all() } else { Vec::new() };
+        let dimensions = TINKERS_DIMENSIONS.map(|dimension| dimension.about().key);
+        table.write_record(
+            dimensions.into_iter().chain(TINKERS_RESULTS).chain(further.iter().map(FurtherColumn::name)),
+        )?;
         for estimate in estimates {
             let estimate = estimate?;
-            let (l, stages) = (&estimate.layout, &estimate.stages);
-            let sizes = [
-                l.tp,
-                l.sp.into(),
-                l.ep,
-                l.mbs,
-                l.dp,
-                l.pp,
-                l.recompute.is_whole().into(),
-                l.dist_opt.into(),
-            ];
-            let mut row: Vec<String> = sizes.iter().map(u32::to_string).collect();
-            row.extend([
-                list(l.num_layer_list.iter().map(u32::to_string).collect()),
-                list(stages.iter().map(|stage| ms(stage.time.total())).collect()),
-                list(stages.iter().map(|stage| thousands(stage.memory.total())).collect()),
-                ms(estimate.step_ns()),
-                thousands(estimate.memory_bytes()),
-                estimate
-                    .tokens_per_device_per_s(self.workload)
-                    .map_or(String::new(), |rate| format!("{rate:.3}")),
-            ]);
-            if further_columns {
-                let recomputed = l.recompute.count().map_or(String::new(), |count| count.to_string());
-                row.extend([
-                    l.cp.to_string(),
-                    l.vpp.to_string(),
-                    recomputed,
-                    u8::from(l.recompute.is_selective()).to_string(),
-                ]);
-            }
+            let layout = &estimate.layout;
+            let mut row = Vec::from(TINKERS_DIMENSIONS.map(|dimension| layout.get(dimension).to_string()));
+            row.extend(self.results(&estimate));
+            row.extend(further.iter().map(|column| column.cell(layout)));
             table.write_record(row)?;
         }
         Ok(write_whole(&self.draft.path().join("results.csv"), &table.into_inner()?, DATA_MODE)?)
+    }
+
+    /// In the order of [`TINKERS_RESULTS`].
+    fn results(&self, estimate: &Estimate) -> [String; 6] {
+        let stages = &estimate.stages;
+        [
+            list(estimate.layout.num_layer_list.iter().map(u32::to_string)),
+            list(stages.iter().map(|stage| milliseconds(stage.time.total()))),
+            list(stages.iter().map(|stage| thousands_of_mib(stage.memory.total()))),
+            milliseconds(estimate.step_ns()),
+            thousands_of_mib(estimate.memory_bytes()),
+            estimate
+                .tokens_per_device_per_s(self.workload)
+                .map_or(String::new(), |rate| format!("{rate:.3}")),
+        ]
     }
 
     /// `rank` counts from 1.
