@@ -1,6 +1,7 @@
 //! A layout's price in the units that documents have. Every document that shows a layout shows this.
 
 use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::trainers::flag;
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -32,7 +33,7 @@ pub struct PricedLayout {
     /// The whole training, where the job says how long it is.
     pub days: Option<f64>,
     pub fits: bool,
-    /// Its memory comes from a rehearsal of this very layout.
+    /// This very layout was rehearsed.
     pub rehearsed: bool,
     pub stage_time_ms: Vec<f64>,
     pub stage_memory_mib: Vec<f64>,
@@ -109,7 +110,7 @@ impl PricedLayout {
 
 /// The steps of the whole training. Megatron takes its length in steps or in samples.
 fn training_steps(job: &Workload) -> Option<f64> {
-    let samples = job.switches.number("--train-samples");
-    let steps = job.switches.number("--train-iters");
+    let samples = job.switches.number(flag::TRAIN_SAMPLES);
+    let steps = job.switches.number(flag::TRAIN_ITERS);
     steps.or(samples.map(|samples| (samples / f64::from(job.global_batch_size)).floor()))
 }

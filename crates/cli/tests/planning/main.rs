@@ -1,13 +1,13 @@
 //! `simulate`, `search`, `predict` and `tinker`, as a user runs them.
 
 mod bad_input;
+mod captures;
 mod devices;
 mod full;
 mod next;
 mod operators;
 mod outputs;
 mod parity;
-mod tables;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -57,7 +57,7 @@ pub struct BlockSet {
 impl BlockSet {
     /// The blocks of a rehearsal have sizes, and times of zero.
     pub fn is_timed(&self) -> bool {
-        self.layers.get(0).forward_ns > 0.0
+        !self.out_of_memory && self.layers.get(0).forward_ns > 0.0
     }
 }
 

@@ -150,7 +150,7 @@ pub struct Estimate {
     pub ran_within_bytes: Option<f64>,
     /// The layout ran out of memory under this limit, which settles any limit as low.
     pub failed_within_bytes: Option<f64>,
-    /// A rehearsal of this very layout gave its memory.
+    /// This very layout was rehearsed.
     pub is_rehearsed: bool,
     pub confidence: Option<Confidence>,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use profile_agent_core::capture::{ModuleKind, StepKind, TensorShape};
+use profile_agent_core::capture::{self, ModuleKind, StepKind, TensorShape};
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Cluster, MAX_LAYERS, ModelSizes, Workload};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run, median};
@@ -16,28 +16,53 @@ use crate::device::Hardware;
 /// it. A shape gets no set until its first and last stages have both been captured. Runs under
 /// selective recompute are left out, since their layers never keep the attention scores.
 pub fn block_profile(runs: &[Run]) -> BlockProfile {
-    let mut shapes: BTreeMap<BlockShape, Vec<&Run>> = BTreeMap::new();
-    for run in
-        runs.iter().filter(|run| run.layout().known_mbs().is_some() && !run.layout().recompute.is_selective())
-    {
-        shapes.entry(BlockShape::of(&run.layout())).or_default().push(run);
+    let model = runs.last().map(sizes).unwrap_or_default();
+    BlockProfile { model, sets: block_sets(runs.iter()), links: Links::default() }
+}
+
+fn block_sets<'a>(runs: impl Iterator<Item = &'a Run>) -> Vec<BlockSet> {
+    let mut by_shape: BTreeMap<BlockShape, Vec<&Run>> = BTreeMap::new();
+    for run in runs {
+        let layout = run.layout();
+        if layout.known_mbs().is_some() && !layout.recompute.is_selective() {
+            by_shape.entry(BlockShape::of(&layout)).or_default().push(run);
+        }
     }
-    BlockProfile {
-        model: runs.last().map(sizes).unwrap_or_default(),
-        sets: shapes.into_iter().filter_map(|(shape, runs)| block_set(shape, &runs)).collect(),
-        links: Links::default(),
-    }
+    by_shape.into_iter().filter_map(|(shape, runs)| block_set(shape, &runs)).collect()
 }
 
 /// The blocks, whole steps, peaks and failures of `runs`, which are oldest first and of one model.
 pub fn evidence(runs: &[Run]) -> Evidence {
     Evidence {
-        profile: block_profile(runs),
+        profile: profile_with_rehearsals(runs),
         profiled: runs.last().map(workload_of),
         runs: runs.iter().filter_map(measured_run).collect(),
         hardware: captured_hardware(runs).unwrap_or_default(),
         ..Evidence::default()
     }
+}
+
+/// The blocks of the real runs, and at each shape that none of those has, the sizes of a rehearsal's.
+fn profile_with_rehearsals(runs: &[Run]) -> BlockProfile {
+    let mut sets = block_sets(runs.iter().filter(|run| !is_rehearsal(run)));
+    let without_times = |block: &Block| Block { forward_ns: 0.0, backward_ns: 0.0, ..*block };
+    for set in block_sets(runs.iter().filter(|run| is_rehearsal(run))) {
+        if sets.iter().all(|real| real.shape != set.shape) {
+            sets.push(BlockSet {
+                head: without_times(&set.head),
+                layers: set.layers.map(|_, layer| without_times(layer)),
+                norm: without_times(&set.norm),
+                tail: without_times(&set.tail),
+                ..set
+            });
+        }
+    }
+    BlockProfile { model: runs.last().map(sizes).unwrap_or_default(), sets, links: Links::default() }
+}
+
+/// A solo run counts as one too. Its kernels are real, but its times lack all communication.
+pub fn is_rehearsal(run: &Run) -> bool {
+    run.ranks.iter().any(|rank| rank.header.evidence != capture::Evidence::Trial)
 }
 
 /// The device of the newest of `runs` that tells one.
@@ -108,7 +133,7 @@ fn block_set(shape: BlockShape, runs: &[&Run]) -> Option<BlockSet> {
     let (dense, experts) = (newest(ModuleKind::Layer), newest(ModuleKind::MoeLayer));
     let layers = kinds.into_iter().map(|kind| if kind == ModuleKind::Layer { dense } else { experts });
     let output = newest(ModuleKind::Tail)?;
-    let tail = newest(ModuleKind::Loss).map_or(output, |loss| then(&output, &loss));
+    let tail = newest(ModuleKind::Loss).map_or(output, |loss| in_a_row(&output, &loss));
     Some(BlockSet {
         shape,
         head: newest(ModuleKind::Head)?,
@@ -120,7 +145,7 @@ fn block_set(shape: BlockShape, runs: &[&Run]) -> Option<BlockSet> {
 }
 
 /// Two blocks in a row, as one.
-fn then(first: &Block, second: &Block) -> Block {
+fn in_a_row(first: &Block, second: &Block) -> Block {
     Block {
         input_bytes: first.input_bytes,
         output_bytes: second.output_bytes,
@@ -139,10 +164,10 @@ fn typical(run: &Run, kind: ModuleKind) -> Option<Block> {
     let mut samples: Vec<Block> = Vec::new();
     // Of the stages that have a head, only the first has the embedding; the others have just its rotary tables.
     for rank in run.ranks.iter().filter(|rank| kind != ModuleKind::Head || rank.job.stage == 0) {
-        let blocks = rank.of_kind(kind).filter_map(|module| block(module, !rank.steps.is_empty()));
+        let blocks = rank.of_kind(kind).filter_map(|module| block(module, rank));
         match is_layer(kind) {
             true => samples.extend(blocks),
-            false => samples.extend(blocks.reduce(|first, second| then(&first, &second))),
+            false => samples.extend(blocks.reduce(|first, second| in_a_row(&first, &second))),
         }
     }
     let middle = |of: fn(&Block) -> f64| median(samples.iter().map(of));
@@ -158,7 +183,7 @@ fn typical(run: &Run, kind: ModuleKind) -> Option<Block> {
     })
 }
 
-fn block(module: &ModuleProfile, finished_a_step: bool) -> Option<Block> {
+fn block(module: &ModuleProfile, rank: &RankProfile) -> Option<Block> {
     let first =
         |shapes: &Option<Vec<TensorShape>>| shapes.iter().flatten().next().map_or(0.0, TensorShape::bytes);
     let kept = |pass: &PassProfile| pass.change_bytes.map_or(0.0, |bytes| bytes.median.max(0.0));
@@ -167,8 +192,11 @@ fn block(module: &ModuleProfile, finished_a_step: bool) -> Option<Block> {
         (peak.max(pass.reserved_growth_bytes.unwrap_or(0) as f64) - kept(pass)).max(0.0)
     };
     let keeping = module.keeping_pass();
+    // A rehearsed pass has no time, and neither has the backward pass of a frozen block in a finished step.
+    let is_untimed = !rank.header.is_timed() && module.forward.change_bytes.is_some();
+    let finished_a_step = !rank.steps.is_empty();
     Some(Block {
-        forward_ns: module.forward.ns?.median,
+        forward_ns: module.forward.ns.map(|ns| ns.median).or(is_untimed.then_some(0.0))?,
         backward_ns: module.backward.ns.map(|ns| ns.median).or(finished_a_step.then_some(0.0))?,
         input_bytes: first(&module.info.input_shapes),
         output_bytes: first(&module.info.output_shapes),
@@ -185,27 +213,54 @@ fn measured_run(run: &Run) -> Option<MeasuredRun> {
         return None;
     }
     let header = &run.representative_rank().header;
-    let peak = |rank: &&RankProfile| rank.highest(|step| step.peak_reserved_bytes).max(rank.peak_bytes());
-    let outside =
-        |rank: &RankProfile| rank.highest(|step| step.device?.used_bytes.checked_sub(step.reserved_bytes?));
-    let stages = run.stages().into_iter();
+    let is_rehearsal = is_rehearsal(run);
     // The CPU back end reports the machine's memory, which is no limit that the job ran under.
     let device_bytes = header.device.total_bytes.filter(|_| header.device.kind() != Some(DeviceKind::Cpu));
+    let limit_bytes = match out_of_memory {
+        true => device_bytes.or(header.memory_limit_bytes),
+        // A rehearsal goes on past its device's memory, so its end shows nothing of that.
+        false => device_bytes.filter(|_| !is_rehearsal),
+    };
+    let mut stage_memory_bytes = Vec::new();
+    for (stage, ranks) in run.stages() {
+        let peak = ranks.iter().filter_map(|rank| allocator_peak_bytes(rank)).max();
+        stage_memory_bytes.extend(peak.map(|bytes| (stage, bytes as f64)));
+    }
+    let timed_ranks = || run.ranks.iter().filter(|_| !is_rehearsal);
+    let first_stage = timed_ranks().find(|rank| rank.job.stage == 0);
     Some(MeasuredRun {
-        step_ns: median(run.ranks.iter().filter_map(|rank| Some(rank.step_ns(StepKind::Timed)?.median))),
-        optimizer_ns: run
-            .ranks
-            .iter()
-            .find(|rank| rank.job.stage == 0)
-            .and_then(|rank| Some(rank.optimizer_ns()?.median)),
-        stage_memory_bytes: stages
-            .filter_map(|(stage, ranks)| Some((stage, ranks.iter().filter_map(peak).max()? as f64)))
-            .collect(),
-        outside_bytes: run.ranks.iter().filter_map(outside).max().map(|bytes| bytes as f64),
+        step_ns: median(timed_ranks().filter_map(|rank| Some(rank.step_ns(StepKind::Timed)?.median))),
+        optimizer_ns: first_stage.and_then(|rank| Some(rank.optimizer_ns()?.median)),
+        stage_memory_bytes,
+        outside_bytes: outside_bytes(run).map(|bytes| bytes as f64),
         out_of_memory,
-        limit_bytes: device_bytes
-            .or(header.memory_limit_bytes.filter(|_| out_of_memory))
-            .map(|bytes| bytes as f64),
+        limit_bytes: limit_bytes.map(|bytes| bytes as f64),
+        is_rehearsal,
         ..MeasuredRun::new(workload_of(run), run.layout())
     })
+}
+
+/// The most that a rank's allocator reserved.
+pub(super) fn allocator_peak_bytes(rank: &RankProfile) -> Option<u64> {
+    match rank.need {
+        Some(need) => Some(need.total_bytes() - need.set_aside_bytes()),
+        None => rank.highest(|step| step.peak_reserved_bytes).max(rank.peak_bytes()),
+    }
+}
+
+/// The most that a rank's device held beside its allocator. Without a device, that is what a rehearsal set aside.
+pub(super) fn rank_outside_bytes(rank: &RankProfile) -> Option<u64> {
+    match rank.need {
+        Some(need) => Some(need.set_aside_bytes()),
+        None if !rank.header.is_timed() => None,
+        None => rank.highest(|step| step.device?.used_bytes.checked_sub(step.reserved_bytes?)),
+    }
+}
+
+fn outside_bytes(run: &Run) -> Option<u64> {
+    // A rehearsal's verdict is the highest need of any stage, and the highest peak with this must add up to it.
+    if let Some(verdict) = run.ranks.iter().filter_map(|rank| Some(rank.need?.total_bytes())).max() {
+        return verdict.checked_sub(run.ranks.iter().filter_map(allocator_peak_bytes).max()?);
+    }
+    run.ranks.iter().filter_map(rank_outside_bytes).max()
 }

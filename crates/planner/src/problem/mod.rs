@@ -54,6 +54,10 @@ impl Problem {
         let profiled = job::profiled_job(&workload, &measured);
         let mut evidence = measured.evidence;
         evidence.profiled.get_or_insert(profiled);
+        if sources.stated.cost_model == CostModelKind::Tinker {
+            // That model has no formula for a time, and would take a rehearsed block to cost none.
+            evidence.profile.sets.retain(|set| set.is_timed() || set.out_of_memory);
+        }
         if let Some(script) = &sources.script {
             measured::merge_script_flags(&mut evidence, script);
         }

@@ -8,7 +8,7 @@ use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes};
 
 use super::document::{Candidate, Price, PricedBlock, PricedSetting, Proposal};
 use crate::cost::blocks::{BlockModel, Setting};
-use crate::cost::{Basis, Refusal};
+use crate::cost::{Basis, Refusal, is_rehearsal};
 use crate::problem::Sources;
 use crate::search::Space;
 
@@ -47,7 +47,7 @@ pub(super) fn propose(sources: &Sources, space: &Space) -> Result<Proposal, Refu
         failed: failures(&alike),
         base,
     };
-    let proposal = match BlockModel::fit(&alike) {
+    let proposal = match LoopModel::fit(&alike) {
         Some(model) => training.choose(&model, &asked_sizes)?,
         None => Proposal { next: Some(training.retreat()?), ..Proposal::default() },
     };
@@ -87,6 +87,21 @@ fn failures(runs: &[&Run]) -> BTreeSet<Setting> {
         }
     }
     failed
+}
+
+/// Rehearsals count for memory, and only real runs for time.
+struct LoopModel {
+    memory: BlockModel,
+    time: Option<BlockModel>,
+}
+
+impl LoopModel {
+    fn fit(runs: &[&Run]) -> Option<Self> {
+        let (rehearsals, real): (Vec<&Run>, Vec<&Run>) = runs.iter().partition(|run| is_rehearsal(run));
+        let time = BlockModel::fit(&real);
+        // A later run of a setting displaces an earlier one, and a real run is to displace a rehearsal.
+        Some(Self { memory: BlockModel::fit(&[rehearsals, real].concat())?, time })
+    }
 }
 
 struct PlainLoop {
@@ -143,41 +158,45 @@ impl PlainLoop {
         if sizes.is_empty() { Err(indivisible("micro-batches")) } else { Ok(sizes) }
     }
 
-    fn price(&self, model: &BlockModel, setting: Setting) -> Option<PricedSetting> {
+    fn price(&self, model: &LoopModel, setting: Setting) -> Option<PricedSetting> {
         let micro_batches = self.micro_batches(setting.mbs)?;
-        let cost = model.predict(setting, micro_batches);
+        let cost = model.memory.predict(setting, micro_batches);
+        let timed = model.time.as_ref().map(|time| time.predict(setting, micro_batches));
+        let step_ns = timed.as_ref().map(|timed| timed.step_ns);
         let margin = if cost.basis == Basis::Measured { 0.0 } else { MARGIN };
         let has_room = cost.peak_bytes().is_none_or(|bytes| bytes <= self.limit_bytes * (1.0 - margin));
         let layout = self.layout(setting);
         let product = |sizes: &[u32]| sizes.iter().map(|size| f64::from(*size)).product::<f64>();
         let samples = product(&[layout.mbs, layout.dp, micro_batches]);
         let devices = product(&[layout.tp, layout.pp, layout.cp, layout.dp]);
-        let samples_per_s = (cost.step_ns > 0.0).then(|| samples * 1e9 / cost.step_ns);
+        let samples_per_s = step_ns.filter(|ns| *ns > 0.0).map(|ns| samples * 1e9 / ns);
         let tokens_per_s =
             samples_per_s.zip(self.tokens_per_sample).map(|(rate, tokens)| rate * f64::from(tokens));
         Some(PricedSetting {
             layout,
             global_batch_size: Some(samples as u64),
-            time_ms: Some(cost.step_ns / NS_PER_MS),
+            time_ms: step_ns.map(|ns| ns / NS_PER_MS),
             memory_mib: cost.peak_bytes().map(|bytes| bytes / MIB),
             samples_per_s,
             tokens_per_device_per_s: tokens_per_s.map(|rate| rate / devices),
             fits: has_room && !self.has_failed(setting),
-            basis: Some(cost.basis),
+            basis: timed.map(|timed| timed.basis),
             stage_memory_mib: cost.stages.iter().map(|stage| Some(stage.peak_bytes? / MIB)).collect(),
         })
     }
 
-    fn with_blocks(&self, model: &BlockModel, priced: &PricedSetting) -> Candidate {
-        let stages = model.predict(setting_of(&priced.layout), self.micro_batches).stages;
+    fn with_blocks(&self, model: &LoopModel, priced: &PricedSetting) -> Candidate {
+        let timed =
+            model.time.as_ref().map(|time| time.predict(setting_of(&priced.layout), self.micro_batches));
+        let stages = timed.map(|timed| timed.stages).unwrap_or_default();
         let blocks = stages.into_iter().flat_map(|stage| stage.blocks).map(PricedBlock::from);
         Candidate { blocks: blocks.collect(), ..candidate(priced.clone()) }
     }
 
-    fn choose(&self, model: &BlockModel, asked_sizes: &[u32]) -> Result<Proposal, Refusal> {
-        let measured = model.measured();
-        let sizes = self.sizes(&measured, asked_sizes)?;
-        let modes: &[bool] = if model.has_layers() { &[false, true] } else { &[false] };
+    fn choose(&self, model: &LoopModel, asked_sizes: &[u32]) -> Result<Proposal, Refusal> {
+        let measured = model.time.as_ref().map(BlockModel::measured).unwrap_or_default();
+        let sizes = self.sizes(&model.memory.measured(), asked_sizes)?;
+        let modes: &[bool] = if model.memory.has_layers() { &[false, true] } else { &[false] };
         let mut weighed = Vec::new();
         for &recompute in modes {
             weighed.extend(sizes.iter().filter_map(|&mbs| self.price(model, Setting { mbs, recompute })));
@@ -207,6 +226,12 @@ impl PlainLoop {
         fastest_measured: Option<&PricedSetting>,
     ) -> Option<(&'a PricedSetting, String)> {
         let limit = format_bytes(self.limit_bytes);
+        if measured.is_empty() {
+            return Some((
+                fastest,
+                format!("nothing is timed yet, and this is the largest that should fit in {limit}"),
+            ));
+        }
         let Some(fastest_measured) = fastest_measured else {
             let reason =
                 format!("nothing measured so far fits in {limit}, and this is the fastest that should");
@@ -232,7 +257,7 @@ impl PlainLoop {
     fn retreat(&self) -> Result<Candidate, Refusal> {
         let Some(failed) = self.failed.first() else {
             return Err(refusal(
-                "no run has both a timed step and a known micro-batch size (dimension 0 of the model's first \
+                "no run has both a finished step and a known micro-batch size (dimension 0 of the model's first \
                  tensor input), so there is nothing to predict from",
             ));
         };
@@ -261,11 +286,15 @@ fn speed(priced: &PricedSetting) -> f64 {
     priced.samples_per_s.unwrap_or(0.0)
 }
 
-/// Of equally fast ones, the first.
+/// Of equally fast ones, the first. Without times, a larger micro-batch counts as faster, and recompute as slower.
 fn fastest_fitting(
     weighed: &[PricedSetting],
     wanted: impl Fn(&PricedSetting) -> bool,
 ) -> Option<&PricedSetting> {
     let fitting = weighed.iter().filter(|priced| priced.fits && wanted(priced));
-    fitting.reduce(|best, other| if speed(other) > speed(best) { other } else { best })
+    let is_faster = |one: &PricedSetting, other: &PricedSetting| match one.time_ms {
+        Some(_) => speed(one) > speed(other),
+        None => one.layout.recompute == other.layout.recompute && one.layout.mbs > other.layout.mbs,
+    };
+    fitting.reduce(|best, other| if is_faster(other, best) { other } else { best })
 }

@@ -72,7 +72,7 @@ impl BlockModel {
 
     /// Whether there are layers that recompute would apply to.
     pub fn has_layers(&self) -> bool {
-        self.stages.iter().flat_map(BTreeMap::values).any(Observation::has_layers)
+        self.stages.iter().flat_map(BTreeMap::values).any(|seen| seen.has_layers)
     }
 
     pub fn predict(&self, setting: Setting, micro_batches: u32) -> StepCost {

@@ -4,6 +4,7 @@ use profile_agent_core::capture::{ModuleKind, TensorShape};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile};
 
 use crate::cost::BlockEstimate;
+use crate::cost::from_runs::{allocator_peak_bytes, rank_outside_bytes};
 
 /// What the model of a plain loop varies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,6 +48,8 @@ impl Level {
 pub(super) struct Observation {
     pub setting: Setting,
     pub complete: bool,
+    /// Whether there are layers that recompute would apply to.
+    pub has_layers: bool,
     pub micro_batches: u32,
     pub step_ns: f64,
     pub optimizer_ns: f64,
@@ -63,7 +66,8 @@ impl Observation {
     pub fn of(rank: &RankProfile) -> Option<Self> {
         let layout = rank.layout();
         let setting = Setting { mbs: layout.known_mbs()?, recompute: layout.recompute.is_whole() };
-        let step_ns = rank.best_step_ns()?;
+        // A rehearsed step has no time, and serves for memory alone.
+        let step_ns = rank.best_step_ns().or((!rank.steps.is_empty()).then_some(0.0))?;
         let optimizer_ns = rank.optimizer_ns().map_or(0.0, |ns| ns.median);
         let micro_batches = rank.micro_batches.unwrap_or(1);
         let per_micro_batch = |module: &ModuleProfile, pass: &PassProfile| {
@@ -85,6 +89,7 @@ impl Observation {
         Some(Self {
             setting,
             complete: rank.complete,
+            has_layers: layers().any(|layer| layer.forward.calls > 0),
             micro_batches,
             step_ns,
             optimizer_ns,
@@ -101,10 +106,6 @@ impl Observation {
 
     pub fn block(&self, path: &str) -> Option<&BlockEstimate> {
         self.blocks.iter().find(|block| block.path == path)
-    }
-
-    pub fn has_layers(&self) -> bool {
-        self.repeated_ns > 0.0
     }
 
     pub fn micro_batch_ns(&self, recompute: bool) -> f64 {
@@ -127,9 +128,7 @@ fn block_cost(block: &ModuleProfile) -> BlockEstimate {
 
 /// The most that the rank took of its device.
 fn footprint(rank: &RankProfile) -> Option<u64> {
-    let outside = rank.highest(|step| step.device?.used_bytes.checked_sub(step.reserved_bytes?));
-    let inside = rank.highest(|step| step.peak_reserved_bytes).max(rank.peak_bytes());
-    Some(inside?.saturating_add(outside.unwrap_or(0)))
+    Some(allocator_peak_bytes(rank)?.saturating_add(rank_outside_bytes(rank).unwrap_or(0)))
 }
 
 /// What recomputing a block frees: all that it keeps, but for its output.

@@ -3,222 +3,254 @@
 use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::profile::median;
 
-use super::architecture::Architecture;
-use super::likeness::Point;
+use super::block_costs::{BlockCosts, MeasuredShape, PerBlock};
+use super::calibrated::Calibrated;
+use super::covariance::LayoutPoint;
+use super::machine::Machine;
 use super::parameters::{Footprints, Parameters, Prior, Speeds};
-use super::placed::{Chunks, Placed};
-use super::regression::{Posterior, Problem, Scatter, Usual};
-use super::shaped::{Blocks, Passes, Shaped};
-use super::time::Timed;
-use super::{Calibrated, Machine};
-use crate::cost::{Block, MeasuredRun};
+use super::placement::{StageChunks, StagePlacement};
+use super::regression::{ExpectedErrors, Fittable, Posterior, Precision, Scatter};
+use super::time::TimedLayout;
+use crate::cost::MeasuredRun;
 
+// These were chosen with the residuals of the measured tables in view.
 /// Disturbances slow a run, and hardly ever speed it up.
-const TIMES: Usual = Usual { scatter: Scatter { discrepancy: 0.08, noise: 0.015 }, outliers: [0.01, 0.2] };
-const PEAKS: Usual = Usual { scatter: Scatter { discrepancy: 0.03, noise: 0.03 }, outliers: [0.05, 0.05] };
-/// The fit takes time with the cube of its measurements.
-const MAX_MEASUREMENTS: usize = 96;
-/// Where a run shows only which side of its limit it was on, it counts as this far from it.
+const TIME_ERRORS: ExpectedErrors = ExpectedErrors {
+    scatter: Scatter { discrepancy: 0.08, noise: 0.015 },
+    low_outlier_share: 0.01,
+    high_outlier_share: 0.2,
+};
+const PEAK_ERRORS: ExpectedErrors = ExpectedErrors {
+    scatter: Scatter { discrepancy: 0.03, noise: 0.03 },
+    low_outlier_share: 0.05,
+    high_outlier_share: 0.05,
+};
+/// The spread of the logarithm of the optimizer's time, once captures have timed that on its own.
+const TIMED_OPTIMIZER_SPREAD: f64 = 0.15;
+/// Where a run shows only which side of its limit it was on, it counts as this share of the limit away.
 const BEYOND_LIMIT: f64 = 0.05;
 
-/// Measurements of one figure, and the formula for each.
+/// The fit takes time with the cube of its measurements.
+const MAX_MEASUREMENTS: usize = 96;
+/// Measured peaks leave a quarter of that room for the runs that only failed or succeeded.
+const MAX_PEAKS: usize = MAX_MEASUREMENTS * 3 / 4;
+
+/// Measurements of one figure, each of a subject `S`, and the formula with parameters `P` that predicts them.
 struct Measurements<'a, P, S> {
     prior: Prior<P>,
     subjects: Vec<S>,
-    points: Vec<Point>,
-    targets: Vec<f64>,
-    /// The flag asks for the exact formula.
-    formula: &'a dyn Fn(&P, &S, bool) -> f64,
+    points: Vec<LayoutPoint>,
+    logarithms: Vec<f64>,
+    formula: &'a dyn Fn(&P, &S, Precision) -> f64,
 }
 
 impl<'a, P: Parameters, S> Measurements<'a, P, S> {
-    fn new(prior: Prior<P>, formula: &'a dyn Fn(&P, &S, bool) -> f64) -> Self {
-        Self { prior, subjects: Vec::new(), points: Vec::new(), targets: Vec::new(), formula }
+    fn new(prior: Prior<P>, formula: &'a dyn Fn(&P, &S, Precision) -> f64) -> Self {
+        Self { prior, subjects: Vec::new(), points: Vec::new(), logarithms: Vec::new(), formula }
     }
 
-    fn add(&mut self, subject: S, point: Point, measured: f64) {
-        if measured > 0.0 && measured.is_finite() && self.targets.len() < MAX_MEASUREMENTS {
+    /// A figure of zero was not measured, and is left out.
+    fn add(&mut self, subject: S, point: LayoutPoint, measured: f64) {
+        if measured > 0.0 && measured.is_finite() && self.subjects.len() < MAX_MEASUREMENTS {
             self.subjects.push(subject);
             self.points.push(point);
-            self.targets.push(measured.ln());
+            self.logarithms.push(measured.ln());
         }
     }
 
-    fn fit(&self, usual: Usual) -> Calibrated<P> {
-        let posterior = Posterior::fit(self, usual);
+    fn fit(&self, expected: ExpectedErrors) -> Calibrated<P> {
+        let posterior = Posterior::fit(self, expected);
         let best = self.prior.at(&posterior.shifts);
         Calibrated { prior: self.prior, best, posterior, points: self.points.clone() }
     }
-
-    fn logarithms(&self, shifts: &[f64], exact: bool) -> Vec<f64> {
-        let parameters = self.prior.at(shifts);
-        self.subjects.iter().map(|subject| (self.formula)(&parameters, subject, exact).ln()).collect()
-    }
 }
 
-impl<P: Parameters, S> Problem for Measurements<'_, P, S> {
+impl<P: Parameters, S> Fittable for Measurements<'_, P, S> {
     fn parameters(&self) -> usize {
         P::COUNT
     }
 
     fn targets(&self) -> &[f64] {
-        &self.targets
+        &self.logarithms
     }
 
-    fn predict(&self, shifts: &[f64]) -> Vec<f64> {
-        self.logarithms(shifts, true)
+    fn predict(&self, shifts: &[f64], precision: Precision) -> Vec<f64> {
+        let parameters = self.prior.at(shifts);
+        self.subjects.iter().map(|subject| (self.formula)(&parameters, subject, precision).ln()).collect()
     }
 
-    fn predict_roughly(&self, shifts: &[f64]) -> Vec<f64> {
-        self.logarithms(shifts, false)
-    }
-
-    fn likeness(&self, a: usize, b: usize) -> f64 {
-        self.points[a].likeness(&self.points[b])
+    fn covariance(&self, a: usize, b: usize) -> f64 {
+        self.points[a].covariance(&self.points[b])
     }
 }
 
 /// A run, ready to be priced again and again.
-pub(super) struct Prepared<'a> {
+pub(super) struct PreparedRun<'a> {
     pub run: &'a MeasuredRun,
-    shaped: Shaped,
-    chunks: Chunks,
-    point: Point,
+    costs: BlockCosts,
+    chunks: StageChunks,
+    point: LayoutPoint,
 }
 
-impl<'a> Prepared<'a> {
+impl<'a> PreparedRun<'a> {
     /// `None` for a run that cannot be priced.
     pub fn new(machine: &Machine, run: &'a MeasuredRun) -> Option<Self> {
         let MeasuredRun { workload, layout, .. } = run;
         workload.check_arithmetic(layout).ok()?;
-        let shaped = machine.shaped(workload, layout).ok()?;
-        let chunks = Placed { shaped: &shaped, workload, layout }.chunks();
-        Some(Self { run, shaped, chunks, point: Point::new(workload, layout) })
+        let costs = machine.block_costs(workload, layout).ok()?;
+        let chunks = StagePlacement { costs: &costs, workload, layout }.chunks();
+        Some(Self { run, costs, chunks, point: LayoutPoint::new(workload, layout) })
     }
 
-    fn placed(&self) -> Placed<'_> {
-        Placed { shaped: &self.shaped, workload: &self.run.workload, layout: &self.run.layout }
+    fn placement(&self) -> StagePlacement<'_> {
+        StagePlacement { costs: &self.costs, workload: &self.run.workload, layout: &self.run.layout }
     }
 
-    fn stage_point(&self, sizes: &Footprints, stage: u32) -> Point {
-        let (placed, chunks) = (self.placed(), self.chunks.of(stage));
-        let weight = placed.memory_weight(sizes, stage, chunks, &placed.memory(sizes, stage, chunks));
-        self.point.on_stage(stage == 0, self.placed().is_last(stage)).weighted(weight)
+    fn timed<'t>(&'t self, machine: &'t Machine, speeds: &'t Speeds) -> TimedLayout<'t> {
+        TimedLayout::new(self.placement(), machine.network(speeds, &self.run.workload))
+    }
+
+    fn stage_point(&self, sizes: &Footprints, stage: u32) -> LayoutPoint {
+        let (placement, chunks) = (self.placement(), self.chunks.of(stage));
+        let scatter = placement.memory_scatter(sizes, stage, chunks, &placement.memory(sizes, stage, chunks));
+        self.point.on_stage(stage == 0, placement.is_last(stage)).with_scatter(scatter)
     }
 
     fn stage_bytes(&self, sizes: &Footprints, stage: u32) -> f64 {
-        self.placed().memory(sizes, stage, self.chunks.of(stage)).total()
+        self.placement().memory(sizes, stage, self.chunks.of(stage)).total()
+    }
+
+    /// The stage that a fit takes to hold most, and how much.
+    fn fullest_stage(&self, fitted: &Calibrated<Footprints>) -> Option<(u32, f64)> {
+        let stages = (0..self.run.layout.pp).map(|stage| {
+            let correction = fitted.correction(&self.stage_point(&fitted.best, stage));
+            (stage, correction * self.stage_bytes(&fitted.best, stage))
+        });
+        stages.max_by(|a, b| a.1.total_cmp(&b.1))
     }
 }
 
 /// Fits the speeds to the profiled blocks, and notes in `machine` what the formulas then still miss.
-pub(super) fn learn_blocks(machine: &mut Machine, profiled: &Workload) -> Option<Speeds> {
-    let model = Architecture::of(profiled, &machine.profile).ok()?;
-    let sets = machine.profile.sets.iter().filter(|set| !set.out_of_memory).map(|set| {
-        let shaped = Shaped::new(
-            model.clone(),
-            set.shape,
-            profiled.expert_tp(&set.shape.layout()),
-            &[],
-            &machine.operators,
-        );
-        (shaped, Blocks::measured(set))
-    });
-    let sets: Vec<_> = sets.collect();
-    let layers = 0..model.layers;
-    let formula = |speeds: &Speeds, shaped: &&Shaped, _| {
-        let passes = shaped.passes(&machine.network(speeds, profiled));
-        passes.layers.sum(layers.clone(), |layer: &Passes| layer.forward + layer.backward)
-    };
-    let mut times = Measurements::new(Speeds::prior(&machine.hardware), &formula);
-    for (shaped, measured) in &sets {
-        let time = measured.layers.sum(layers.clone(), |layer: &Block| layer.forward_ns + layer.backward_ns);
-        times.add(shaped, Point::new(profiled, &shaped.shape.layout()), time);
+/// Returns the speeds, unless no block was timed.
+pub(super) fn fit_blocks(machine: &mut Machine, profiled: &Workload) -> Option<Speeds> {
+    let mut sets = Vec::new();
+    for set in machine.profile.sets.iter().filter(|set| !set.out_of_memory) {
+        sets.push((machine.block_costs(profiled, &set.shape.layout()).ok()?, set));
     }
-    let speeds = times.fit(TIMES).best;
+    let formula = |speeds: &Speeds, costs: &&BlockCosts, _| {
+        let times = costs.times(&machine.network(speeds, profiled));
+        times.layers.sum(0..costs.model.layers, |layer| layer.forward + layer.backward)
+    };
+    let mut layer_times = Measurements::new(Speeds::prior(&machine.hardware), &formula);
+    for (costs, set) in &sets {
+        let ns = set.layers.sum(0..costs.model.layers, |layer| layer.forward_ns + layer.backward_ns);
+        layer_times.add(costs, LayoutPoint::new(profiled, &set.shape.layout()), ns);
+    }
+    let speeds = layer_times.fit(TIME_ERRORS).best;
     let network = machine.network(&speeds, profiled);
-    machine.scales =
-        sets.iter().map(|(shaped, measured)| (shaped.shape, shaped.scales(measured, &network))).collect();
-    (!sets.is_empty()).then_some(speeds)
+    let measured = sets.iter().map(|(costs, set)| MeasuredShape {
+        shape: set.shape,
+        scales: costs.scales(&PerBlock::measured(set), &network),
+        is_timed: set.is_timed(),
+    });
+    machine.measured_shapes = measured.collect();
+    machine.profile.has_times().then_some(speeds)
 }
 
-pub(super) fn learn_time(
+pub(super) fn fit_time(
     machine: &Machine,
     mut prior: Prior<Speeds>,
-    runs: &[Prepared],
+    runs: &[PreparedRun],
 ) -> Calibrated<Speeds> {
-    let optimizer_ratio = |run: &Prepared| {
-        let timed = Timed::new(run.placed(), machine.network(&prior.centre, &run.run.workload));
-        Some(run.run.optimizer_ns? / timed.optimizer_ns(0, &run.chunks)).filter(|ratio| *ratio > 0.0)
-    };
-    if let Some(ratio) =
-        median(runs.iter().filter_map(optimizer_ratio)).filter(|_| !machine.scales.is_empty())
-    {
+    let optimizer_ratios = runs.iter().filter_map(|prepared| {
+        let formula_ns = prepared.timed(machine, &prior.centre).optimizer_ns(0, &prepared.chunks);
+        Some(prepared.run.optimizer_ns? / formula_ns).filter(|ratio| *ratio > 0.0 && ratio.is_finite())
+    });
+    // Without timed blocks the ratio would hold the device's whole unknown speed, which the fit finds again.
+    if let Some(ratio) = median(optimizer_ratios).filter(|_| machine.profile.has_times()) {
         prior.centre.optimizer *= ratio;
-        prior.spread.optimizer = 0.15;
+        prior.spread.optimizer = TIMED_OPTIMIZER_SPREAD;
     }
-    let formula = |speeds: &Speeds, run: &&Prepared, exact| {
-        let timed = Timed::new(run.placed(), machine.network(speeds, &run.run.workload));
-        if exact { timed.step_ns(&run.chunks) } else { timed.rough_step_ns(&run.chunks) }
+    let formula = |speeds: &Speeds, prepared: &&PreparedRun, precision| match precision {
+        Precision::Exact => prepared.timed(machine, speeds).step_ns(&prepared.chunks),
+        Precision::Rough => prepared.timed(machine, speeds).rough_step_ns(&prepared.chunks),
     };
-    let mut times = Measurements::new(prior, &formula);
-    for run in runs.iter().filter(|run| !run.run.out_of_memory) {
-        let timed = Timed::new(run.placed(), machine.network(&prior.centre, &run.run.workload));
-        times.add(run, run.point.paced(timed.host_bound()), run.run.step_ns.unwrap_or(0.0));
+    let mut steps = Measurements::new(prior, &formula);
+    for prepared in runs.iter().filter(|prepared| !prepared.run.out_of_memory) {
+        if let Some(step_ns) = prepared.run.step_ns {
+            let host_bound = prepared.timed(machine, &prior.centre).host_bound();
+            steps.add(prepared, prepared.point.for_time(host_bound), step_ns);
+        }
     }
-    times.fit(TIMES)
+    steps.fit(TIME_ERRORS)
 }
 
-pub(super) fn learn_memory(
+/// The peaks of stages, each known by its run and its number.
+type Peaks<'a, 'r> = Measurements<'a, Footprints, (&'r PreparedRun<'r>, u32)>;
+
+pub(super) fn fit_memory(
     prior: Prior<Footprints>,
-    runs: &[Prepared],
+    runs: &[PreparedRun],
     outside_bytes: f64,
 ) -> Calibrated<Footprints> {
-    let formula = |sizes: &Footprints, &(run, stage): &(&Prepared, u32), _| run.stage_bytes(sizes, stage);
+    let formula =
+        |sizes: &Footprints, &(prepared, stage): &(&PreparedRun, u32), _| prepared.stage_bytes(sizes, stage);
     let mut peaks = Measurements::new(prior, &formula);
-    // The stages between the ends teach little more, and a part of the room is kept for failures.
-    let measured = runs.iter().filter(|run| !run.run.out_of_memory).flat_map(|run| {
-        let telling = |stage: u32| stage <= 1 && stage < run.run.layout.pp || run.placed().is_last(stage);
-        run.run.stage_memory_bytes.iter().filter(move |peak| telling(peak.0)).map(move |peak| (run, *peak))
-    });
-    for (run, (stage, bytes)) in measured.take(MAX_MEASUREMENTS * 3 / 4) {
-        peaks.add((run, stage), run.stage_point(&prior.centre, stage), bytes);
-    }
-    // Nothing need say how a trainer splits its layers or what it does with gathered inputs, so the
-    // peaks decide. Measured blocks have already shown the latter.
-    let any = |holds: fn(&Layout) -> bool| peaks.subjects.iter().any(|(run, _)| holds(&run.run.layout));
-    let mut trainers = vec![prior];
-    if prior.centre.gathered > 0.0 && any(|layout| layout.sp && layout.pp == 1) {
-        trainers.push(prior.keeping_gathered());
-    }
-    if any(|layout| layout.pp > 1 && layout.num_layer_list.is_empty()) {
-        trainers.extend(trainers.clone().into_iter().map(Prior::balancing));
-    }
-    let mut fitted = peaks.fit(PEAKS);
-    for &trainer in &trainers[1..] {
-        peaks.prior = trainer;
-        let other = peaks.fit(PEAKS);
-        if other.posterior.evidence > fitted.posterior.evidence {
-            fitted = other;
+    for prepared in runs.iter().filter(|prepared| !prepared.run.out_of_memory) {
+        let stages = prepared.run.layout.pp;
+        for &(stage, bytes) in &prepared.run.stage_memory_bytes {
+            // After the second stage, those before the last teach little more.
+            let teaches = stage < stages && (stage <= 1 || stage + 1 == stages);
+            if teaches && peaks.subjects.len() < MAX_PEAKS {
+                peaks.add((prepared, stage), prepared.stage_point(&prior.centre, stage), bytes);
+            }
         }
     }
-    peaks.prior = fitted.prior;
+    let fitted = fit_likeliest_trainer(&mut peaks);
+
     // A bare success or failure is evidence only where the fit so far contradicts it.
-    let before = peaks.targets.len();
-    for run in runs.iter().filter(|run| run.run.out_of_memory || run.run.stage_memory_bytes.is_empty()) {
-        let Some(room) = run.run.limit_bytes.map(|limit| limit - outside_bytes) else { continue };
-        let bytes = |stage| {
-            run.stage_bytes(&fitted.best, stage) * fitted.correction(&run.stage_point(&fitted.best, stage))
-        };
-        let stages = (0..run.run.layout.pp).map(|stage| (stage, bytes(stage)));
-        let Some((stage, bytes)) = stages.max_by(|a, b| a.1.total_cmp(&b.1)) else { continue };
-        if run.run.out_of_memory != (bytes > room) {
-            let side = if run.run.out_of_memory { BEYOND_LIMIT } else { -BEYOND_LIMIT };
-            peaks.add((run, stage), run.stage_point(&prior.centre, stage), room * (1.0 + side));
+    let measured_count = peaks.subjects.len();
+    for prepared in runs {
+        let run = prepared.run;
+        let is_bare = run.out_of_memory || run.stage_memory_bytes.is_empty();
+        let Some(limit_bytes) = run.limit_bytes.filter(|_| is_bare) else { continue };
+        let Some((stage, predicted_bytes)) = prepared.fullest_stage(&fitted) else { continue };
+        let room_bytes = limit_bytes - outside_bytes;
+        if run.out_of_memory != (predicted_bytes > room_bytes) {
+            let side = if run.out_of_memory { BEYOND_LIMIT } else { -BEYOND_LIMIT };
+            peaks.add(
+                (prepared, stage),
+                prepared.stage_point(&prior.centre, stage),
+                room_bytes * (1.0 + side),
+            );
         }
     }
-    if peaks.targets.len() > before {
-        fitted = peaks.fit(PEAKS);
+    if peaks.subjects.len() > measured_count { peaks.fit(PEAK_ERRORS) } else { fitted }
+}
+
+/// Nothing need say how a trainer splits its layers, or what it does with the inputs that it gathers. So each
+/// habit that the peaks could show is fitted, and `peaks` keeps the prior of the likeliest.
+fn fit_likeliest_trainer(peaks: &mut Peaks) -> Calibrated<Footprints> {
+    let any_run =
+        |holds: fn(&Layout) -> bool| peaks.subjects.iter().any(|(prepared, _)| holds(&prepared.run.layout));
+    let usual = peaks.prior;
+    let mut others = Vec::new();
+    // Measured blocks have already shown what becomes of gathered inputs, and leave none of them in the prior.
+    if usual.centre.gathered > 0.0 && any_run(|layout| layout.sp && layout.pp == 1) {
+        others.push(usual.keeping_gathered());
     }
-    fitted
+    if any_run(|layout| layout.pp > 1 && layout.num_layer_list.is_empty()) {
+        let balancing: Vec<_> = [usual].iter().chain(&others).map(|prior| prior.balancing()).collect();
+        others.extend(balancing);
+    }
+    let mut likeliest = peaks.fit(PEAK_ERRORS);
+    for prior in others {
+        peaks.prior = prior;
+        let other = peaks.fit(PEAK_ERRORS);
+        if other.posterior.log_evidence > likeliest.posterior.log_evidence {
+            likeliest = other;
+        }
+    }
+    peaks.prior = likeliest.prior;
+    likeliest
 }

@@ -5,28 +5,45 @@ use std::collections::HashMap;
 use profile_agent_core::job::{Dimension, Layout, ModelSizes, Workload};
 
 use super::architecture::Options;
-use crate::cost::{Basis, BlockProfile, BlockShape, MeasuredRun};
+use crate::cost::{Basis, BlockProfile, BlockSet, BlockShape, MeasuredRun};
 
 #[derive(Clone, Debug)]
 pub(super) struct History {
     /// By the layout in its usual form.
     runs: HashMap<Layout, Vec<MeasuredRun>>,
-    /// The runs that finished.
-    finished: Vec<(Option<u32>, Layout)>,
+    /// The real runs that finished.
+    finished: Vec<FinishedRun>,
     /// The runs that ran out of memory, each with its layout in the usual form.
     failed: Vec<MeasuredRun>,
+    /// The shapes whose blocks were timed, and those at which one block alone ran out of memory.
     profiled: Vec<BlockShape>,
     too_large: Vec<BlockShape>,
 }
 
+#[derive(Clone, Debug)]
+struct FinishedRun {
+    /// It tells the models of a table apart, and stays the same when one is cut down.
+    hidden_size: Option<u32>,
+    layout: Layout,
+}
+
 /// What the runs of one layout showed.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Record {
+pub(super) struct LayoutRecord {
     pub step_ns: Option<f64>,
-    pub stage_memory_bytes: Vec<(u32, f64)>,
+    stage_memory_bytes: Vec<(u32, f64)>,
+    pub outside_bytes: Option<f64>,
     pub ran_within_bytes: Option<f64>,
     pub failed_within_bytes: Option<f64>,
     pub is_rehearsed: bool,
+}
+
+impl LayoutRecord {
+    /// The highest peak that any run had on a stage.
+    pub fn peak_bytes(&self, stage: u32) -> Option<f64> {
+        let peaks = self.stage_memory_bytes.iter().filter(|(own, _)| *own == stage);
+        peaks.map(|(_, bytes)| *bytes).reduce(f64::max)
+    }
 }
 
 /// The same model, batch and options. The vocabulary may be padded differently.
@@ -41,47 +58,64 @@ fn same_job(a: &Workload, b: &Workload) -> bool {
 
 /// `layout` is `other`, but for larger micro-batches or fewer ways of saving memory.
 fn needs_no_less(layout: &Layout, other: &Layout) -> bool {
-    let recomputed = |layout: &Layout| layout.recompute.layers_of(u32::MAX);
-    layout.divides_like(other)
-        && layout.mbs >= other.mbs
-        && layout.dist_opt <= other.dist_opt
-        && layout.recompute.is_selective() <= other.recompute.is_selective()
-        && recomputed(layout) <= recomputed(other)
-        && layout.num_layer_list == other.num_layer_list
+    let is_no_leaner = |&dimension: &Dimension| match dimension {
+        Dimension::Mbs => layout.mbs >= other.mbs,
+        Dimension::Recompute => layout.recompute.layers_of(u32::MAX) <= other.recompute.layers_of(u32::MAX),
+        _ if dimension.divides_the_job() => layout.get(dimension) == other.get(dimension),
+        _ => layout.get(dimension) <= other.get(dimension),
+    };
+    layout.num_layer_list == other.num_layer_list && Dimension::ALL.iter().all(is_no_leaner)
+}
+
+/// The least memory that a finished run shows to be enough: its limit, or its need where every stage was measured.
+fn enough_bytes(run: &MeasuredRun, usual_outside_bytes: f64) -> Option<f64> {
+    let peak = run.stage_memory_bytes.iter().map(|(_, bytes)| *bytes).fold(0.0, f64::max);
+    let has_every_stage = run.stage_memory_bytes.len() == run.layout.pp as usize;
+    let needed = has_every_stage.then(|| peak + run.outside_bytes.unwrap_or(usual_outside_bytes));
+    needed.into_iter().chain(run.limit_bytes.map(|limit| limit.max(peak))).reduce(f64::min)
 }
 
 impl History {
     pub fn new<'a>(all: impl Iterator<Item = &'a MeasuredRun>, profile: &BlockProfile) -> Self {
-        let shapes = |failed| {
-            profile.sets.iter().filter(|set| set.out_of_memory == failed).map(|set| set.shape).collect()
+        let shapes = |wanted: fn(&BlockSet) -> bool| {
+            profile.sets.iter().filter(|set| wanted(set)).map(|set| set.shape).collect()
         };
         let mut history = Self {
             runs: HashMap::new(),
             finished: Vec::new(),
             failed: Vec::new(),
-            profiled: shapes(false),
-            too_large: shapes(true),
+            profiled: shapes(BlockSet::is_timed),
+            too_large: shapes(|set| set.out_of_memory),
         };
         for run in all {
-            history.runs.entry(run.workload.usual_form(&run.layout)).or_default().push(run.clone());
+            let layout = run.workload.usual_form(&run.layout);
             if run.out_of_memory {
-                history
-                    .failed
-                    .push(MeasuredRun { layout: run.workload.usual_form(&run.layout), ..run.clone() });
+                history.failed.push(MeasuredRun { layout: layout.clone(), ..run.clone() });
             }
-            if run.step_ns.is_some() || !run.stage_memory_bytes.is_empty() {
-                history.finished.push((run.workload.model.hidden_size, run.layout.clone()));
+            if run.has_measurements() {
+                let hidden_size = run.workload.model.hidden_size;
+                history.finished.push(FinishedRun { hidden_size, layout: run.layout.clone() });
             }
+            history.runs.entry(layout).or_default().push(run.clone());
         }
         history
     }
 
+    /// Keeps what the runs showed of memory alone, for a plan that is for another device than theirs.
+    pub fn forget_times(&mut self) {
+        self.finished.clear();
+        self.profiled.clear();
+        for run in self.runs.values_mut().flatten() {
+            run.step_ns = None;
+        }
+    }
+
     pub fn shapes(&self) -> impl Iterator<Item = BlockShape> {
-        self.profiled.iter().copied().chain(self.finished.iter().map(|(_, layout)| BlockShape::of(layout)))
+        self.profiled.iter().copied().chain(self.finished.iter().map(|run| BlockShape::of(&run.layout)))
     }
 
     pub fn layouts_finished(&self) -> Vec<Layout> {
-        self.finished.iter().map(|(_, layout)| layout.clone()).collect()
+        self.finished.iter().map(|run| run.layout.clone()).collect()
     }
 
     /// The runs of this job, whatever their layouts.
@@ -99,46 +133,50 @@ impl History {
         layouts
     }
 
-    pub fn record(&self, workload: &Workload, layout: &Layout, outside_bytes: f64) -> Record {
+    /// `usual_outside_bytes` counts for a run that did not measure its own.
+    pub fn record(&self, workload: &Workload, layout: &Layout, usual_outside_bytes: f64) -> LayoutRecord {
         let shape = BlockShape::of(layout);
-        let block_failed = self
-            .too_large
-            .iter()
-            .any(|&large| large.mbs() <= shape.mbs() && large == shape.with(Dimension::Mbs, large.mbs()));
-        let mut record =
-            Record { failed_within_bytes: block_failed.then_some(f64::INFINITY), ..Record::default() };
+        let is_no_larger = |large: &BlockShape| {
+            large.mbs() <= shape.mbs() && *large == shape.with(Dimension::Mbs, large.mbs())
+        };
+        let block_failed = self.too_large.iter().any(is_no_larger).then_some(f64::INFINITY);
         if self.runs.is_empty() {
-            return record;
+            return LayoutRecord { failed_within_bytes: block_failed, ..LayoutRecord::default() };
         }
         let layout = &workload.usual_form(layout);
-        let failed = self.failed.iter().filter(|run| needs_no_less(layout, &run.layout));
-        let limits = failed
-            .filter(|run| same_job(&run.workload, workload))
-            .map(|run| run.limit_bytes.unwrap_or(f64::INFINITY));
-        record.failed_within_bytes = limits.chain(record.failed_within_bytes).reduce(f64::max);
-        let runs = self.runs.get(layout).into_iter().flatten();
-        let mut times = Vec::new();
-        for run in runs.filter(|run| !run.out_of_memory && same_job(&run.workload, workload)) {
-            times.extend(run.step_ns);
-            record.is_rehearsed |= run.is_rehearsal;
-            record.stage_memory_bytes.extend(&run.stage_memory_bytes);
-            // A run that was measured on every stage shows what it needs, and any run what is enough.
-            let peak = run.stage_memory_bytes.iter().map(|peak| peak.1).fold(0.0, f64::max);
-            let needed = (run.stage_memory_bytes.len() == layout.pp as usize)
-                .then(|| peak + run.outside_bytes.unwrap_or(outside_bytes));
-            let enough = [needed, run.limit_bytes.map(|limit| limit.max(peak)), record.ran_within_bytes];
-            record.ran_within_bytes = enough.into_iter().flatten().reduce(f64::min);
-        }
-        // The lower median: disturbances slow a run, and never speed it up.
+        let is_of_job = |run: &&MeasuredRun| same_job(&run.workload, workload);
+        let failed = self.failed.iter().filter(|run| needs_no_less(layout, &run.layout)).filter(is_of_job);
+        let failed_limits = failed.map(|run| run.limit_bytes.unwrap_or(f64::INFINITY));
+
+        let own =
+            self.runs.get(layout).into_iter().flatten().filter(|run| !run.out_of_memory).filter(is_of_job);
+        let (rehearsals, real): (Vec<_>, Vec<_>) = own.partition(|run| run.is_rehearsal);
+        // A real run's peaks overrule a rehearsal's. So does its failure, as only a real run is known to fit.
+        let has_real_peaks = real.iter().any(|run| !run.stage_memory_bytes.is_empty());
+        let with_peaks = if has_real_peaks { &real } else { &rehearsals };
+        let mut times: Vec<f64> = real.iter().filter_map(|run| run.step_ns).collect();
         times.sort_by(f64::total_cmp);
-        record.step_ns = times.get(times.len().saturating_sub(1) / 2).copied();
-        record
+        LayoutRecord {
+            // It is the lower median, since disturbances slow a run and never speed it up.
+            step_ns: times.get(times.len().saturating_sub(1) / 2).copied(),
+            stage_memory_bytes: with_peaks
+                .iter()
+                .flat_map(|run| run.stage_memory_bytes.iter().copied())
+                .collect(),
+            outside_bytes: with_peaks.iter().filter_map(|run| run.outside_bytes).reduce(f64::max),
+            ran_within_bytes: real
+                .iter()
+                .filter_map(|run| enough_bytes(run, usual_outside_bytes))
+                .reduce(f64::min),
+            failed_within_bytes: failed_limits.chain(block_failed).reduce(f64::max),
+            is_rehearsed: !rehearsals.is_empty(),
+        }
     }
 
     /// For a layout that has not been timed.
     pub fn basis(&self, workload: &Workload, layout: &Layout) -> Basis {
-        let of_this_model = self.finished.iter().filter(|(hidden, _)| *hidden == workload.model.hidden_size);
-        let runs: Vec<&Layout> = of_this_model.map(|(_, run)| run).collect();
+        let of_this_model = self.finished.iter().filter(|run| run.hidden_size == workload.model.hidden_size);
+        let runs: Vec<&Layout> = of_this_model.map(|run| &run.layout).collect();
         for &dimension in Dimension::ALL {
             let mut measured: Vec<u32> = runs.iter().map(|run| run.get(dimension)).collect();
             if BlockShape::has(dimension) {

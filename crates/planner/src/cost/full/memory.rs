@@ -2,43 +2,74 @@
 
 use std::ops::Range;
 
+use super::block_costs::ScaledWork;
 use super::parameters::Footprints;
-use super::placed::Placed;
-use super::shaped::Part;
+use super::placement::StagePlacement;
 use crate::cost::MemoryTerms;
 use crate::cost::schedule::chunks_in_flight;
 
-impl Placed<'_> {
+// The scatter of a peak, as multiples of the usual one. They were chosen with the residuals of the H100 table
+// in view.
+/// That of a peak of nothing but weights, gradients and optimizer state, which can be counted.
+const COUNTED_SCATTER: f64 = 0.5;
+/// What a peak of nothing but activations and buffers has beyond that.
+const UNCOUNTED_SCATTER: f64 = 1.5;
+/// What a peak of nothing but gathered inputs has beyond that. How many of them stay is up to the allocator.
+const GATHERED_SCATTER: f64 = 8.0;
+
+/// What the layers of a stage hold for one micro-batch, in bytes.
+#[derive(Default)]
+struct LayerBytes {
+    /// Kept by all its chunks together.
+    kept: f64,
+    /// The most short-lived tensors of any one layer.
+    working: f64,
+    /// The most by which running a recomputed layer again exceeds what its chunk has freed by then.
+    recomputing: f64,
+}
+
+impl StagePlacement<'_> {
     pub fn memory(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
-        let (model, layout) = (&self.shaped.model, self.layout);
-        let moved = self.moved_layers(sizes, stage, chunks);
-        let parameters = self.parameters_with(stage, chunks, moved);
-        let count = parameters.dense + parameters.expert;
-        let resident = 1.0 / self.swapped_optimizer_parts().unwrap_or(1.0);
-        let share = if layout.dist_opt { sizes.sharded_buckets } else { sizes.buckets };
-        let buckets = if layout.dp * layout.cp > 1 { share * count * model.element } else { 0.0 };
-        let passes = self.worst_moment(sizes, stage, chunks, moved);
+        let model = &self.costs.model;
+        let moved_layers = self.moved_layers(sizes, stage, chunks);
+        let parameters = self.parameters(stage, chunks, moved_layers);
+        let weight_bytes = parameters.all() * model.element;
+        let resident_share = 1.0 / self.swapped_optimizer_parts().unwrap_or(1.0);
+        let passes = self.worst_moment(sizes, stage, chunks, moved_layers);
         let allocated = MemoryTerms {
-            weights: sizes.weights * count * model.element,
-            gradients: sizes.weights * count * model.options.gradient,
-            optimizer: sizes.optimizer * parameters.owned * model.options.optimizer * resident,
+            weights: sizes.weights * weight_bytes,
+            gradients: sizes.weights * parameters.all() * model.options.gradient,
+            optimizer: sizes.optimizer * parameters.owned * model.options.optimizer * resident_share,
             // Unfused attention reads one mask, of a byte a pair of tokens.
             masks: if model.flash { 0.0 } else { model.sequence.powi(2) },
-            working: passes.working + buckets + sizes.fixed_bytes,
+            working: passes.working + self.bucket_share(sizes) * weight_bytes + sizes.fixed_bytes,
             ..passes
         };
-        let tail = &self.shaped.parts.tail.work;
-        let logits = if self.is_last(stage) && self.micro_batches() > 1 {
-            tail.kept_split + tail.working
-        } else {
-            0.0
-        };
-        MemoryTerms { reserve: sizes.reserve * allocated.total() + sizes.logits_again * logits, ..allocated }
+        let reserve = sizes.reserve * allocated.total() + sizes.logits_again * self.reallocated_logits(stage);
+        MemoryTerms { reserve, ..allocated }
     }
 
-    /// How much of the usual scatter a peak has. Weights and optimizer state can be counted, so it
-    /// grows with the rest, and most with the gathered inputs: what stays of those is the allocator's whim.
-    pub fn memory_weight(
+    /// The buffers of data-parallel communication, as a share of the weights.
+    fn bucket_share(&self, sizes: &Footprints) -> f64 {
+        match (self.dense_replicas() > 1, self.layout.dist_opt) {
+            (false, _) => 0.0,
+            (true, false) => sizes.buckets,
+            (true, true) => sizes.sharded_buckets,
+        }
+    }
+
+    /// The logits' bytes, where a later micro-batch of the step has to allocate them again.
+    fn reallocated_logits(&self, stage: u32) -> f64 {
+        let tail = &self.costs.blocks.tail.work;
+        if self.is_last(stage) && self.micro_batches() > 1 { tail.kept_split + tail.working } else { 0.0 }
+    }
+
+    fn chunks_in_flight(&self, stage: u32) -> f64 {
+        f64::from(chunks_in_flight(stage, self.layout.pp, self.layout.vpp, self.micro_batches()))
+    }
+
+    /// How much of the usual scatter a peak with these terms has.
+    pub fn memory_scatter(
         &self,
         sizes: &Footprints,
         stage: u32,
@@ -46,94 +77,114 @@ impl Placed<'_> {
         terms: &MemoryTerms,
     ) -> f64 {
         let total = terms.total() - terms.correction;
-        let counted = terms.weights + terms.gradients + terms.optimizer;
-        let layers = &self.shaped.parts.layers;
-        let gathered: f64 = chunks
-            .iter()
-            .map(|chunk| layers.sum(self.recomputed(chunk).1, |layer| layer.work.gathered))
-            .sum();
-        let in_flight = chunks_in_flight(stage, self.layout.pp, self.layout.vpp, self.micro_batches());
-        let at_stake =
-            if sizes.gathered > 0.0 { gathered * f64::from(in_flight) / chunks.len() as f64 } else { 0.0 };
-        0.5 + 1.5 * (1.0 - counted / total) + 8.0 * at_stake / (total + at_stake)
+        let uncounted_share = 1.0 - (terms.weights + terms.gradients + terms.optimizer) / total;
+        let mut gathered = 0.0;
+        if sizes.gathered > 0.0 {
+            for chunk in chunks {
+                gathered +=
+                    self.costs.blocks.layers.sum(self.not_recomputed(chunk), |layer| layer.work.gathered);
+            }
+        }
+        let gathered_in_flight = gathered * self.chunks_in_flight(stage) / chunks.len() as f64;
+        let gathered_share = gathered_in_flight / (total + gathered_in_flight);
+        COUNTED_SCATTER + UNCOUNTED_SCATTER * uncounted_share + GATHERED_SCATTER * gathered_share
     }
 
     /// The layers that a trainer which balances arithmetic gives a stage beyond an even share.
     fn moved_layers(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> f64 {
-        let ([own], true) = (chunks, sizes.balancing > 0.0 && self.layout.num_layer_list.is_empty()) else {
+        let [own] = chunks else { return 0.0 };
+        if sizes.balancing <= 0.0 || !self.layout.num_layer_list.is_empty() {
             return 0.0;
-        };
-        let (parts, layers) = (&self.shaped.parts, f64::from(self.shaped.model.layers));
-        let output_layer = parts.tail.work.matmul_flops / parts.layers.get(0).work.matmul_flops;
+        }
+        let blocks = &self.costs.blocks;
+        let layers = f64::from(self.costs.model.layers);
+        let output_in_layers = blocks.tail.work.matmul_flops / blocks.layers.get(0).work.matmul_flops;
+        let share = (layers + output_in_layers) / f64::from(self.layout.pp);
         // A stage takes layers until it has passed its share.
-        let share = (layers + output_layer) / f64::from(self.layout.pp);
-        let start = |stage: u32| {
+        let first_layer = |stage: u32| {
             if stage == 0 { 0.0 } else { ((f64::from(stage) * share).floor() + 1.0).min(layers) }
         };
-        let count = own.len() as f64;
-        (sizes.balancing * (start(stage + 1) - start(stage) - count)).max(-count)
+        let balanced_count = first_layer(stage + 1) - first_layer(stage);
+        let even_count = own.len() as f64;
+        (sizes.balancing * (balanced_count - even_count)).max(-even_count)
     }
 
-    /// Activations and short-lived tensors where they are largest: in the loss, in the first layer
-    /// to run backward, in a recomputed layer, or in the embedding's backward pass.
-    fn worst_moment(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>], moved: f64) -> MemoryTerms {
-        let gathered = sizes.gathered + if self.layout.pp == 1 { sizes.run_ahead } else { 0.0 };
-        let (shaped, layout) = (self.shaped, self.layout);
-        let (parts, layers) = (&shaped.parts, &shaped.parts.layers);
-        let kept = |Part { work, scale }: &Part| {
-            let scores = if layout.recompute.is_selective() { 0.0 } else { work.kept_scores };
-            let own = sizes.hidden_states * work.kept_hidden + work.kept_split + scores;
-            sizes.activations * scale.kept * own + gathered * work.gathered
-        };
-        let working = |Part { work, scale }: &Part| {
-            let scores = if layout.recompute.is_selective() { scale.kept * work.kept_scores } else { 0.0 };
-            sizes.working * scale.working * work.working + scores
-        };
+    /// What one layer keeps for its backward pass.
+    fn kept_by(&self, sizes: &Footprints, ScaledWork { work, scale }: &ScaledWork) -> f64 {
+        let scores = if self.layout.recompute.is_selective() { 0.0 } else { work.kept_scores };
+        let own = sizes.hidden_states * work.kept_hidden + work.kept_split + scores;
+        let gathered_share = sizes.gathered + if self.layout.pp == 1 { sizes.run_ahead } else { 0.0 };
+        sizes.activations * scale.kept * own + gathered_share * work.gathered
+    }
 
-        let (mut all_chunks, mut layer_working, mut repeated) = (0.0, 0.0f64, 0.0f64);
-        for chunk in chunks {
-            let (recomputed, plain) = self.recomputed(chunk);
-            let plain = layers.sum(plain, kept);
-            all_chunks +=
-                (plain + recomputed.len() as f64 * shaped.hidden_bytes) * (1.0 + moved / chunk.len() as f64);
-            layer_working = layer_working.max(layers.max(chunk.clone(), working));
+    /// What one layer needs above that while it runs.
+    fn working_of(&self, sizes: &Footprints, ScaledWork { work, scale }: &ScaledWork) -> f64 {
+        let scores = if self.layout.recompute.is_selective() { scale.kept * work.kept_scores } else { 0.0 };
+        sizes.working * scale.working * work.working + scores
+    }
+
+    fn layer_bytes(&self, sizes: &Footprints, chunks: &[Range<u32>], moved_layers: f64) -> LayerBytes {
+        let layers = &self.costs.blocks.layers;
+        let kept = |layer: &ScaledWork| self.kept_by(sizes, layer);
+        let mut bytes = LayerBytes::default();
+        for chunk in chunks.iter().filter(|chunk| !chunk.is_empty()) {
+            let recomputed = self.recomputed(chunk);
+            let kept_whole = layers.sum(self.not_recomputed(chunk), kept);
+            let kept_inputs = recomputed.len() as f64 * self.costs.hidden_bytes;
+            bytes.kept += (kept_whole + kept_inputs) * (1.0 + moved_layers / chunk.len() as f64);
+            bytes.working =
+                bytes.working.max(layers.max(chunk.clone(), |layer| self.working_of(sizes, layer)));
             // The chunk's other layers are freed before a recomputed one runs again.
-            repeated = repeated.max(layers.max(recomputed, kept) - plain);
+            bytes.recomputing = bytes.recomputing.max(layers.max(recomputed, kept) - kept_whole);
         }
-        let micro_batches = self.micro_batches();
-        let in_flight = f64::from(chunks_in_flight(stage, layout.pp, layout.vpp, micro_batches));
-        let one_chunk = all_chunks / chunks.len() as f64 + sizes.boundary * shaped.hidden_bytes;
-        let embedded = match stage {
-            0 => (parts.head.scale.kept * parts.head.work.kept() - shaped.hidden_bytes).max(0.0),
-            _ => 0.0,
-        };
-        let activations = in_flight * one_chunk + in_flight / chunks.len() as f64 * embedded;
+        bytes
+    }
 
-        let moment = |activations, recompute, working| MemoryTerms {
-            activations,
-            recompute,
-            working,
-            ..MemoryTerms::default()
-        };
-        let mut worst = moment(activations, repeated, layer_working);
-        let mut consider =
-            |other: MemoryTerms| worst = if other.total() > worst.total() { other } else { worst };
+    /// Activations and short-lived tensors where they are largest: in the first layer to run backward, in a
+    /// recomputed layer, in the embedding's backward pass, or in the loss.
+    fn worst_moment(
+        &self,
+        sizes: &Footprints,
+        stage: u32,
+        chunks: &[Range<u32>],
+        moved_layers: f64,
+    ) -> MemoryTerms {
+        let (costs, blocks) = (self.costs, &self.costs.blocks);
+        let layers = self.layer_bytes(sizes, chunks, moved_layers);
+        let in_flight = self.chunks_in_flight(stage);
+        let depth = chunks.len() as f64;
+        let one_chunk = layers.kept / depth + sizes.boundary * costs.hidden_bytes;
+        let mut activations = in_flight * one_chunk;
         if stage == 0 {
-            consider(moment(
-                activations - one_chunk,
-                0.0,
-                parts.head.scale.working * parts.head.work.working,
-            ));
+            // The embedding's output is counted as the chunk's boundary.
+            let embedding = blocks.head.scale.kept * blocks.head.work.kept() - costs.hidden_bytes;
+            activations += in_flight / depth * embedding.max(0.0);
         }
-        if self.is_last(stage) {
-            let (Part { work, scale }, extra) = (&parts.tail, shaped.model.prediction_layers);
-            let tails = (1.0 + extra) * sizes.logits * scale.kept * work.kept();
-            let predictions = extra * kept(layers.get(self.prediction_layer()));
-            consider(moment(
-                activations + tails + predictions,
-                0.0,
-                sizes.logits * scale.working * work.working,
-            ));
+
+        let none = MemoryTerms::default();
+        let in_layers =
+            MemoryTerms { activations, recompute: layers.recomputing, working: layers.working, ..none };
+        let in_embedding = (stage == 0).then_some(MemoryTerms {
+            activations: activations - one_chunk,
+            working: blocks.head.scale.working * blocks.head.work.working,
+            ..none
+        });
+        let in_loss = self.is_last(stage).then(|| {
+            let ScaledWork { work, scale } = &blocks.tail;
+            let predictions = costs.model.prediction_layers;
+            let logits = (1.0 + predictions) * sizes.logits * scale.kept * work.kept();
+            let prediction_layers = predictions * self.kept_by(sizes, blocks.layers.get(self.last_layer()));
+            MemoryTerms {
+                activations: activations + logits + prediction_layers,
+                working: sizes.logits * scale.working * work.working,
+                ..none
+            }
+        });
+        let mut worst = in_layers;
+        for moment in [in_embedding, in_loss].into_iter().flatten() {
+            if moment.total() > worst.total() {
+                worst = moment;
+            }
         }
         worst
     }

@@ -5,12 +5,12 @@ use crate::cost::{Bandwidths, Collective, Links};
 use crate::device::Hardware;
 
 const NS_PER_US: f64 = 1e3;
-/// Starting a collective's kernel, and its handshake.
+/// Starting a collective's kernel, and its handshake. It is assumed, as of the order of a few kernel launches.
 const COLLECTIVE_START_NS: f64 = 15e3;
 
 /// Ranks that lie `stride` apart. Megatron orders them tensor, context, data, pipeline.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Group {
+pub(super) struct RankGroup {
     pub size: u32,
     pub stride: u32,
 }
@@ -30,12 +30,12 @@ struct Island<'a> {
 
 impl Island<'_> {
     /// The members of a group that share an island.
-    fn neighbours(&self, group: Group) -> u32 {
+    fn neighbours(&self, group: RankGroup) -> u32 {
         (self.devices / group.stride.max(1)).clamp(1, group.size)
     }
 
     /// The islands that a group lies on.
-    fn spanned_by(&self, group: Group) -> u32 {
+    fn spanned_by(&self, group: RankGroup) -> u32 {
         group.size.div_ceil(self.neighbours(group))
     }
 
@@ -80,12 +80,12 @@ impl<'a> Network<'a> {
     }
 
     /// The islands that a group's traffic sees: the fabric's once the group leaves its node.
-    fn island(&self, group: Group) -> &Island<'a> {
+    fn island(&self, group: RankGroup) -> &Island<'a> {
         self.fabric.as_ref().filter(|_| self.node.spanned_by(group) > 1).unwrap_or(&self.node)
     }
 
     /// How much slower a group's flows are than one between two islands alone.
-    fn crowding(&self, group: Group) -> f64 {
+    fn crowding(&self, group: RankGroup) -> f64 {
         1.0 + self.speeds.congestion * f64::from(self.island(group).spanned_by(group)).log2()
     }
 
@@ -107,13 +107,13 @@ impl<'a> Network<'a> {
     }
 
     /// Every member sending `bytes` to the next, point to point, and so over one link.
-    pub fn pass_on_ns(&self, bytes: f64, group: Group) -> f64 {
+    pub fn pass_on_ns(&self, bytes: f64, group: RankGroup) -> f64 {
         let island = self.island(group);
         if island.spanned_by(group) > 1 { self.between_ns(bytes) } else { island.send_ns(bytes, 1) }
     }
 
     /// The same as a step of a collective, in which neighbours pool their links and shares of the network.
-    fn shift_ns(&self, bytes: f64, group: Group) -> f64 {
+    fn shift_ns(&self, bytes: f64, group: RankGroup) -> f64 {
         let island = self.island(group);
         let neighbours = island.neighbours(group);
         let within = if neighbours > 1 { island.send_ns(bytes, neighbours - 1) } else { 0.0 };
@@ -123,7 +123,7 @@ impl<'a> Network<'a> {
     }
 
     /// An all-gather or a reduce-scatter of a buffer of `bytes`. An all-reduce is one of each.
-    pub fn gather_ns(&self, bytes: f64, group: Group) -> f64 {
+    pub fn gather_ns(&self, bytes: f64, group: RankGroup) -> f64 {
         if group.size <= 1 || bytes <= 0.0 {
             return 0.0;
         }
@@ -133,7 +133,7 @@ impl<'a> Network<'a> {
         measured_ns.unwrap_or_else(|| self.ring_ns(bytes, group))
     }
 
-    fn ring_ns(&self, bytes: f64, group: Group) -> f64 {
+    fn ring_ns(&self, bytes: f64, group: RankGroup) -> f64 {
         let island = self.island(group);
         let islands = island.spanned_by(group);
         let hops_ns = f64::from(group.size - 1) * self.shift_ns(bytes / f64::from(group.size), group);
@@ -144,7 +144,7 @@ impl<'a> Network<'a> {
     }
 
     /// The measured time, where groups of just this form were measured.
-    fn collective_ns(&self, collective: Collective, bytes: f64, group: Group) -> Option<f64> {
+    fn collective_ns(&self, collective: Collective, bytes: f64, group: RankGroup) -> Option<f64> {
         let form = (collective, group.size, self.node.neighbours(group));
         let mut curves = self.links.collectives.iter();
         let curve = curves.find(|curve| (curve.collective, curve.ranks, curve.ranks_per_node) == form)?;
@@ -152,7 +152,7 @@ impl<'a> Network<'a> {
     }
 
     /// An all-to-all in which each member holds `bytes`.
-    pub fn all_to_all_ns(&self, bytes: f64, group: Group) -> f64 {
+    pub fn all_to_all_ns(&self, bytes: f64, group: RankGroup) -> f64 {
         if group.size <= 1 || bytes <= 0.0 {
             return 0.0;
         }

@@ -10,6 +10,8 @@ pub(super) trait Parameters: Copy {
     const COUNT: usize;
     /// Each parameter times `exp(spread · shift)`.
     fn shifted(&self, spread: &Self, shifts: &[f64]) -> Self;
+    /// Each parameter times its value in `to` over that in `from`.
+    fn scaled(&self, from: &Self, to: &Self) -> Self;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +27,7 @@ impl<P: Parameters> Prior<P> {
     }
 }
 
+/// Declares a struct of parameters, each as `name: centre, spread;`.
 macro_rules! parameters {
     ($name:ident { $($(#[$doc:meta])* $field:ident: $centre:expr, $spread:expr;)+ }) => {
         #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,16 +46,22 @@ macro_rules! parameters {
                 let mut factor = |spread: f64| shifts.next().map_or(1.0, |shift| (spread * shift).exp());
                 Self { $($field: self.$field * factor(spread.$field)),+ }
             }
+
+            fn scaled(&self, from: &Self, to: &Self) -> Self {
+                Self { $($field: self.$field * to.$field / from.$field),+ }
+            }
         }
     };
 }
 
 // Rates are per nanosecond: 1 is a GFLOP/s or a GB/s. The centres are what a device of the
-// Ascend 910B or A100 class sustains.
+// Ascend 910B or A100 class is taken to sustain. None is fitted to a table, but the spreads were chosen with
+// the residuals of the measured tables in view.
 parameters! {
     Speeds {
         /// Multiplies every rate of the device and its links: newer machines are faster all round.
         generation: 1.0, 0.5;
+        /// The rates of products, of fused attention, and of memory.
         matmul_flops: 230e3, 0.2;
         attention_flops: 150e3, 0.3;
         memory_bytes: 1300.0, 0.3;
@@ -73,6 +82,7 @@ parameters! {
         network_bytes: 15.0, 0.7;
         /// What each doubling of a group's nodes adds to its time, as a share: flows meet in the switches.
         congestion: 0.1, 0.7;
+        /// The latency of one hop within a node, and between nodes.
         node_hop_ns: 5e3, 0.7;
         network_hop_ns: 15e3, 0.7;
         /// Between host and device.
@@ -85,6 +95,7 @@ parameters! {
         sharded_sync: 1.0, 0.5;
         /// Multiplies the optimizer step.
         optimizer: 1.0, 0.6;
+        /// The trainer's own work for each micro-batch on each chunk, and for each step.
         micro_batch_ns: 500e3, 1.0;
         step_ns: 3e6, 1.0;
     }
@@ -94,6 +105,7 @@ parameters! {
     Footprints {
         /// Multiplies weights and gradients.
         weights: 1.0, 0.05;
+        /// Multiplies the optimizer's state.
         optimizer: 1.0, 0.1;
         /// Multiplies all that layers keep for backward.
         activations: 1.0, 0.3;
@@ -106,6 +118,7 @@ parameters! {
         run_ahead: 0.1, 1.5;
         /// Multiplies what the embedding keeps, and the tensors between stages.
         boundary: 1.0, 0.5;
+        /// Multiplies what the output layer and the loss hold.
         logits: 1.0, 0.4;
         /// The share of the logits' blocks that the allocator needs a second time, since the next
         /// micro-batch's forward pass has cut up the first ones.
@@ -139,6 +152,11 @@ const GFLOPS_PER_TFLOPS: f64 = 1e3;
 const TYPICAL_GPU_NODE_RATE: f64 = 230.0;
 
 impl Speeds {
+    /// The time to read or write so many bytes on the device.
+    pub fn memory_ns(&self, bytes: f64) -> f64 {
+        bytes / (self.memory_bytes * self.generation)
+    }
+
     pub fn prior(hardware: &Hardware) -> Prior<Self> {
         let Prior { centre, spread } = Self::ACCELERATOR;
         match hardware {
@@ -235,6 +253,7 @@ impl Prior<Footprints> {
         Self { centre: Footprints { balancing: 1.0, ..self.centre }, ..self }
     }
 
+    /// With blocks measured, what a layer keeps is known, the gathered inputs that stay included.
     pub fn around_blocks(self) -> Self {
         let centre = Footprints { gathered: 0.0, run_ahead: self.centre.run_ahead / 5.0, ..self.centre };
         let spread =

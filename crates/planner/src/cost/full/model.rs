@@ -1,0 +1,102 @@
+//! The formulas' parameters after they have been fitted to the evidence.
+
+use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::profile::median;
+
+use super::calibrate::{PreparedRun, fit_blocks, fit_memory, fit_time};
+use super::calibrated::Calibrated;
+use super::history::History;
+use super::machine::Machine;
+use super::parameters::{Footprints, Parameters, Speeds, typical_outside_bytes};
+use crate::cost::{BlockShape, Evidence, Links, MeasuredRun};
+use crate::device::{Device, Hardware};
+
+#[derive(Clone, Debug)]
+pub struct FullModel {
+    pub(super) machine: Machine,
+    pub(super) time: Calibrated<Speeds>,
+    pub(super) memory: Calibrated<Footprints>,
+    pub(super) history: History,
+    /// Its times were measured on another device than the one that it prices.
+    pub(super) is_from_other_device: bool,
+    outside_bytes: f64,
+}
+
+impl FullModel {
+    /// Learns from the evidence. Where there is more than the fit can take, runs of `planned`'s model go first.
+    pub fn fit(evidence: &Evidence, planned: &Workload) -> Self {
+        let mut machine = Machine::new(evidence);
+        let mut speeds = Speeds::prior(&evidence.hardware);
+        let mut footprints = Footprints::prior(evidence.hardware.kind());
+        if let Some(fitted) = fit_blocks(&mut machine, evidence.profiled.as_ref().unwrap_or(planned)) {
+            speeds = speeds.around_blocks(fitted);
+        }
+        if !machine.measured_shapes.is_empty() {
+            footprints = footprints.around_blocks();
+        }
+
+        // Reversing an index's bits scrambles the order, so the first runs of a sorted table are a fair sample.
+        let mut runs: Vec<(u32, &MeasuredRun)> = (0..).zip(&evidence.runs).collect();
+        runs.sort_by_key(|(index, run)| (run.workload.model != planned.model, index.reverse_bits()));
+        let runs: Vec<_> = runs.into_iter().filter_map(|(_, run)| PreparedRun::new(&machine, run)).collect();
+        let outside_bytes = outside_bytes(evidence);
+        let mut model = Self {
+            time: fit_time(&machine, speeds, &runs),
+            memory: fit_memory(footprints, &runs, outside_bytes),
+            history: History::new(runs.iter().map(|prepared| prepared.run), &evidence.profile),
+            is_from_other_device: false,
+            outside_bytes,
+            machine,
+        };
+        if let Some(device) = &evidence.planned_device {
+            model.move_to(device);
+        }
+        model
+    }
+
+    /// Keeps the shares of the peak rates that the job was seen to reach, and gives it another device's peaks.
+    fn move_to(&mut self, device: &Device) {
+        let from = Speeds::prior(&self.machine.hardware).centre;
+        self.machine.hardware = Hardware::Known(device.clone());
+        self.machine.profile.links = Links::default();
+        let mut to = Speeds::prior(&self.machine.hardware).centre;
+        to.operators *= from.matmul_flops / to.matmul_flops;
+        self.time.prior.centre = self.time.prior.centre.scaled(&from, &to);
+        self.time.best = self.time.best.scaled(&from, &to);
+        self.history.forget_times();
+        self.is_from_other_device = true;
+    }
+
+    /// The layouts in which this job has been run or rehearsed.
+    pub fn layouts_run(&self, workload: &Workload) -> Vec<Layout> {
+        self.history.layouts_run(workload)
+    }
+
+    /// The layouts of the real runs that finished, whatever their jobs.
+    pub fn layouts_finished(&self) -> Vec<Layout> {
+        self.history.layouts_finished()
+    }
+
+    pub fn has_operator_times(&self) -> bool {
+        !self.machine.operators.is_empty()
+    }
+
+    /// What a device needs beside its allocator.
+    pub fn outside_bytes(&self) -> f64 {
+        self.outside_bytes
+    }
+
+    /// The shapes that were profiled or run.
+    pub fn measured_shapes(&self) -> impl Iterator<Item = BlockShape> {
+        self.history.shapes()
+    }
+}
+
+/// What real runs held beside their allocator; without any, what rehearsals set aside.
+fn outside_bytes(evidence: &Evidence) -> f64 {
+    let median_where = |is_rehearsal: bool| {
+        let runs = evidence.runs.iter().filter(|run| run.is_rehearsal == is_rehearsal);
+        median(runs.filter_map(|run| run.outside_bytes))
+    };
+    median_where(false).or(median_where(true)).unwrap_or(typical_outside_bytes(evidence.hardware.kind()))
+}
