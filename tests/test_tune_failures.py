@@ -6,24 +6,11 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from conftest import COMMAND, cli, environment
-
-FLAGS = """--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 \
-    --micro-batch-size 1 --global-batch-size 8 --load /no/checkpoint"""
-# A grandchild that leaves its session, as torchrun's workers do, and lets the script end first.
-LINGERING = """
-import os, sys, time
-if os.fork() == 0:
-    os.setsid()
-    with open("pids.part", "w") as pids:
-        print(os.getpid(), os.getppid(), file=pids)
-    os.rename("pids.part", "pids")
-time.sleep(600)
-"""
+from trial_programs import FLAGS, LINGERING, TRAINER, alive
 
 
 def tune(folder, program, ending="| tee train.log"):
@@ -37,16 +24,6 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def alive(folder):
-    def runs(pid):
-        try:
-            return b"pretrain.py" in Path(f"/proc/{pid}/cmdline").read_bytes()
-        except OSError:
-            return False
-
-    return [pid for pid in (folder / "pids").read_text().split() if runs(pid)]
 
 
 def test_a_dry_run_shows_the_script_and_touches_nothing(tmp_path):
@@ -66,16 +43,6 @@ def test_a_failure_behind_tee_shows_the_log_and_is_tried_again_once_mended(tmp_p
     assert "trial 1, after" in again.stderr and "another cause" in again.stderr
 
 
-TRAINER = """
-import sys, torch
-model = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(4)])
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for _ in range(12):
-    model(torch.randn(int(sys.argv[sys.argv.index("--micro-batch-size") + 1]), 8)).sum().backward()
-    optimizer.step()
-"""
-
-
 def test_tune_in_the_users_own_folder_changes_none_of_their_files(tmp_path):
     command = tune(tmp_path, TRAINER, "--ckpt-dir ckpt > notes.txt\nrm -r ckpt")
     command[command.index("out")] = "."
@@ -93,6 +60,13 @@ def test_tune_in_the_users_own_folder_changes_none_of_their_files(tmp_path):
     again = json.loads(cli(*command, "--budget", 1, "--json", cwd=tmp_path).stdout)
     assert again["script"] == result["script"] == "./best-2.sh"
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_an_output_folder_in_the_users_environment_is_redirected(tmp_path):
+    command = tune(tmp_path, "import os\nopen(os.environ['OUTPUT_DIR'] + '/model', 'w')")
+    cli(*command, "--budget", 1, cwd=tmp_path, status=1, OUTPUT_DIR=tmp_path)
+    (model,) = tmp_path.rglob("model")
+    assert model.is_relative_to(tmp_path / "out/trials")
 
 
 def test_a_failed_trial_lists_again_what_it_left_out(tmp_path):
@@ -124,6 +98,31 @@ def test_the_devices_memory_is_read_from_its_error(tmp_path):
     command = tune(tmp_path, f"raise RuntimeError({error!r})")
     result = json.loads(cli(*command, "--budget", 1, "--json", cwd=tmp_path).stdout)
     assert result["memory_limit_mib"] == 29.5 * 1024
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "set -x; grep -q 'NPU out of memory' old.log",
+        "cat old.log",
+        "date >> old.log; grep -c Error old.log",
+    ],
+)
+def test_words_in_a_log_are_not_the_trainers_own_error(tmp_path, before):
+    command = tune(tmp_path, "import no_such_trainer")
+    script = tmp_path / "train.sh"
+    script.write_text(f"{before}\n{script.read_text()}")
+    (tmp_path / "old.log").write_text(
+        "Traceback (most recent call last):\nRuntimeError: NPU out of memory.\n"
+    )
+    done = cli(*command, "--budget", 1, cwd=tmp_path, status=1)
+    assert "failed: " in done.stderr and "No module named 'no_such_trainer'" in done.stderr
+
+
+def test_a_baseline_that_cannot_be_run_is_explained(tmp_path):
+    command = tune(tmp_path, "", "--tensor-model-parallel-size 3")
+    done = cli(*command, "--baseline", "--dry-run", cwd=tmp_path)
+    assert "no baseline, since the script's own layout cannot be tried: " in done.stderr
 
 
 def test_a_trial_is_stopped_at_its_time_limit(tmp_path):

@@ -9,4 +9,4 @@ pub mod output;
 pub mod plan;
 pub mod rehearse;
 mod script_options;
-mod tune;
+pub mod tune;

@@ -8,7 +8,7 @@ use super::slurm;
 
 const LAUNCHERS: [&str; 8] =
     ["torchrun", "msrun", "deepspeed", "accelerate", "srun", "mpirun", "mpiexec", "horovodrun"];
-const WRAPPERS: [&str; 21] = [
+const WRAPPERS: [&str; 18] = [
     "nohup",
     "env",
     "time",
@@ -23,14 +23,14 @@ const WRAPPERS: [&str; 21] = [
     "numactl",
     "nsys",
     "msprof",
-    "docker",
-    "singularity",
-    "apptainer",
     "conda",
     "uv",
     "profile-agent",
     "ft_launcher",
 ];
+pub const CONTAINER_RUNTIMES: [&str; 9] =
+    ["docker", "podman", "nerdctl", "isula", "kubectl", "singularity", "apptainer", "enroot", "shifter"];
+pub const REMOTE_SHELLS: [&str; 6] = ["ssh", "sshpass", "pdsh", "clush", "pssh", "parallel-ssh"];
 const TELLING_FLAGS: [&str; 3] =
     ["--num-layers", "--tensor-model-parallel-size", "--pipeline-model-parallel-size"];
 
@@ -61,6 +61,8 @@ fn starts_programs(command: &[Cell]) -> bool {
         || name.ends_with(".py")
         || LAUNCHERS.contains(&name.as_str())
         || WRAPPERS.contains(&name.as_str())
+        || CONTAINER_RUNTIMES.contains(&name.as_str())
+        || REMOTE_SHELLS.contains(&name.as_str())
         || command.last().is_some_and(|cell| cell.unknown().is_some())
 }
 
@@ -70,7 +72,9 @@ fn is_launcher(word: &Text) -> bool {
 
 impl Launch {
     pub fn find(trace: &Trace) -> Result<Self> {
-        let mut candidates: Vec<_> = trace.invocations.iter().filter_map(Self::candidate).collect();
+        // The other host's shell reads the words again, so they are not what the program gets.
+        let local = trace.invocations.iter().filter(|call| leading_program(call, &REMOTE_SHELLS).is_none());
+        let mut candidates: Vec<_> = local.filter_map(Self::candidate).collect();
         let best = candidates.iter().map(|(evidence, _)| *evidence).max().unwrap_or(0).min(3);
         candidates.retain(|(evidence, _)| *evidence >= best.max(1));
         let mut launches = candidates.into_iter().map(|(_, launch)| launch);
@@ -140,7 +144,29 @@ pub fn shown(text: &[Cell]) -> String {
     text.iter().map(|cell| cell.unknown().map_or(cell.ch, |_| '…')).collect()
 }
 
+/// The one of `names` that a command starts, by itself or through wrappers such as `nohup` and `timeout 60`.
+fn leading_program(invocation: &Invocation, names: &[&str]) -> Option<String> {
+    let programs = invocation.words.iter().filter(|word| starts_programs(word)).map(|word| base_name(word));
+    let first = programs.into_iter().find(|name| !WRAPPERS.contains(&name.as_str()))?;
+    names.contains(&first.as_str()).then_some(first)
+}
+
 fn no_launch(trace: &Trace) -> String {
+    for invocation in trace.invocations.iter().rev() {
+        let line = trace.name(invocation.place);
+        if let Some(name) = leading_program(invocation, &REMOTE_SHELLS) {
+            return format!(
+                "{line}: no training starts here, and neither the reader nor the agent follows {name} to other \
+                 nodes. Give the script that each node runs; tune starts it there with --launcher 'pdsh -w HOSTS'"
+            );
+        }
+        if let Some(name) = leading_program(invocation, &CONTAINER_RUNTIMES) {
+            return format!(
+                "{line}: no training starts here, and neither the reader nor the agent follows {name} into its \
+                 container. Give the script that runs there, and run tune inside the container"
+            );
+        }
+    }
     match (trace.exit, trace.warnings.first()) {
         (Some(exit), _) => format!(
             "{}: the script ends here before it starts a training program. Give the variables it needs with \

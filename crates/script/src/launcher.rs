@@ -10,6 +10,9 @@ use super::launch::{flag_name, shown};
 /// A trial's script finds these in its environment.
 pub const NODE_RANK_VARIABLE: &str = "PROFILE_AGENT_NODE_RANK";
 pub const MASTER_VARIABLE: &str = "PROFILE_AGENT_MASTER_ADDR";
+/// The variables in which launchers tell a node its rank, most telling first.
+pub const RANK_VARIABLES: [&str; 6] =
+    ["SLURM_NODEID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID"];
 
 impl Script {
     /// Whether the script reaches its other nodes itself, and is not started once on each.
@@ -38,9 +41,11 @@ impl Script {
         };
         let is_done =
             |script: &Self| (script.nodes(), script.devices_per_node()) == (Some(nodes), Some(width));
+        // `mpirun -np 16` says how many ranks there are, and leaves their nodes to its host file.
+        let has_ranks = self.devices() == Some(cluster.devices) && self.devices_per_node().is_none();
         let is_alone = self.launch.launcher.len() <= 1 && cluster.devices == 1;
         ensure!(
-            !sizes.is_empty() || self.devices().is_none() || is_done(self) || is_alone,
+            !sizes.is_empty() || self.devices().is_none() || is_done(self) || has_ranks || is_alone,
             "{}: this launcher cannot be changed to {nodes} × {width} devices; change it by hand",
             self.trace.name(self.launch.place)
         );

@@ -14,6 +14,7 @@
 
 #![forbid(unsafe_code)]
 
+mod conditions;
 mod confine;
 mod deepspeed;
 mod dependents;
@@ -25,6 +26,7 @@ mod launch;
 mod launcher;
 mod logs;
 mod plan;
+mod reach;
 mod readable;
 mod rehearsal;
 mod relocate;
@@ -46,13 +48,15 @@ use profile_agent_core::io::write_whole;
 use profile_agent_core::job::Layout;
 use profile_agent_shell::{Document, MAIN_FILE, Trace, base_name};
 
+pub use conditions::{Conditions, Difference};
 pub use confine::{Action, Change, RunLine, Supplies, is_output_option, is_output_variable};
 use flags::{Flags, Values};
 use launch::Launch;
-pub use launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE};
+pub use launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE, RANK_VARIABLES};
 pub use logs::{FOLDER_VARIABLE, is_log_option};
 use plan::{Plan, Present};
 pub use profile_agent_shell::Inputs;
+pub use reach::{Access, COMMAND_VARIABLE, ENTER};
 pub use report::{Report, UnknownValue};
 pub use resize::size_flags;
 pub use settings::Dialect;

@@ -3,9 +3,10 @@
 use anyhow::{Result, bail};
 use profile_agent_shell::{Feeder, Sink, Span, Text, string, trail_of};
 
+use super::Script;
 use super::edits::Edit;
+use super::flags::Flag;
 use super::launch::shown;
-use super::{Script, rewrite};
 
 /// A trial's script finds its node's folder here.
 pub const FOLDER_VARIABLE: &str = "PROFILE_AGENT_TRIAL";
@@ -40,7 +41,8 @@ impl Script {
     /// Points the launcher's and the trainer's own options for logs into the trial's folder.
     pub(super) fn with_log_options_in_folder(&self) -> Result<Self> {
         let mut script = self.clone();
-        for (name, file) in LOG_OPTIONS.into_iter().filter(|(name, _)| self.option(name).is_some()) {
+        let is_outside = |name: &str| self.option(name).is_some_and(|(_, path)| !self.is_in_folder(&path));
+        for (name, file) in LOG_OPTIONS.into_iter().filter(|(name, _)| is_outside(name)) {
             let (code, path) = self.in_folder(file);
             script = script.with_option(name, &code, &path)?;
         }
@@ -53,11 +55,21 @@ impl Script {
     /// The options that [`Self::with_log_options_in_folder`] changes, and where each is written.
     pub(super) fn log_options(&self) -> Vec<(&'static str, Span)> {
         let options = LOG_OPTIONS.iter().filter_map(|(name, _)| {
-            let (at, _) = self.option(name)?;
+            let (at, _) = self.option(name).filter(|(_, path)| !self.is_in_folder(path))?;
             Some((*name, *trail_of(&self.launch.launcher[at]).first()?))
         });
-        let flags = LOG_FLAGS.iter().filter_map(|(name, _)| Some((*name, self.flags.get(name)?.place()?)));
+        let flags =
+            LOG_FLAGS.iter().filter_map(|(name, _)| Some((*name, self.log_flag_outside(name)?.place()?)));
         options.chain(flags).collect()
+    }
+
+    /// A flag that is passed, unless it points into the trial's folder already.
+    fn log_flag_outside(&self, name: &str) -> Option<&Flag> {
+        self.flags.get(name).filter(|flag| !flag.values.first().is_some_and(|path| self.is_in_folder(path)))
+    }
+
+    fn is_in_folder(&self, path: &Text) -> bool {
+        string(path).starts_with(&self.in_folder("").1)
     }
 
     /// Points the redirections that write logs into the trial's folder.
@@ -114,7 +126,7 @@ impl Script {
 
     fn with_log(&self, index: usize, file: &str) -> Result<Self> {
         let (sink, (code, path)) = (&self.trace.sinks[index], self.in_folder(file));
-        if string(&sink.path).starts_with(&self.in_folder("").1) {
+        if self.is_in_folder(&sink.path) {
             return Ok(self.clone());
         }
         let right = |after: &Self| {
@@ -149,7 +161,7 @@ impl Script {
         let right = |after: &Self| after.is_with(&self, FOLDER, &path);
         match self.append(&self.launch.program, &format!("{FOLDER}={code}"), right) {
             Some(script) => Ok(script),
-            None => rewrite::remove_all(&self, "--wandb-project"),
+            None => self.without_flag("--wandb-project"),
         }
     }
 
@@ -162,13 +174,13 @@ impl Script {
     }
 
     fn with_log_flag(&self, name: &str, file: &str) -> Result<Self> {
-        let Some(flag) = self.flags.get(name) else { return Ok(self.clone()) };
+        let Some(flag) = self.log_flag_outside(name) else { return Ok(self.clone()) };
         let (code, path) = self.in_folder(file);
         let right = |after: &Self| after.is_with(self, name, &path);
         match flag.values.first().and_then(|value| self.substitute(value, &code, right)) {
             Some(script) => Ok(script),
             // A string of flags cannot hold a path with a space. Then the trial goes without this log.
-            None => rewrite::remove_all(self, name),
+            None => self.without_flag(name),
         }
     }
 }

@@ -9,7 +9,7 @@ use profile_agent_shell::{
 
 use super::{Rewrite, Script};
 
-const ORIGIN: &str = "ORIGINAL_SCRIPT";
+pub const ORIGIN: &str = "ORIGINAL_SCRIPT";
 /// Assigning to it changes `$0`, from bash 5.0 on.
 const STARTED_NAME: &str = "BASH_ARGV0";
 

@@ -104,7 +104,7 @@ impl Script {
     }
 }
 
-fn sets_up(words: &[Text]) -> bool {
+pub(super) fn sets_up(words: &[Text]) -> bool {
     let words: Vec<String> = words.iter().take(2).map(|word| string(word)).collect();
     let [name, first] = words.as_slice() else { return false };
     match name.as_str() {

@@ -6,11 +6,13 @@ use anyhow::{Result, bail};
 use profile_agent_core::job::{Layout, ModelSizes, Workload};
 use profile_agent_shell::base_name;
 
+use super::conditions::Conditions;
 use super::confine::{Action, Change, Confinement, RunLine, Supplies};
 use super::edits::Edit;
 use super::launch::shown;
-use super::launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE};
+use super::launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE, RANK_VARIABLES};
 use super::logs::FOLDER_VARIABLE;
+use super::reach::COMMAND_VARIABLE;
 use super::resize::resized;
 use super::settings::number;
 use super::{ApplyOptions, Dialect, Rewrite, Script, rewrite};
@@ -60,6 +62,10 @@ pub struct Trial<'a> {
     /// Where the script will be started.
     pub start_folder: &'a Path,
     pub permission: &'a Permission,
+    /// The folder of the `profile-agent` that [`COMMAND_VARIABLE`] will name.
+    pub command_folder: &'a Path,
+    /// The variables that the user set for the script.
+    pub given_variables: &'a [(String, String)],
 }
 
 /// What a trial may run of the user's script.
@@ -83,19 +89,27 @@ pub struct TrialScript {
     /// What is left out or redirected, by file and line.
     pub changes: Vec<Change>,
     pub supplies: Supplies,
+    pub conditions: Conditions,
 }
 
 impl Script {
     pub fn for_trial(&self, trial: &Trial) -> Result<TrialScript> {
+        let command = trial.command_folder.join("profile-agent");
         let told = [
             (FOLDER_VARIABLE, &*trial.folder.to_string_lossy()),
+            (COMMAND_VARIABLE, &*command.to_string_lossy()),
             // Values that the script cannot have by itself, so that each is known to come from its variable.
             (NODE_RANK_VARIABLE, "7919"),
             (MASTER_VARIABLE, "master.invalid"),
         ];
         let mut inputs = self.inputs.clone();
         inputs.variables.extend(told.map(|(name, value)| (name.to_owned(), value.to_owned())));
-        let script = Self { inputs, ..self.clone() }.started_in(trial.start_folder.to_owned())?;
+        let mut script = Self { inputs, ..self.clone() }.started_in(trial.start_folder.to_owned())?;
+        let interference = script.interference();
+        let own_variables = script.inputs.variables.clone();
+        if trial.is_launched {
+            script = script.on_node(&own_variables, Some(0))?;
+        }
         let run_lines = match trial.permission {
             Permission::Harmless(lines) => lines.as_slice(),
             Permission::AsWritten => &[],
@@ -104,16 +118,41 @@ impl Script {
         confinement.drop_checkpoints_and_move_logs()?;
         confinement.script = confinement.script.running(trial, trial.dialect.or(self.dialect()))?;
         // This comes after the layout, which may lead the script into other branches.
-        match trial.permission {
-            Permission::Harmless(_) => confinement.confine()?,
-            Permission::AsWritten => confinement.leave_out_conversions()?,
+        confinement.apply(trial.permission)?;
+        if trial.is_launched {
+            // So may a node's rank, or its lack where the launcher sets another variable than the script reads.
+            let last_node = (trial.job.cluster.devices - 1) / trial.job.cluster.devices_per_node;
+            for rank in [Some(last_node.min(1)), Some(last_node), None] {
+                confinement.script = confinement.script.on_node(&own_variables, rank)?;
+                confinement.drop_checkpoints_and_move_logs()?;
+                confinement.apply(trial.permission)?;
+            }
         }
-        confinement.move_remaining_logs()?;
+        confinement.require_no_remote_training()?;
+        let conditions = confinement.script.recorded_conditions(trial.start_folder, trial.given_variables);
+        confinement.pass_agent_on(interference)?;
         confinement.use_copies()?;
 
         let Confinement { script, mut changes, supplies, .. } = confinement;
         changes.sort();
-        Ok(TrialScript { bytes: script.runnable(&mut Vec::new())?, changes, supplies })
+        Ok(TrialScript { bytes: script.runnable(&mut Vec::new())?, changes, supplies, conditions })
+    }
+
+    /// The script as a node reads it that has these variables and this rank.
+    fn on_node(&self, variables: &[(String, String)], rank: Option<u32>) -> Result<Self> {
+        let mut inputs = self.inputs.clone();
+        inputs.variables = variables.to_vec();
+        if let Some(rank) = rank {
+            inputs.variables.extend(RANK_VARIABLES.map(|name| (name.to_owned(), rank.to_string())));
+        }
+        match Self::evaluate(self.path(), self.trace.document().clone(), inputs, self.mode) {
+            Ok(script) if script.launch.place == self.launch.place => Ok(script),
+            _ => bail!(
+                "{}: not every node starts the training with this command, and a trial can change only one. \
+                 Start all nodes with the same command",
+                self.trace.name(self.launch.place)
+            ),
+        }
     }
 
     /// The script with a trial's sizes, steps, layout and launcher.
@@ -163,18 +202,25 @@ impl Script {
 }
 
 impl Confinement<'_> {
+    fn apply(&mut self, permission: &Permission) -> Result<()> {
+        match permission {
+            Permission::Harmless(_) => self.confine()?,
+            Permission::AsWritten => self.leave_out_conversions()?,
+        }
+        self.move_remaining_logs()
+    }
+
     fn drop_checkpoints_and_move_logs(&mut self) -> Result<()> {
         let mut names: Vec<String> = self.script.flags.values().into_keys().collect();
         names.retain(|name| is_left_out_of_trials(name));
         for name in names {
             let place = self.script.flags.get(&name).and_then(|flag| flag.place());
             self.note(place.unwrap_or(self.script.launch.place), Action::LeftOut, &name);
-            self.script = rewrite::remove_all(&self.script, &name)?;
+            self.script = self.script.without_flag(&name)?;
         }
         let after = self.script.with_log_options_in_folder()?;
-        let kept = after.log_options();
         for (name, place) in self.script.log_options() {
-            let is_kept = kept.iter().any(|(other, _)| *other == name);
+            let is_kept = after.flags.get(name).is_some() || after.option(name).is_some();
             self.note(place, if is_kept { Action::Redirected } else { Action::LeftOut }, name);
         }
         self.script = after;

@@ -42,7 +42,8 @@ pub struct Position {
     /// It reads what an earlier command of a pipeline prints.
     pub is_piped: bool,
     pub is_in_substitution: bool,
-    pub is_while_condition: bool,
+    /// In the condition of a loop: whether the loop goes on when the command succeeds, or when it fails.
+    pub repeats_on_success: Option<bool>,
     pub is_in_function: bool,
 }
 
@@ -99,7 +100,11 @@ impl Walk<'_> {
     fn list(&mut self, source: &Source, list: &ast::CompoundList, position: &Position) -> Result<()> {
         for (_, pipeline) in list.0.iter().flat_map(|item| item.0.iter()) {
             for (index, command) in pipeline.seq.iter().enumerate() {
-                let position = Position { is_piped: position.is_piped || index > 0, ..position.clone() };
+                let position = Position {
+                    is_piped: position.is_piped || index > 0,
+                    repeats_on_success: position.repeats_on_success.map(|repeats| repeats != pipeline.bang),
+                    ..position.clone()
+                };
                 self.command(source, command, &position)?;
             }
         }
@@ -165,11 +170,11 @@ impl Walk<'_> {
                 }
                 lists.push(&clause.body.list);
             }
-            CompoundCommand::WhileClause(clause) => {
-                self.list(source, &clause.0, &Position { is_while_condition: true, ..position.clone() })?;
+            CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
+                let repeats_on_success = Some(matches!(command, CompoundCommand::WhileClause(_)));
+                self.list(source, &clause.0, &Position { repeats_on_success, ..position.clone() })?;
                 lists.push(&clause.1.list);
             }
-            CompoundCommand::UntilClause(clause) => lists.extend([&clause.0, &clause.1.list]),
         }
         // A command in the body of a loop does not read the pipe in the loop's place.
         let is_group = matches!(command, CompoundCommand::BraceGroup(_) | CompoundCommand::Subshell(_));
@@ -258,7 +263,7 @@ impl Walk<'_> {
         let position = Position {
             is_piped,
             is_in_substitution: !is_piped,
-            is_while_condition: false,
+            repeats_on_success: None,
             ..position.clone()
         };
         self.list(source, &group.list, &position)
@@ -350,7 +355,7 @@ impl Walk<'_> {
         let inside = Position {
             is_piped: false,
             is_in_substitution: true,
-            is_while_condition: false,
+            repeats_on_success: None,
             ..position.clone()
         };
         self.depth += 1;

@@ -59,6 +59,13 @@ enum Command {
     Trial {
         folder: std::path::PathBuf,
     },
+    /// Runs a command of a trial's script under the agent; that script starts it.
+    #[command(hide = true, name = profile_agent_script::ENTER)]
+    Enter {
+        folder: std::path::PathBuf,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<std::ffi::OsString>,
+    },
     Bandwidth(bandwidth::Arguments),
     Doctor(doctor::Arguments),
     Ops(ops::Arguments),
@@ -88,6 +95,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Rehearse(arguments) => rehearse::run(arguments),
         Command::Tune(arguments) => tune::run(arguments),
         Command::Trial { folder } => crate::tune::node::run(&folder),
+        Command::Enter { folder, command } => crate::tune::node::enter(&folder, &command),
         Command::Bandwidth(arguments) => bandwidth::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Ops(arguments) => ops::run(arguments),

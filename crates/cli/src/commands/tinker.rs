@@ -23,7 +23,7 @@ use crate::output;
 use crate::plan::{self, CostModelOption, Gathered, Request};
 use crate::script_options::InputOptions;
 use crate::tune::tinker::Sweep;
-use crate::tune::{self, Setup};
+use crate::tune::{self, TrialSettings};
 
 const EXAMPLE: &str = "Examples:
   profile-agent tinker -name llama2 -size 7b -sh pretrain.sh -gbs 64 -nodes 4
@@ -275,9 +275,11 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
     let [name, size, task] = [&wanted.model_name, &wanted.model_size, &task].map(|part| file_name_part(part));
     let folder = wanted.save_path.join(format!("profiled-data-{name}-{size}-{task}"));
     let script = script.as_ref().context("give -sh SCRIPT")?;
-    let setup =
-        Setup { permission: Permission::new(flags.as_written, flags.run_line.clone()), ..Setup::default() };
-    tune::tinker::profile(script, &problem.workload, &sweep, &setup, &folder)?;
+    let settings = TrialSettings {
+        permission: Permission::new(flags.as_written, flags.run_line.clone()),
+        ..TrialSettings::default()
+    };
+    tune::tinker::profile(script, &problem.workload, &sweep, &settings, &folder)?;
     output::note(format_args!("wrote {}", folder.display()));
     Ok(folder)
 }

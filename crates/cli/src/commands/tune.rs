@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::output;
 use crate::plan::{self, Bounds, Gathered, Request};
 use crate::script_options::DialectOption;
-use crate::tune::{Budget, Campaign, Course, Method, Setup};
+use crate::tune::{Budget, Campaign, Method, TrialPolicy, TrialSettings};
 
 const EXAMPLE: &str =
     "A trial runs a copy of the script for a few steps, with no checkpoint. It runs only the training and what
@@ -54,7 +54,7 @@ pub struct Arguments {
     /// How trials are chosen.
     #[arg(long, value_enum, default_value_t)]
     method: Method,
-    /// Measure the script's own layout first, so that the gain is measured too.
+    /// Measure the script's own layout first, and not only once another seems faster.
     #[arg(long)]
     baseline: bool,
     /// Steps of a trial that are measured module by module [default: 3, and 5 with --method mindspeed].
@@ -75,6 +75,12 @@ pub struct Arguments {
     /// Let trials run every command of the script, also those that delete files or stop processes.
     #[arg(long, conflicts_with = "run_line")]
     as_written: bool,
+    /// The script's container sees this program, its library and the output folder at the paths they have here.
+    #[arg(long)]
+    into_container: bool,
+    /// Go on from earlier trials although this flag, variable or file has changed since.
+    #[arg(long, value_name = "NAME", value_delimiter = ',', allow_hyphen_values = true)]
+    ignore_change: Vec<String>,
     /// Print the next trial's script, and run and write nothing.
     #[arg(long)]
     dry_run: bool,
@@ -126,23 +132,30 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let room =
         problem.room(arguments.profile_devices.unwrap_or(u32::MAX).min(problem.workload.cluster.devices));
     let is_fixed = arguments.method == Method::Mindspeed;
-    let setup = Setup {
+    let settings = TrialSettings {
         launcher: arguments.launcher.map(|words| words.0).unwrap_or_default(),
         inputs: inputs.into(),
         dialect: arguments.dialect.map(Into::into),
         permission: Permission::new(arguments.as_written, arguments.run_line),
+        into_container: arguments.into_container,
+        ignored_changes: arguments.ignore_change,
         module_steps: arguments.module_steps.unwrap_or(if is_fixed { 5 } else { 3 }),
         timed_steps: arguments.timed_steps,
         time_limit: arguments.trial_minutes,
         memory_limit_bytes: request.memory_limit,
         database: arguments.record_operators,
     };
-    let can_start = setup.require_nodes(script, room.devices / room.devices_per_node, room.devices_per_node);
-    let (space, method, baseline) = (arguments.bounds.space(), arguments.method, arguments.baseline);
     let campaign = Campaign {
         script,
-        course: Course { request, given, space, room, method, baseline },
-        setup,
+        policy: TrialPolicy {
+            request,
+            given,
+            space: arguments.bounds.space(),
+            room,
+            method: arguments.method,
+            baseline: arguments.baseline,
+        },
+        settings,
         budget: Budget {
             runs: arguments.budget.unwrap_or(if is_fixed { 9 } else { 6 }),
             time: arguments.minutes,
@@ -150,10 +163,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         folder: &arguments.output,
     };
     if arguments.dry_run {
-        can_start.err().inspect(|cause| output::note(cause));
         return preview(&campaign, arguments.json);
     }
-    can_start?;
     let summary = campaign.run()?;
     if arguments.json { output::print_json(&summary) } else { output::print(&summary) }?;
     Ok(ExitCode::SUCCESS)
@@ -161,19 +172,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
 fn preview(campaign: &Campaign, json: bool) -> Result<ExitCode> {
     let next = campaign.preview()?;
-    match &next {
-        Some((next, script)) => {
-            campaign.setup.list_changes(&script.changes);
-            let (number, layout) = (next.record.number, next.run.layout.flags());
-            output::note(format_args!("trial {number} would be {layout} ({})", next.record.reason));
-        }
-        None => output::note("no further run is worth its cost"),
-    }
     let changes = next.as_ref().map(|(_, script)| &script.changes);
     let script = next.as_ref().map(|(_, script)| String::from_utf8_lossy(&script.bytes));
     match (json, &script) {
         (true, _) => output::print_json(
-            &json!({"next": next.as_ref().map(|(next, _)| &next.record), "script": script, "changes": changes}),
+            &json!({"next": next.as_ref().map(|(record, _)| record), "script": script, "changes": changes}),
         )?,
         (false, Some(script)) => output::print(script.trim_end())?,
         (false, None) => {}

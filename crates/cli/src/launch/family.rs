@@ -1,16 +1,18 @@
 //! Every process that descends from this one, also those that left their session or lost their parent.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{io, thread};
 
+use procfs::process::{Process, all_processes};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 /// For a launcher to take down its ranks on other nodes, and for a driver to let go of its device.
-const GRACE: Duration = Duration::from_secs(10);
+pub const GRACE: Duration = Duration::from_secs(10);
 pub const POLL: Duration = Duration::from_millis(50);
 
 /// The user asked to stop.
@@ -44,10 +46,14 @@ impl Family {
 
     /// Whether some descendant's command line holds `word`.
     pub fn runs(&self, word: &str) -> bool {
-        descendants().iter().any(|pid| {
-            let line = fs::read(format!("/proc/{}/cmdline", pid.as_raw_nonzero())).unwrap_or_default();
+        let holds_word = |pid: &Pid| {
+            // `Process::cmdline` gives up on bytes that are not UTF-8, which a script's paths may well be.
+            let mut line = Vec::new();
+            let file = Process::new(pid.as_raw_nonzero().get()).and_then(|own| own.open_relative("cmdline"));
+            let _ = file.map(|mut file| file.read_to_end(&mut line));
             String::from_utf8_lossy(&line).contains(word)
-        })
+        };
+        descendants().iter().any(holds_word)
     }
 
     /// Asks every descendant to end, then kills those that stay. One that is stuck in a driver even
@@ -76,9 +82,11 @@ fn send(pid: Pid, signal: Signal) {
 
 fn descendants() -> Vec<Pid> {
     let mut children: BTreeMap<i32, Vec<i32>> = BTreeMap::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
-        children.entry(parent(pid).unwrap_or(0)).or_default().push(pid);
+    // A process may end at any moment while the list is read.
+    for process in all_processes().into_iter().flatten().flatten() {
+        if let Ok(status) = process.stat() {
+            children.entry(status.ppid).or_default().push(status.pid);
+        }
     }
     let mut found = children.remove(&process::getpid().as_raw_nonzero().get()).unwrap_or_default();
     let mut next = 0;
@@ -87,11 +95,4 @@ fn descendants() -> Vec<Pid> {
         next += 1;
     }
     found.into_iter().filter_map(Pid::from_raw).collect()
-}
-
-fn parent(pid: i32) -> Option<i32> {
-    let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name before these fields may hold spaces and brackets.
-    let fields = status.rsplit(|byte| *byte == b')').next()?;
-    str::from_utf8(fields).ok()?.split_whitespace().nth(1)?.parse().ok()
 }

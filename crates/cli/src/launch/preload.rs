@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -41,7 +41,11 @@ fn installed(name: &str) -> Result<PathBuf> {
 
 /// Adds the library to the command's `LD_PRELOAD`, after what is there: an allocator must stay first.
 pub fn preload(command: &mut Command) -> Result<()> {
-    let library = library()?;
+    preload_library(command, &library()?)
+}
+
+/// As [`preload`], for a process whose environment may no longer name the library.
+pub fn preload_library(command: &mut Command, library: &Path) -> Result<()> {
     let has = |byte| library.as_os_str().as_bytes().contains(&byte);
     if has(b':') {
         bail!("the loader cannot preload {}, since its path has a colon: move it", library.display());
@@ -62,9 +66,11 @@ fn append(command: &mut Command, variable: &str, item: &OsStr) {
     let given =
         command.get_envs().find(|(name, _)| *name == variable).map(|(_, list)| list.map(OsString::from));
     let mut list = given.unwrap_or_else(|| env::var_os(variable)).unwrap_or_default();
-    if !list.is_empty() {
-        list.push(":");
+    if !env::split_paths(&list).any(|listed| listed == item) {
+        if !list.is_empty() {
+            list.push(":");
+        }
+        list.push(item);
     }
-    list.push(item);
     command.env(variable, list);
 }

@@ -21,11 +21,14 @@ pub struct Answers {
     folder: PathBuf,
     /// By file name, for each file that `tune` wrote.
     checksums: BTreeMap<String, String>,
+    /// The script being tuned, which may be the `best.sh` of an earlier start.
+    input: Option<PathBuf>,
 }
 
 impl Answers {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let mut answers = Self { folder: folder.to_owned(), checksums: BTreeMap::new() };
+    pub fn open(folder: &Path, script: &Path) -> Result<Self> {
+        let input = script.canonicalize().ok();
+        let mut answers = Self { folder: folder.to_owned(), checksums: BTreeMap::new(), input };
         let list = answers.list();
         if list.exists() {
             answers.checksums = read_json(&list)?;
@@ -45,7 +48,8 @@ impl Answers {
         let is_ours = |name: &String| {
             let path = self.folder.join(name);
             let is_free = path.symlink_metadata().is_err();
-            is_free || checksum(&path).is_some_and(|sum| self.checksums.get(name) == Some(&sum))
+            let is_unchanged = checksum(&path).is_some_and(|sum| self.checksums.get(name) == Some(&sum));
+            is_free || is_unchanged && path.canonicalize().ok() != self.input
         };
         self.folder.join(std::iter::once(name.to_owned()).chain(numbered).find(is_ours).unwrap_or_default())
     }

@@ -7,20 +7,24 @@ use anyhow::Result;
 use profile_agent_core::job::Layout;
 use profile_agent_core::profile::median;
 use profile_agent_formats::mindspeed;
-use profile_agent_planner::Planner;
 use profile_agent_script::{Script, TrialScript};
 
-use super::bench::{Bench, Setup};
-use super::course::{Course, Method, Proposed};
-use super::outcome::{Outcome, captured};
-use super::result::{Stop, Summary};
-use super::store::{Record, Store};
-use crate::output::{self, printable};
+use super::outcome::captured;
+use super::policy::{Findings, Method, Proposed, TrialPolicy, failed_layouts};
+use super::progress::{Event, report};
+use super::record::TrialRecord;
+use super::result::{Finished, Stop, Summary};
+use super::resume;
+use super::runner::TrialRunner;
+use super::settings::TrialSettings;
+use super::store::Store;
 
 /// A script that cannot be given this many layouts in a row cannot be given any.
 const REFUSALS: usize = 12;
 /// After this many in a row, the cluster is likelier to be at fault than the layouts.
 const FAILURES: usize = 3;
+/// A trial's stored duration is cut to this, so that a damaged one cannot overflow a sum.
+const MAX_SECONDS: f64 = 1e9;
 
 /// For all the trials of a folder, those of earlier starts too.
 #[derive(Clone, Copy, Debug)]
@@ -31,71 +35,117 @@ pub struct Budget {
 
 pub struct Campaign<'a> {
     pub script: &'a Script,
-    pub course: Course,
-    pub setup: Setup,
+    pub policy: TrialPolicy,
+    pub settings: TrialSettings,
     pub budget: Budget,
     pub folder: &'a Path,
 }
 
 impl Campaign<'_> {
-    /// The next trial and its script. Nothing is run or written.
-    pub fn preview(&self) -> Result<Option<(Proposed, TrialScript)>> {
+    /// Tells of the next trial, and returns it with its script. Nothing is run or written.
+    pub fn preview(&self) -> Result<Option<(TrialRecord, TrialScript)>> {
+        let (findings, _) = self.begin()?;
+        let job = &findings.planner.problem.workload;
+        if let Err(cause) = self.require_nodes() {
+            report(Event::Trouble(&cause));
+        }
         let mut records = Store::records_in(self.folder)?;
         records.retain(|record| record.outcome.is_some());
-        let planner = self.course.learn(self.folder, &records)?;
-        self.next(&planner, &records, &mut failed(&records))
+        resume::require_same_job(
+            self.script,
+            &self.settings,
+            job,
+            &std::path::absolute(self.folder)?,
+            &records,
+        )?;
+        let findings = self.policy.learn(self.folder, &records)?;
+        let next = self.next(&findings, &records, &mut failed_layouts(&records))?;
+        if let Some((_, script)) = &next {
+            report(Event::Changes { changes: &script.changes, permission: &self.settings.permission });
+        }
+        report(Event::Planned(next.as_ref().map(|(record, _)| record)));
+        Ok(next)
     }
 
     pub fn run(&self) -> Result<Summary> {
-        let mut planner = self.course.learn(self.folder, &[])?;
-        let mut bench = Bench::open(self.script, &self.setup, &planner.problem.workload, self.folder)?;
-        let (mut unwritable, earlier) = (Vec::new(), bench.records.len());
+        let (findings, notes) = self.begin()?;
+        self.require_nodes()?;
+        let job = &findings.planner.problem.workload;
+        let mut runner = TrialRunner::open(self.script, &self.settings, job, self.folder)?;
+        let earlier = runner.records.len();
+        let mut unwritable = Vec::new();
         loop {
-            planner = self.course.learn(self.folder, &bench.records)?;
-            let mut avoided = [failed(&bench.records), unwritable.clone()].concat();
+            let findings = self.policy.learn(self.folder, &runner.records)?;
+            let mut avoided = [failed_layouts(&runner.records), unwritable.clone()].concat();
             let known = avoided.len();
-            let next = self.next(&planner, &bench.records, &mut avoided)?;
+            let next = self.next(&findings, &runner.records, &mut avoided)?;
             unwritable.extend_from_slice(&avoided[known..]);
-            let time_left = self.time_left(&bench.records);
-            let stop = match next {
+            let time_left = self.budget.time_left(&runner.records);
+            let stopped = match next {
                 None => Stop::Settled,
-                Some(_) if bench.records.len() >= self.budget.runs => Stop::Runs,
+                Some(_) if runner.records.len() >= self.budget.runs => Stop::Runs,
                 // A second start tries again, since the cause may have passed.
-                Some(_) if failures_in_a_row(&bench.records[earlier..]) >= FAILURES => Stop::Failures,
-                Some(_) if time_left < usual_time(&bench.records) || time_left.is_zero() => Stop::Minutes,
-                Some((next, script)) => match bench.run(next.record, script, time_left)? {
+                Some(_) if failures_in_a_row(&runner.records[earlier..]) >= FAILURES => Stop::Failures,
+                Some(_) if time_left < usual_time(&runner.records) || time_left.is_zero() => Stop::Minutes,
+                Some((record, script)) => match runner.run(record, script, time_left)? {
                     Some(record) => {
-                        self.keep(record)?;
+                        self.export(record)?;
                         continue;
                     }
                     None => Stop::Minutes,
                 },
             };
-            bench.require_result(1)?;
-            return Summary::conclude(self, &planner, bench.records, avoided, stop);
+            runner.require_result(1)?;
+            let finished = Finished {
+                script: self.script,
+                dialect: self.settings.dialect,
+                space: &self.policy.space,
+                findings,
+                trials: runner.records,
+                avoided,
+                stopped,
+                notes,
+            };
+            return finished.conclude(self.folder);
         }
+    }
+
+    /// What is known before any trial, and the notes that the user has been given on that.
+    fn begin(&self) -> Result<(Findings, Vec<String>)> {
+        self.settings.require_reach(self.script)?;
+        let findings = self.policy.learn(self.folder, &[])?;
+        let mut notes = Vec::new();
+        if let Err(cause) = &self.policy.require_baseline(&findings.planner) {
+            let event = Event::NoBaseline { cause };
+            notes.push(event.to_string());
+            report(event);
+        }
+        Ok((findings, notes))
+    }
+
+    fn require_nodes(&self) -> Result<()> {
+        let room = self.policy.room;
+        self.settings.require_nodes(self.script, room.devices / room.devices_per_node, room.devices_per_node)
     }
 
     /// Adds to `avoided` each layout that the script cannot be given.
     fn next(
         &self,
-        planner: &Planner,
-        records: &[Record],
+        findings: &Findings,
+        records: &[TrialRecord],
         avoided: &mut Vec<Layout>,
-    ) -> Result<Option<(Proposed, TrialScript)>> {
-        let is_last =
-            records.len() + 1 >= self.budget.runs || self.time_left(records) < 2 * usual_time(records);
-        let mut refusals: Vec<(Layout, _)> = Vec::new();
-        while let Some(proposed) = self.course.propose(planner, records, avoided, is_last)? {
-            let Proposed { run, record } = &proposed;
+    ) -> Result<Option<(TrialRecord, TrialScript)>> {
+        let runs_left = self.budget.runs_left(records);
+        let mut refusals = Vec::new();
+        while let Some(Proposed { run, record }) =
+            self.policy.propose(findings, records, avoided, runs_left)?
+        {
             let layout = record.whole_layout();
-            let folder = Store::place(&std::path::absolute(self.folder)?, record);
-            match self.setup.script(self.script, &planner.problem.workload, run, &folder) {
+            let folder = Store::place(&std::path::absolute(self.folder)?, &record);
+            match self.settings.script(self.script, &findings.planner.problem.workload, &run, &folder) {
                 Ok(script) => {
-                    for (layout, cause) in refusals {
-                        output::note(printable(&format!("passing over {}: {cause:#}", layout.flags())));
-                    }
-                    return Ok(Some((proposed, script)));
+                    refusals.iter().for_each(|(layout, cause)| report(Event::PassedOver { layout, cause }));
+                    return Ok(Some((record, script)));
                 }
                 Err(cause) => refusals.push((layout.clone(), cause)),
             }
@@ -105,21 +155,15 @@ impl Campaign<'_> {
             avoided.push(layout.clone());
         }
         match refusals.into_iter().next() {
-            Some((_, cause)) if !records.iter().any(Record::taught) => Err(cause),
+            Some((_, cause)) if !records.iter().any(TrialRecord::is_evidence) => Err(cause),
             _ => Ok(None),
         }
     }
 
-    fn time_left(&self, records: &[Record]) -> Duration {
-        let spent =
-            Duration::from_secs_f64(records.iter().map(|record| record.seconds.clamp(0.0, 1e9)).sum());
-        self.budget.time.map_or(Duration::MAX, |time| time.saturating_sub(spent))
-    }
-
-    /// Passes a trial's results on to the other tools that were asked for.
-    fn keep(&self, record: &Record) -> Result<()> {
+    /// Writes MindSpeed's files for a run of its list.
+    fn export(&self, record: &TrialRecord) -> Result<()> {
         let folder = Store::place(self.folder, record);
-        if self.course.method == Method::Mindspeed
+        if self.policy.method == Method::Mindspeed
             && let (Some(run), Some(parent)) = (captured(&folder), folder.parent())
             && record.stands_for.is_some()
         {
@@ -131,16 +175,30 @@ impl Campaign<'_> {
     }
 }
 
-fn failed(records: &[Record]) -> Vec<Layout> {
-    let failures = records.iter().filter(|record| matches!(record.outcome, Some(Outcome::Failed { .. })));
-    failures.map(|record| record.whole_layout().clone()).collect()
+impl Budget {
+    /// The trials that may still be made, where each takes as long as those before.
+    pub fn runs_left(self, records: &[TrialRecord]) -> usize {
+        let usual = usual_time(records);
+        let in_time =
+            if usual.is_zero() { f64::INFINITY } else { self.time_left(records).div_duration_f64(usual) };
+        self.runs.saturating_sub(records.len()).min(in_time as usize)
+    }
+
+    fn time_left(self, records: &[TrialRecord]) -> Duration {
+        let spent = Duration::from_secs_f64(records.iter().map(seconds).sum());
+        self.time.map_or(Duration::MAX, |time| time.saturating_sub(spent))
+    }
 }
 
-fn failures_in_a_row(records: &[Record]) -> usize {
-    records.iter().rev().take_while(|record| !record.taught()).count()
+fn failures_in_a_row(records: &[TrialRecord]) -> usize {
+    records.iter().rev().take_while(|record| !record.is_evidence()).count()
 }
 
-fn usual_time(records: &[Record]) -> Duration {
-    let measured = records.iter().filter(|record| matches!(record.outcome, Some(Outcome::Measured { .. })));
-    Duration::from_secs_f64(median(measured.map(|record| record.seconds.clamp(0.0, 1e9))).unwrap_or(0.0))
+fn usual_time(records: &[TrialRecord]) -> Duration {
+    let measured = records.iter().filter(|record| record.time_ms().is_some());
+    Duration::from_secs_f64(median(measured.map(seconds)).unwrap_or(0.0))
+}
+
+fn seconds(record: &TrialRecord) -> f64 {
+    record.seconds.clamp(0.0, MAX_SECONDS)
 }

@@ -1,33 +1,25 @@
 //! What a trial printed, wherever in its folder that went.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use profile_agent_core::capture::EXTENSION;
-use profile_agent_core::units::parse_size;
+use walkdir::WalkDir;
 
-use super::node::SUPPLIES;
+use super::exhaustion::{self, Exhaustion};
+use super::supplies;
 use crate::output::printable;
 
 /// How much of each log's end is searched. Every rank adds its own trace after a failure.
 const SEARCHED_BYTES: u64 = 4 << 20;
-const MAX_DEPTH: usize = 5;
+const MAX_DEPTH: usize = 7;
+/// Files with these are no logs.
+const OTHER_EXTENSIONS: [&str; 6] = [EXTENSION, "sh", "py", "json", "csv", "gz"];
 const SHOWN_LINES: usize = 25;
 
-/// PyTorch's words on each device, CANN's code for a failed allocation, and the C++ and Python runtimes'.
-const EXHAUSTED: [&str; 8] = [
-    "OutOfMemoryError",
-    "NPU out of memory",
-    "CUDA out of memory",
-    "CUDA error: out of memory",
-    "can't allocate memory",
-    "EL0004",
-    "std::bad_alloc",
-    "\nMemoryError",
-];
-
 pub struct Logs {
+    trial: PathBuf,
     /// With their sizes.
     files: Vec<(PathBuf, u64)>,
     pub captures: usize,
@@ -36,52 +28,46 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub fn new(folder: &Path) -> Self {
-        let mut logs = Self { files: Vec::new(), captures: 0, bytes: 0 };
-        logs.walk(folder, 0);
-        logs.files.sort();
-        logs
-    }
-
-    fn walk(&mut self, folder: &Path, depth: usize) {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            let (path, Ok(file)) = (entry.path(), entry.metadata()) else { continue };
-            let extension = path.extension().unwrap_or_default();
-            if file.is_dir() && depth < MAX_DEPTH && entry.file_name() != SUPPLIES {
-                self.walk(&path, depth + 1);
-            } else if file.is_file() {
-                self.bytes += file.len();
-                self.captures += usize::from(extension == EXTENSION);
-                if ![EXTENSION, "sh", "json", "csv", "gz"].iter().any(|other| extension == *other) {
-                    self.files.push((path, file.len()));
-                }
+    pub fn new(trial: &Path) -> Self {
+        let mut logs = Self { trial: trial.to_owned(), files: Vec::new(), captures: 0, bytes: 0 };
+        let entries = WalkDir::new(trial).max_depth(MAX_DEPTH).sort_by_file_name().into_iter();
+        for entry in entries.filter_entry(|entry| entry.file_name() != supplies::FOLDER).flatten() {
+            let Some(file) = entry.metadata().ok().filter(fs::Metadata::is_file) else { continue };
+            let extension = entry.path().extension().unwrap_or_default();
+            logs.bytes += file.len();
+            logs.captures += usize::from(extension == EXTENSION);
+            if !OTHER_EXTENSIONS.iter().any(|other| extension == *other) {
+                logs.files.push((entry.into_path(), file.len()));
             }
         }
+        logs
     }
 
     fn texts(&self) -> impl Iterator<Item = (&Path, String)> {
         self.files.iter().filter_map(|(path, size)| {
-            let (mut file, mut bytes) = (File::open(path).ok()?, Vec::new());
-            file.seek(SeekFrom::Start(size.saturating_sub(SEARCHED_BYTES))).ok()?;
-            file.take(SEARCHED_BYTES).read_to_end(&mut bytes).ok()?;
+            let bytes = self.new_end(path, *size).ok()?;
             Some((path.as_path(), String::from_utf8_lossy(&bytes).into_owned()))
         })
     }
 
-    pub fn show_exhaustion(&self) -> bool {
-        self.texts().any(|(_, text)| EXHAUSTED.iter().any(|words| text.contains(words)))
+    /// The end of a file, without what it held before the trial. A log that the script appends to and
+    /// reads starts as a copy of the user's, with the errors of their earlier runs.
+    fn new_end(&self, path: &Path, size: u64) -> io::Result<Vec<u8>> {
+        let mut file = File::open(path)?;
+        let original = supplies::original_content(&self.trial, path).unwrap_or_default();
+        let mut bytes = Vec::new();
+        (&file).take(original.len() as u64).read_to_end(&mut bytes)?;
+        let inherited = if bytes == original { original.len() as u64 } else { 0 };
+        bytes.clear();
+        file.seek(SeekFrom::Start(size.saturating_sub(SEARCHED_BYTES).max(inherited)))?;
+        file.take(SEARCHED_BYTES).read_to_end(&mut bytes)?;
+        Ok(bytes)
     }
 
-    /// From `NPU 0; 60.97 GiB total capacity` or `has a total capacity of 79.11 GiB`.
-    pub fn device_bytes(&self) -> Option<u64> {
-        self.texts().find_map(|(_, text)| {
-            let (before, after) = text.split_once(" total capacity")?;
-            let size = match after.strip_prefix(" of ") {
-                Some(rest) => &rest[..rest.find("iB")? + 2],
-                None => before.rsplit(';').next()?,
-            };
-            parse_size(size).ok()
-        })
+    /// The trainer's own report that it ran out of memory, where a log has one.
+    pub fn exhaustion(&self) -> Option<Exhaustion> {
+        let reports = self.texts().filter_map(|(_, text)| exhaustion::find(&text));
+        reports.max_by_key(|report| report.device_bytes.is_some())
     }
 
     /// The end of the log that says most about a failure. A launcher's own report comes last and

@@ -1,131 +1,137 @@
-//! One node's part of a trial. A launcher need pass on nothing but the command line: all else is in
-//! the trial's folder, which the nodes share.
+//! The processes that stand between `tune` and a trial's ranks: one that runs the script on each node, and
+//! one wherever the script has to pass the agent on.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::net::ToSocketAddrs;
+use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use profile_agent_core::io::{DATA_MODE, read_json, write_whole};
-use profile_agent_core::settings;
-use profile_agent_formats::folder::prepare;
-use profile_agent_script::{FOLDER_VARIABLE, MASTER_VARIABLE, NODE_RANK_VARIABLE, Supplies};
-use serde::{Deserialize, Serialize};
-use walkdir::WalkDir;
+use profile_agent_core::io::{DATA_MODE, write_whole};
+use profile_agent_script::{COMMAND_VARIABLE, MASTER_VARIABLE, NODE_RANK_VARIABLE, RANK_VARIABLES};
+use tempfile::TempDir;
 
-use crate::launch::family::{Family, POLL};
-use crate::launch::preload::preload;
+use super::orders::{self, MASTER, Orders, SCRIPT, folder_of_node};
+use super::supplies;
+use crate::launch::family::{Family, GRACE, POLL};
 
-pub const ORDERS: &str = "node.json";
-pub const SCRIPT: &str = "train.sh";
-const MASTER: &str = ".master";
-/// What each node's folder starts with.
-pub const SUPPLIES: &str = "supplies";
-/// Copies of scripts may be run, and may hold secrets.
-const SUPPLY_MODE: u32 = 0o700;
-
-const RANK_VARIABLES: [&str; 6] =
-    ["SLURM_NODEID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID"];
+/// Where a node makes its links. `TMPDIR` might have a space as well.
+pub const LINK_PARENT: &str = "/tmp";
 /// For the first node to start, and for a network file system to show its file.
 const MASTER_PATIENCE: Duration = Duration::from_secs(300);
 /// For a command that was put in the background to become the training program.
 const START_UP: Duration = Duration::from_secs(2);
+/// How often the trial's folder is asked whether to go on. It may be on a network, and have many askers.
+const ASKING_INTERVAL: Duration = Duration::from_secs(1);
+/// For ranks that get no signal to hear that the trial is called off, and to be killed if they stay.
+pub const DISTANT_GRACE: Duration = GRACE.saturating_add(Duration::from_secs(3));
 
-#[derive(Serialize, Deserialize)]
-pub struct Orders {
-    /// Where `tune` was started.
-    pub working_folder: PathBuf,
-    pub nodes: u32,
-    pub is_launched: bool,
-    /// The training program's file name.
-    pub program: String,
-    pub arguments: Vec<String>,
-    pub variables: Vec<(String, String)>,
-}
-
-pub fn folder_of_node(trial: &Path, rank: u32) -> PathBuf {
-    trial.join(format!("node-{rank}"))
-}
-
-pub fn store_supplies(trial: &Path, supplies: &Supplies) -> Result<()> {
-    let root = trial.join(SUPPLIES);
-    for name in &supplies.folders {
-        prepare(&root.join(name))?;
-    }
-    for (name, content) in &supplies.files {
-        let path = root.join(name);
-        prepare(path.parent().unwrap_or(&root))?;
-        write_whole(&path, content, SUPPLY_MODE)?;
-    }
-    Ok(())
-}
-
-/// Each node gets its own copy, since its script may change the files.
-fn take_supplies(trial: &Path, folder: &Path) -> Result<()> {
-    let root = trial.join(SUPPLIES);
-    if !root.exists() {
-        return Ok(());
-    }
-    for entry in WalkDir::new(&root).min_depth(1) {
-        let entry = entry?;
-        let copy = folder.join(entry.path().strip_prefix(&root)?);
-        if entry.file_type().is_dir() {
-            prepare(&copy)?;
-        } else {
-            fs::copy(entry.path(), &copy).with_context(|| format!("cannot write {}", copy.display()))?;
-        }
-    }
-    Ok(())
-}
-
+/// Runs the trial's script on this node.
 pub fn run(trial: &Path) -> Result<ExitCode> {
-    let orders: Orders = read_json(&trial.join(ORDERS))
-        .context("every node must see the output folder of `tune` under the same path")?;
+    let orders = Orders::read(trial)?;
     let family = Family::adopt()?;
     if !orders.is_launched {
         // Even a `tune` that is killed outright leaves no job behind.
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
     }
     let rank = claim_rank(trial, orders.nodes)?;
-    let folder = folder_of_node(trial, rank);
-    take_supplies(trial, &folder)?;
+    let mut folder = folder_of_node(trial, rank);
+    supplies::copy_to_node(trial, &folder)?;
     let log = File::create_new(folder.join("output.log"))?;
+    let mut own_program = orders.own_program.clone();
+    let links =
+        orders.uses_links.then(|| tempfile::Builder::new().prefix("profile-agent-").tempdir_in(LINK_PARENT));
+    let links = links.transpose()?;
+    if let Some(links) = &links {
+        folder = link(links, "node", &folder)?;
+        own_program = link(links, "profile-agent", &own_program)?;
+    }
+
     let mut command = Command::new("bash");
     command.arg(trial.join(SCRIPT)).args(&orders.arguments).current_dir(&orders.working_folder);
-    command.env_remove(settings::variable("ranks")).envs(orders.variables.clone());
-    command.env(settings::variable("output"), trial).env(NODE_RANK_VARIABLE, rank.to_string());
+    command.envs(orders.variables.clone()).env(COMMAND_VARIABLE, own_program);
+    command.env(NODE_RANK_VARIABLE, rank.to_string());
     command.env(MASTER_VARIABLE, master_address(trial, rank, &orders, &family)?);
-    command.env(FOLDER_VARIABLE, &folder).envs([("WANDB_DIR", &folder), ("SWANLAB_LOG_DIR", &folder)]);
-    command.envs([("WANDB_MODE", "offline"), ("SWANLAB_MODE", "offline")]);
-    command.env("MLFLOW_TRACKING_URI", folder.join("mlruns"));
-    preload(&mut command)?;
-    let mut shell = command
-        .stdin(Stdio::null())
-        .stdout(log.try_clone()?)
-        .stderr(log)
-        .spawn()
-        .context("cannot run bash")?;
+    orders.apply(&mut command, trial, &folder)?;
+    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+    let mut shell = command.spawn().context("cannot run bash")?;
 
-    let mut ended = None;
-    while family.signal().is_none() {
-        ended = ended.or(shell.try_wait()?.map(|status| (status, Instant::now())));
-        // The script may have left the job running in the background.
-        let is_over = |(_, when): (_, Instant)| match when.elapsed() < START_UP {
-            true => !family.runs(""),
-            false => !family.runs(&orders.program),
-        };
-        if ended.is_some_and(is_over) {
-            break;
+    let status = follow(&mut shell, &family, &orders, trial)?;
+    if orders.has_distant_ranks {
+        // Signalled now, ssh or pdsh would return while its ranks still hold their devices.
+        orders::call_off(trial);
+        let called_off = Instant::now();
+        while family.runs(&orders.program) && called_off.elapsed() < DISTANT_GRACE {
+            thread::sleep(POLL);
+        }
+    }
+    family.end();
+    Ok(exit_code(status))
+}
+
+/// Runs a command of a trial's script with the agent, in whatever environment a launcher has left.
+pub fn enter(node_folder: &Path, words: &[OsString]) -> Result<ExitCode> {
+    let unseen = || {
+        format!("every node must see the output folder of `tune`, and {} is missing", node_folder.display())
+    };
+    let resolved = node_folder.canonicalize().with_context(unseen)?;
+    let trial = resolved.parent().with_context(unseen)?;
+    let orders = Orders::read(trial)?;
+    let (program, arguments) = words.split_first().context("no command to run")?;
+    let family = Family::adopt()?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    if env::var_os(COMMAND_VARIABLE).is_none() {
+        command.env(COMMAND_VARIABLE, &orders.own_program);
+    }
+    orders.apply(&mut command, trial, node_folder)?;
+    let mut child = command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
+    let status = follow(&mut child, &family, &orders, trial)?;
+    family.end();
+    Ok(exit_code(status))
+}
+
+/// Waits for a command, and for the training that it may leave in the background. `None` says that the
+/// trial has to end first.
+fn follow(child: &mut Child, family: &Family, orders: &Orders, trial: &Path) -> Result<Option<ExitStatus>> {
+    let started = Instant::now();
+    let mut asked = started;
+    let mut ended: Option<(ExitStatus, Instant)> = None;
+    while family.signal().is_none() && started.elapsed() < orders.time_limit.saturating_add(GRACE) {
+        if ended.is_none() {
+            ended = child.try_wait()?.map(|status| (status, Instant::now()));
+        }
+        if let Some((_, when)) = ended {
+            let awaited = if when.elapsed() < START_UP { "" } else { &orders.program };
+            if !family.runs(awaited) {
+                break;
+            }
+        }
+        if asked.elapsed() >= ASKING_INTERVAL {
+            asked = Instant::now();
+            if orders::is_called_off(trial) {
+                break;
+            }
         }
         thread::sleep(POLL);
     }
-    family.end();
-    let code = ended.and_then(|(status, _)| status.code().or(status.signal().map(|signal| 128 + signal)));
-    Ok(code.map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+    Ok(ended.map(|(status, _)| status))
+}
+
+fn exit_code(status: Option<ExitStatus>) -> ExitCode {
+    let code = status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
+    code.map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8))
+}
+
+fn link(links: &TempDir, name: &str, target: &Path) -> Result<PathBuf> {
+    let path = links.path().join(name);
+    symlink(target, &path).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
 }
 
 /// The rank that the launcher gives this node, or else the first that no other node has taken.

@@ -2,45 +2,12 @@
 
 use std::path::Path;
 
-use profile_agent_core::job::Layout;
 use profile_agent_core::profile::{self, Run};
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_planner::cost;
-use serde::{Deserialize, Serialize};
 
 use super::logs::Logs;
-use super::store::Record;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Outcome {
-    Measured {
-        time_ms: f64,
-        /// The allocator's peak on the fullest rank.
-        memory_mib: Option<f64>,
-        /// With what the device held beside its allocator.
-        needed_mib: Option<f64>,
-    },
-    OutOfMemory {
-        /// The device's memory, where the error names it.
-        device_mib: Option<f64>,
-    },
-    Failed {
-        cause: String,
-    },
-}
-
-impl Record {
-    /// A CPU never runs out at the limit, and a device may have more than the limit.
-    pub fn fits(&self, limit_bytes: f64) -> bool {
-        matches!(self.outcome, Some(Outcome::Measured { needed_mib, .. }) if needed_mib.unwrap_or(0.0) * MIB <= limit_bytes)
-    }
-
-    /// Whether the cost model has something to learn from it.
-    pub fn taught(&self) -> bool {
-        matches!(self.outcome, Some(Outcome::Measured { .. } | Outcome::OutOfMemory { .. }))
-    }
-}
+use super::record::{Outcome, TrialRecord};
 
 /// The newest run that a trial captured.
 pub fn captured(folder: &Path) -> Option<Run> {
@@ -53,7 +20,7 @@ pub fn is_whole(run: &Run) -> bool {
 }
 
 /// `ending` says how the trial ended, for when nothing better is known.
-pub fn judge(record: &Record, folder: &Path, ending: &str) -> Outcome {
+pub fn judge(record: &TrialRecord, folder: &Path, ending: &str) -> Outcome {
     let run = captured(folder);
     let failed = |cause: String| Outcome::Failed { cause };
     if let Some(run) = run.as_ref().filter(|run| is_whole(run)) {
@@ -62,9 +29,10 @@ pub fn judge(record: &Record, folder: &Path, ending: &str) -> Outcome {
             None => measured(run).unwrap_or_else(|| failed("it timed no step".into())),
         };
     }
-    let logs = Logs::new(folder);
-    if run.as_ref().is_some_and(|run| run.out_of_memory().is_some()) || logs.show_exhaustion() {
-        return Outcome::OutOfMemory { device_mib: logs.device_bytes().map(|bytes| bytes as f64 / MIB) };
+    let logged = Logs::new(folder).exhaustion();
+    if run.as_ref().is_some_and(|run| run.out_of_memory().is_some()) || logged.is_some() {
+        let device_bytes = logged.and_then(|exhaustion| exhaustion.device_bytes);
+        return Outcome::OutOfMemory { device_mib: device_bytes.map(|bytes| bytes as f64 / MIB) };
     }
     failed(match run {
         None => format!("{ending}, and no rank began to train"),
@@ -87,10 +55,10 @@ fn measured(run: &Run) -> Option<Outcome> {
 }
 
 /// A trainer that overrides its flags would have another layout's figures learnt as this one's.
-fn mismatch(record: &Record, run: &Run) -> Option<String> {
+fn mismatch(record: &TrialRecord, run: &Run) -> Option<String> {
     let (ran, asked) = (run.representative_rank().job.layout.as_ref()?, &record.layout);
-    let sizes = |layout: &Layout| (layout.tp, layout.pp, layout.dp, layout.cp, layout.ep, layout.mbs);
-    (sizes(ran) != sizes(asked)).then(|| {
+    let is_as_asked = ran.divides_like(asked) && ran.mbs == asked.mbs;
+    (!is_as_asked).then(|| {
         format!(
             "the trainer did not follow its flags, and ran {} on {} devices",
             ran.flags(),

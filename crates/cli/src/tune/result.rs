@@ -1,26 +1,28 @@
 //! What a tune ends with: the best script, and its trials beside what was predicted of them.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use profile_agent_core::job::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_planner::PricedLayout;
 use profile_agent_planner::cost::Estimate;
-use profile_agent_planner::{Planner, PricedLayout};
+use profile_agent_planner::search::Space;
 use profile_agent_report::html;
 use profile_agent_report::plan::{self, ReportedTrial, TrialResult, nothing_fits};
-use profile_agent_script::Rewrite;
+use profile_agent_script::{Dialect, Rewrite, Script};
 use serde::Serialize;
 
 use super::answers::{Answers, BEST_SCRIPT, DOCUMENT};
-use super::campaign::Campaign;
-use super::outcome::Outcome;
-use super::store::{Record, write_json};
+use super::policy::Findings;
+use super::progress::{Event, report};
+use super::record::{Outcome, TrialRecord};
+use super::store::write_json;
+use super::verdict::{Verdict, choices};
 use crate::output::{self, printable};
 
-/// The layouts that are tried, best first, when the script cannot be given one.
-const FALLBACKS: usize = 50;
+/// The layouts that the report lists.
 const REPORTED: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -33,52 +35,45 @@ pub enum Stop {
     Failures,
 }
 
+/// A campaign that has made its last trial.
+pub struct Finished<'a> {
+    pub script: &'a Script,
+    pub dialect: Option<Dialect>,
+    pub space: &'a Space,
+    pub findings: Findings,
+    pub trials: Vec<TrialRecord>,
+    /// The layouts that cannot be run.
+    pub avoided: Vec<Layout>,
+    pub stopped: Stop,
+    pub notes: Vec<String>,
+}
+
 #[derive(Serialize)]
 pub struct Summary {
     /// `None` when nothing fits.
     best: Option<PricedLayout>,
     script: Option<PathBuf>,
-    /// The best layout ran at full size, within the limit.
-    confirmed: bool,
+    #[serde(flatten)]
+    verdict: Verdict,
     /// The layout that the user's script has.
     original: Option<PricedLayout>,
     stopped: Stop,
     memory_limit_mib: f64,
-    trials: Vec<Record>,
+    trials: Vec<TrialRecord>,
     notes: Vec<String>,
     #[serde(skip)]
-    verdict: String,
+    nothing_fits: String,
 }
 
-impl Summary {
+impl Finished<'_> {
     /// Chooses the answer, and writes it into the output folder.
-    pub(super) fn conclude(
-        campaign: &Campaign,
-        planner: &Planner,
-        trials: Vec<Record>,
-        avoided: Vec<Layout>,
-        stopped: Stop,
-    ) -> Result<Self> {
+    pub fn conclude(self, folder: &Path) -> Result<Summary> {
+        let planner = &self.findings.planner;
         let problem = &planner.problem;
-        let advice = planner.next(&campaign.course.space, &avoided)?;
-        let is_ruled_out = |estimate: &Estimate| {
-            let mut own =
-                trials.iter().filter(|trial| trial.layout == estimate.layout && trial.stands_for.is_none());
-            own.any(|trial| !trial.fits(problem.limit_bytes))
-        };
-        let fitting = advice.candidates.iter().filter(|estimate| estimate.fits(problem.limit_bytes));
-        let choices = advice.best_measured.iter().chain(&advice.best).chain(fitting);
-        let write = |estimate: &Estimate| {
-            campaign.script.for_training(&problem.workload, &estimate.layout, campaign.setup.dialect)
-        };
-        let mut choices = choices.filter(|estimate| !is_ruled_out(estimate)).take(FALLBACKS).peekable();
-        let first = choices.peek().copied();
-        let chosen: Option<(&Estimate, Rewrite)> = match choices.find_map(|e| Some((e, write(e).ok()?))) {
-            Some(chosen) => Some(chosen),
-            None => first.map(|first| write(first).map(|script| (first, script))).transpose()?,
-        };
+        let advice = planner.next(self.space, &self.avoided)?;
+        let chosen = self.first_writable(choices(&self.findings, &advice, &self.trials)?)?;
 
-        let mut answers = Answers::open(campaign.folder)?;
+        let mut answers = Answers::open(folder, self.script.path())?;
         let mut notes: Vec<String> = problem.notes.iter().map(ToString::to_string).collect();
         let [path, page, document] = [BEST_SCRIPT, html::FILE_NAME, DOCUMENT].map(|name| {
             let place = answers.place(name);
@@ -89,40 +84,67 @@ impl Summary {
         });
         match &chosen {
             Some((_, script)) => {
-                campaign.script.write(script, &path)?;
+                self.script.write(script, &path)?;
                 answers.claim(&path)?;
                 notes.extend(script.notes.iter().map(|note| format!("{BEST_SCRIPT}: {note}")));
             }
             None if path.exists() => notes.push(format!("{} is from an earlier start", path.display())),
             None => {}
         }
-        let entry = |estimate: &Estimate| planner.priced(estimate);
-        let best = chosen.as_ref().map(|(estimate, _)| *estimate);
-        let results = planner.search(&campaign.course.space, REPORTED)?.results;
-        let reported: Vec<_> = trials.iter().map(reported).collect();
-        let tried: Vec<_> = reported.iter().map(|trial| trial.layout.clone()).collect();
-        let overview =
-            planner.overview(&campaign.course.space, &results, best.map(|best| &best.layout), &tried)?;
-        html::save(&page, &plan::page(&overview, &reported)?)?;
+        let best = chosen.as_ref().map(|(estimate, _)| estimate);
+        html::save(&page, &self.page(best)?)?;
         answers.claim(&page)?;
-        let summary = Self {
+
+        notes.iter().for_each(|note| report(Event::Remark(note)));
+        let entry = |estimate: &Estimate| planner.priced(estimate);
+        let summary = Summary {
             best: best.map(entry),
             script: best.map(|_| path),
-            confirmed: best.is_some() && best == advice.best_measured.as_ref(),
+            verdict: best.map(|best| Verdict::new(&self.findings, &self.trials, best)).unwrap_or_default(),
             original: planner.own_layout().ok().as_ref().map(entry),
-            stopped,
+            stopped: self.stopped,
             memory_limit_mib: problem.limit_bytes / MIB,
-            verdict: nothing_fits(advice.closest.as_ref().or(advice.candidates.first()), problem.limit_bytes),
-            trials,
-            notes,
+            nothing_fits: nothing_fits(
+                advice.closest.as_ref().or(advice.candidates.first()),
+                problem.limit_bytes,
+            ),
+            trials: self.trials,
+            notes: [self.notes, notes].concat(),
         };
         write_json(&document, &summary)?;
         answers.claim(&document)?;
-        summary.notes.iter().for_each(|note| output::note(printable(note)));
         Ok(summary)
     }
 
-    fn row(&self, trial: &Record) -> [String; 7] {
+    /// The first of the layouts that the script can be given, with that script. If it can be given none,
+    /// the error is that of the best.
+    fn first_writable(&self, choices: Vec<Estimate>) -> Result<Option<(Estimate, Rewrite)>> {
+        let mut refusal = None;
+        for estimate in choices {
+            match self.script.for_training(
+                &self.findings.planner.problem.workload,
+                &estimate.layout,
+                self.dialect,
+            ) {
+                Ok(script) => return Ok(Some((estimate, script))),
+                Err(cause) => refusal = refusal.or(Some(cause)),
+            }
+        }
+        refusal.map_or(Ok(None), Err)
+    }
+
+    fn page(&self, best: Option<&Estimate>) -> Result<String> {
+        let planner = &self.findings.planner;
+        let results = planner.search(self.space, REPORTED)?.results;
+        let trials: Vec<ReportedTrial> = self.trials.iter().map(reported).collect();
+        let tried: Vec<Layout> = trials.iter().map(|trial| trial.layout.clone()).collect();
+        let overview = planner.overview(self.space, &results, best.map(|best| &best.layout), &tried)?;
+        plan::page(&overview, &trials)
+    }
+}
+
+impl Summary {
+    fn row(&self, trial: &TrialRecord) -> [String; 7] {
         let time = |ms: Option<f64>| ms.map_or("-".to_owned(), |ms| format_ns(ms * NS_PER_MS));
         let size = |mib: Option<f64>| mib.map_or("-".to_owned(), |mib| format_bytes(mib * MIB));
         let (time_ms, memory_mib, result) = match trial.outcome {
@@ -144,24 +166,9 @@ impl Summary {
             size(memory_mib),
         ]
     }
-
-    fn comparison(&self, best: &PricedLayout) -> Option<String> {
-        let original = self.original.as_ref()?;
-        let ran =
-            self.trials.iter().any(|trial| trial.stands_for.is_none() && trial.layout == original.layout);
-        let basis = if ran { "measured" } else { "predicted" };
-        Some(match original.fits {
-            _ if original.layout == best.layout => "That is the script's own layout.".to_owned(),
-            true => format!(
-                "That is {:.2} times the {basis} speed of the script's own layout.",
-                original.time_ms / best.time_ms
-            ),
-            false => format!("The script's own layout does not fit, as {basis}."),
-        })
-    }
 }
 
-fn reported(trial: &Record) -> ReportedTrial {
+fn reported(trial: &TrialRecord) -> ReportedTrial {
     ReportedTrial {
         layout: trial.whole_layout().clone(),
         cut_down: trial.stands_for.is_some(),
@@ -198,7 +205,7 @@ impl fmt::Display for Summary {
             }
         )?;
         let (Some(best), Some(script)) = (&self.best, &self.script) else {
-            return write!(out, "{}", self.verdict);
+            return write!(out, "{}", self.nothing_fits);
         };
         writeln!(out, "Best: {}", best.layout.flags())?;
         writeln!(
@@ -207,9 +214,13 @@ impl fmt::Display for Summary {
             format_ns(best.time_ms * NS_PER_MS),
             format_bytes(best.memory_mib * MIB),
             format_bytes(self.memory_limit_mib * MIB),
-            if self.confirmed { "confirmed by a run" } else { "predicted and not confirmed by a run" }
+            if self.verdict.confirmed {
+                "confirmed by a run"
+            } else {
+                "predicted and not confirmed by a run"
+            }
         )?;
-        self.comparison(best).into_iter().try_for_each(|line| writeln!(out, "{line}"))?;
+        write!(out, "{}", self.verdict)?;
         write!(out, "Script: {}", printable(&script.to_string_lossy()))
     }
 }

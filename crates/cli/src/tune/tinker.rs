@@ -13,11 +13,13 @@ use profile_agent_planner::search::cut_down::tinker_run;
 use profile_agent_script::Script;
 use serde_json::Value;
 
-use super::bench::{Bench, Setup};
 use super::outcome::captured;
-use super::store::{Record, Store};
+use super::progress::{Event, report};
+use super::record::TrialRecord;
+use super::runner::TrialRunner;
+use super::settings::TrialSettings;
+use super::store::Store;
 use crate::launch::bandwidth;
-use crate::output::{self, printable};
 
 pub struct Sweep {
     pub tp: Allowed,
@@ -30,25 +32,34 @@ pub struct Sweep {
 }
 
 /// Fills `folder` as a Tinker profile. Its trials stay inside it, so that a second start goes on.
-pub fn profile(script: &Script, job: &Workload, sweep: &Sweep, setup: &Setup, folder: &Path) -> Result<()> {
+pub fn profile(
+    script: &Script,
+    job: &Workload,
+    sweep: &Sweep,
+    settings: &TrialSettings,
+    folder: &Path,
+) -> Result<()> {
     let shapes = sweep.shapes(job);
     ensure!(
         !shapes.is_empty(),
         "no tp, sp and ep within these bounds is legal on {} devices",
         sweep.max_devices
     );
-    let mut bench = Bench::open(script, setup, job, folder)?;
+    settings.require_reach(script)?;
+    let mut runner = TrialRunner::open(script, settings, job, folder)?;
     for shape in shapes {
         let sizes = std::iter::successors(Some(1u32), |size| size.checked_mul(2));
         for mbs in sizes.take_while(|size| *size <= sweep.max_mbs) {
             let run = tinker_run(job, Layout { mbs, ..shape.clone() }, sweep.max_devices)?;
-            let record = match bench.find(&run) {
+            let record = match runner.find(&run) {
                 Some(done) => Some(done),
                 None => {
-                    let mut record = Record::new(&bench.records, &run, "one of Tinker's configurations");
+                    let mut record =
+                        TrialRecord::new(&runner.records, &run, "one of Tinker's configurations");
                     record.stands_for = Some(run.layout.clone());
-                    let trial = setup.script(script, job, &run, &Store::place(bench.folder(), &record))?;
-                    bench.run(record, trial, Duration::MAX)?
+                    let trial =
+                        settings.script(script, job, &run, &Store::place(runner.folder(), &record))?;
+                    runner.run(record, trial, Duration::MAX)?
                 }
             };
             if !record.is_some_and(|record| record.fits(sweep.limit_bytes)) {
@@ -56,12 +67,12 @@ pub fn profile(script: &Script, job: &Workload, sweep: &Sweep, setup: &Setup, fo
             }
         }
     }
-    let place = |record: &Record| Store::place(bench.folder(), record);
+    let place = |record: &TrialRecord| Store::place(runner.folder(), record);
     let runs: Vec<_> =
-        bench.records.iter().filter(|r| r.taught()).filter_map(|r| captured(&place(r))).collect();
+        runner.records.iter().filter(|r| r.is_evidence()).filter_map(|r| captured(&place(r))).collect();
     let has_layout: Vec<_> = runs.into_iter().filter(|run| run.layout().known_mbs().is_some()).collect();
     let mut export = tinker::export(&has_layout, &links(folder, sweep.max_devices), &sweep.label)?;
-    export.warnings.iter().for_each(|warning| output::note(printable(warning)));
+    export.warnings.iter().for_each(|warning| report(Event::Remark(warning)));
     for (name, content) in &mut export.files {
         let path = std::path::absolute(script.path())?;
         match name.as_str() {
@@ -101,7 +112,7 @@ fn links(folder: &Path, devices: u32) -> Links {
     let known = [Some(folder), folder.parent()].into_iter().flatten().find(|place| tinker::has_links(place));
     let measured = || -> Result<PathBuf> {
         ensure!(devices > 1, "that takes two devices");
-        output::note("measuring the links between this node's devices");
+        report(Event::MeasuringLinks);
         let python = Path::new("python3");
         let request = bandwidth::Request { folder, launcher: &[], python, backend: "auto", max_bytes: None };
         bandwidth::measure(&request)?.write(folder)?;
@@ -109,7 +120,7 @@ fn links(folder: &Path, devices: u32) -> Links {
     };
     let place = known.map_or_else(measured, |place| Ok(place.to_owned()));
     place.and_then(|place| Ok(tinker::read_links(&place)?)).unwrap_or_else(|cause| {
-        output::note(printable(&format!("the links were not measured: {cause:#}")));
+        report(Event::Trouble(&cause.context("the links were not measured")));
         Links::default()
     })
 }

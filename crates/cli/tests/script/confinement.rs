@@ -74,6 +74,8 @@ impl Project {
             folder: &self.output.path("own"),
             is_launched: false,
             dialect: None,
+            command_folder: Path::new("/opt"),
+            given_variables: &[],
             start_folder: &self.home.path(""),
             permission,
         })
@@ -90,6 +92,7 @@ impl Project {
             .env_clear()
             .env("PATH", format!("{}:/usr/bin:/bin", self.output.path("").display()))
             .env("HOME", self.home.path(""))
+            .env("PROFILE_AGENT_COMMAND", self.output.file("profile-agent", "#!/bin/bash\nexec \"${@:3}\"\n"))
             .envs([("PROFILE_AGENT_TRIAL", self.output.path("own")), ("RECORD", self.output.path("record"))])
             .output()
             .unwrap();
@@ -145,6 +148,8 @@ fn a_harmful_command_is_left_out_wherever_it_stands() {
         "while rm keep; do sleep 1; done",
         "set -e; if rm keep; then exit 1; fi",
         "(cd ckpt && rm model) & wait",
+        "set -e; rm -r ckpt; mkdir ckpt",
+        "while ! rm keep; do sleep 1; done; until ! rm hosts; do sleep 1; done",
     ] {
         let outcome = Project::new().run_harmlessly(&format!("{script}\nTRAIN"));
         assert!(outcome.changes.starts_with("train.sh:"), "{script}");
@@ -205,7 +210,8 @@ fn sourced_and_called_files_are_held_to_the_same_rules() {
         let project = Project::new();
         project.write("inner.sh", "#!/bin/bash\nrm keep\nTRAIN | tee hosts\n");
         project.write("other.sh", "rm ds.json\n");
-        project.run_harmlessly(&format!("bash other.sh\n{call}"));
+        let changes = project.run_harmlessly(&format!("bash other.sh\n{call}")).changes;
+        assert!(changes.contains("left out: bash other.sh") && !changes.contains("rm ds.json"), "{changes}");
     }
 }
 
@@ -232,6 +238,7 @@ fn the_training_reads_what_the_script_wrote_for_it() {
         ("cp keep ds.json\nsed -i s/prec/spac/ ds.json\nTRAIN --config ds.json", "ds.json\nspacious\n"),
         ("sed s/prec/spac/ keep | tee ds.json\nTRAIN --config ds.json", "ds.json\nspacious\n"),
         ("F=$(mktemp -p $PROFILE_AGENT_TRIAL)\necho fresh > $F\nTRAIN --config $F", "\nfresh\n"),
+        ("sed s/prec/spac/ keep > new\nmv new ds.json\nTRAIN --config ds.json", "ds.json\nspacious\n"),
         ("python3 make.py > ds.json\nTRAIN --config ds.json", "\nds.json\nprecious\n"),
     ] {
         let record = Project::new().run_harmlessly(script).record;
@@ -249,6 +256,20 @@ fn an_unknown_output_points_into_the_trials_folder() {
     ] {
         let record = Project::new().run_harmlessly(script).record;
         assert!(record.ends_with("\nckpt/model\nprecious\n"), "{script}: {record}");
+    }
+}
+
+#[test]
+fn a_sourced_file_may_hold_the_flags_that_trials_leave_out() {
+    for (library, training) in [
+        ("A=\"--save ckpt --ckpt-dir ckpt\"", "TRAIN $A"),
+        ("A=(\n--save \"ckpt\"\n--load=ckpt\n)", "TRAIN \"${A[@]}\""),
+        ("D=ckpt\ntrain() { TRAIN --save $D \"$@\"; }", "train --ckpt-dir ckpt"),
+    ] {
+        let project = Project::new();
+        project.write("lib.sh", library);
+        let record = project.run_harmlessly(&format!("source lib.sh\n{training}")).record;
+        assert!(!record.contains("--save") && !record.contains("--load"), "{library}: {record}");
     }
 }
 

@@ -20,7 +20,8 @@ record() { echo output; printf '%s\n' "$@" >>"$RECORD"; }
 torchrun() { record "$@"; }; msrun() { record "$@"; }; deepspeed() { record "$@"; }; python() { record "$@"; }
 exec() { if (($#)); then "$@"; exit; fi; }; nohup() { "$@"; }; scontrol() { echo localhost; }
 srun() { while [ "$1" != bash ]; do shift; done; "$@"; }
-export -f record torchrun msrun deepspeed python exec nohup scontrol srun
+agent() { "${@:3}"; }; export PROFILE_AGENT_COMMAND=agent
+export -f agent record torchrun msrun deepspeed python exec nohup scontrol srun
 # Descriptor 9 stays open in a job that was put in the background, so `cat` waits for that too.
 bash "$0" 9>&1 | cat
 "#;
@@ -88,6 +89,8 @@ fn trial_in(name: &str, content: &[u8], room: Option<u32>) -> anyhow::Result<Ran
         folder: &own,
         is_launched: room.is_none() && !script.starts_its_nodes(),
         dialect: None,
+        command_folder: Path::new("/opt"),
+        given_variables: &[],
         start_folder: &source.path(""),
         permission: &Permission::Harmless(Vec::new()),
     };
@@ -101,7 +104,11 @@ fn trial_in(name: &str, content: &[u8], room: Option<u32>) -> anyhow::Result<Ran
         .current_dir(source.path(""))
         .env_clear()
         .envs([("PATH", "/usr/bin:/bin"), ("SLURM_NNODES", "8")])
-        .envs([("PROFILE_AGENT_NODE_RANK", "3"), ("PROFILE_AGENT_MASTER_ADDR", "first-node")])
+        .envs([
+            ("NODE_RANK", "3"),
+            ("PROFILE_AGENT_NODE_RANK", "3"),
+            ("PROFILE_AGENT_MASTER_ADDR", "first-node"),
+        ])
         .envs([("PROFILE_AGENT_TRIAL", &own), ("RECORD", &output.path("record"))])
         .output()?;
     assert_eq!(String::from_utf8_lossy(&ran.stderr), "", "{}", fs::read_to_string(&path)?);
@@ -221,4 +228,18 @@ fn every_sample_has_a_whole_and_a_cut_down_trial() {
             }
         }
     }
+}
+
+#[test]
+fn a_flag_that_only_some_nodes_pass_is_held_to_the_same_rules() {
+    let launch = format!("torchrun --nproc_per_node 2 --nnodes 4 pretrain.py {FLAGS}");
+    for condition in ["\"${NODE_RANK:-0}\" = 3", "\"${NODE_RANK:-0}\" != 0"] {
+        let script = format!("if [ {condition} ]; then A='--save /ckpt --ckpt-dir /ckpt'; fi\n{launch} $A");
+        let ran = trial_in("own", script.as_bytes(), None).unwrap();
+        assert_eq!(ran.value("--save"), None);
+        assert!(ran.value("--ckpt-dir").unwrap().contains("/own/"));
+    }
+    let two = format!("if [ \"$NODE_RANK\" = 0 ]; then {launch} | tee log; else {launch}; fi");
+    let refusal = trial_in("own", two.as_bytes(), None).err().unwrap().to_string();
+    assert!(refusal.contains("not every node starts the training with this command"), "{refusal}");
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use profile_agent_shell::{
-    Cell, MAIN_FILE, START_FOLDER, Site, Span, Step, Text, Trace, Trail, is_known_environment, joined,
-    names_environment_tool, string, trail_of,
+    Cell, MAIN_FILE, START_FOLDER, Site, Span, Step, Text, Trace, Trail, extent, is_known_environment,
+    joined, names_environment_tool, string, trail_of,
 };
 
 use super::harmless::{is_builtin, is_harmless, program_name, written_argument};
@@ -58,6 +58,50 @@ impl Confinement<'_> {
             }
         }
         Ok(())
+    }
+
+    /// `rm -rf x; mkdir x` would fail without its first half, and under `set -e` end the script.
+    pub(super) fn accept_existing_folders(&mut self) -> Result<()> {
+        let mut edits = BTreeMap::new();
+        for site in profile_agent_shell::survey(&self.script.trace)?.sites {
+            let words: Vec<String> = site.words.iter().map(|word| string(word)).collect();
+            let is_strict = words[0] == "mkdir" && !words.iter().any(|word| word == "-p");
+            if let Some(name) = extent(&site.code[0]).filter(|_| is_strict) {
+                let edit = Edit { range: name.end..name.end, text: " -p".into() };
+                edits.insert((&self.script.trace.files[name.file].0, name.end), (name.file, edit));
+            }
+        }
+        if !edits.is_empty()
+            && let Some(after) =
+                self.script.reread_files(edits.values().rev().map(|(file, edit)| (*file, edit)))
+        {
+            self.script = after;
+        }
+        Ok(())
+    }
+
+    /// Has `jq … > new.json; mv new.json ds.json` copy instead, which a trial can do in its own folder.
+    pub(super) fn copy_instead_of_moving(&mut self) {
+        for index in 0..self.script.training_step() {
+            let step = &self.script.trace.record.steps[index];
+            let mut words: Vec<String> = step.words.iter().map(|word| string(word)).collect();
+            if words.first().is_none_or(|name| name != "mv") || self.may_run(&self.script, &step.site) {
+                continue;
+            }
+            words[0] = "cp".into();
+            let Some(target) = written_argument(&words) else { continue };
+            let file = self.script.trace.file_named(&step.words[target], &step.folder, self.start_folder());
+            let copies = |after: &Script| {
+                let step = after.trace.record.steps.get(index);
+                step.is_some_and(|step| step.words.iter().map(|word| string(word)).eq(words.iter().cloned()))
+            };
+            if !file.is_dir()
+                && self.is_read_by_training(&file)
+                && let Some(after) = self.script.substitute(&step.words[0], "cp", copies)
+            {
+                self.script = after;
+            }
+        }
     }
 
     pub(super) fn leave_out_commands(&mut self) -> Result<()> {
@@ -163,21 +207,19 @@ impl Confinement<'_> {
         }
         let leads_to_training = |step: &Step| training.iter().any(|start| step.invocations.contains(start));
 
-        let left_out: BTreeSet<Trail> = survey
-            .sites
-            .iter()
-            .filter(|site| is_left_out(&site.words) && !site.trail.is_empty())
-            .map(|site| site.trail.clone())
-            .collect();
-
-        let mut objections = Vec::new();
+        // The commands that will not run. Nothing inside the code that they would run matters.
+        let mut gone: BTreeSet<Trail> = BTreeSet::new();
+        let mut objections: Vec<Objection> = Vec::new();
         for site in survey.sites {
             let runs = runs.get(&site.trail).map(Vec::as_slice).unwrap_or_default();
-            // The `cat` that passes a pipe on stands inside a command that was left out.
-            let is_settled = left_out.contains(&site.trail) || left_out.contains(&site.position.opener);
-            if is_settled || self.may_run(script, &lines_of(&site)) {
+            if is_left_out(&site.words) || gone.contains(&site.position.opener) {
+                gone.extend(Some(site.trail).filter(|trail| !trail.is_empty()));
                 continue;
             }
+            if self.may_run(script, &lines_of(&site)) {
+                continue;
+            }
+            let earlier = objections.len();
             let objection = |places: Vec<Span>, place: Option<&Span>| Objection {
                 place: *place.or(site.position.opener.first()).unwrap_or(&script.launch.place),
                 places: places.into_iter().chain(site.position.opener.iter().rev().copied()).collect(),
@@ -215,6 +257,10 @@ impl Confinement<'_> {
                     });
                 }
             }
+            let whole = objections[earlier..].iter().filter(|objection| !objection.leads_to_training);
+            gone.extend(
+                whole.map(|objection| objection.site.trail.clone()).filter(|trail| !trail.is_empty()),
+            );
         }
         Ok(objections)
     }
@@ -290,7 +336,7 @@ fn lines_of(site: &Site) -> Vec<Span> {
 
 /// The ways to leave a command out, best first. The second is for a script that would exit otherwise.
 fn prefixes(site: &Site) -> &'static [&'static str] {
-    if site.position.is_while_condition {
+    if site.position.repeats_on_success == Some(true) {
         &[FAILS]
     } else if site.position.is_piped && !site.position.is_in_substitution {
         &[PASSES_ON]

@@ -6,10 +6,10 @@ use anyhow::{Result, bail};
 use profile_agent_shell::trail_of;
 
 use super::Confinement;
-use crate::Script;
-use crate::launch::shown;
+use crate::launch::{flag_name, shown};
 use crate::logs::file_name;
 use crate::relocate::{asks_for_started_script, pinned_copy};
+use crate::{Script, rewrite};
 
 impl Confinement<'_> {
     pub fn use_copies(&mut self) -> Result<()> {
@@ -67,5 +67,33 @@ impl Confinement<'_> {
         };
         self.script = after;
         Ok(())
+    }
+}
+
+impl Script {
+    /// The script without any use of a flag. Unlike a script for training, a trial may edit the files that
+    /// it reads, since it gets copies of them.
+    pub(crate) fn without_flag(&self, name: &str) -> Result<Self> {
+        rewrite::remove_all(self, name).or_else(|cause| {
+            let uses = self.flags.count(name);
+            (0..uses).try_fold(self.clone(), |script, _| script.without_last_use(name)).ok_or(cause)
+        })
+    }
+
+    fn without_last_use(&self, name: &str) -> Option<Self> {
+        let words = |script: &Self| -> Vec<String> {
+            script.launch.arguments.iter().map(|word| shown(word)).collect()
+        };
+        let arguments = words(self);
+        let first = arguments.iter().rposition(|word| flag_name(word) == name)?;
+        let values = arguments[first + 1..].iter().take_while(|word| !word.starts_with("--")).count();
+        let mut script = self.clone();
+        for index in (first..=first + values).rev() {
+            let mut expected = words(&script);
+            expected.remove(index);
+            script =
+                script.substitute(&script.launch.arguments[index], "", |after| words(after) == expected)?;
+        }
+        Some(script)
     }
 }

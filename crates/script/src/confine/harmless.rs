@@ -47,8 +47,13 @@ pub fn is_harmless(words: &[String]) -> bool {
     let first = arguments.first().map_or("", String::as_str);
     let has_subcommand =
         |(names, subcommands): &(&str, &str)| lists(names, name) && lists(subcommands, first);
-    if is_builtin(name) || lists(PROGRAMS, name) || SUBCOMMANDS.iter().any(has_subcommand) {
+    if is_builtin(name) || lists(PROGRAMS, name) {
         return true;
+    }
+    if SUBCOMMANDS.iter().any(has_subcommand) {
+        // git and pip can be told to write a file, and `npu-smi info watch` never ends.
+        let writes = |word: &String| word.starts_with("--output") || word.starts_with("--log");
+        return !arguments.iter().any(|word| writes(word) || word == "watch");
     }
     let operands: Vec<&str> =
         arguments.iter().map(String::as_str).filter(|word| !word.starts_with('-')).collect();
@@ -246,6 +251,7 @@ mod tests {
             ("/usr/bin/cat f", "tools/cat f"),
             ("python3 --version", "python3 -c pass"),
             ("git rev-parse HEAD", "git checkout ."),
+            ("pip list", "pip list --log pip.log"),
         ] {
             assert!(is_harmless(&words(harmless)), "{harmless}");
             assert!(!is_harmless(&words(harmful)), "{harmful}");

@@ -19,6 +19,7 @@ use profile_agent_shell::{MAIN_FILE, Span};
 use serde::Serialize;
 
 use super::Script;
+pub use commands::is_left_out;
 pub use outputs::{is_output_option, is_output_variable};
 
 /// A line that the user lets run as it is written: `12`, or `env.sh:12` for a file that the script reads.
@@ -47,6 +48,8 @@ pub enum Action {
     LeftOut,
     /// What it writes goes to the trial's folder.
     Redirected,
+    /// The agent's variables are set anew there.
+    PassedOn,
 }
 
 /// One way in which a trial differs from the user's script.
@@ -64,6 +67,7 @@ impl fmt::Display for Change {
         let action = match self.action {
             Action::LeftOut => "left out",
             Action::Redirected => "redirected to the trial's folder",
+            Action::PassedOn => "LD_PRELOAD and the agent's settings are passed on",
         };
         write!(out, "{}:{}: {action}: {}", self.file.display(), self.line, self.what)
     }
@@ -106,7 +110,9 @@ impl<'a> Confinement<'a> {
     pub fn confine(&mut self) -> Result<()> {
         let flags = self.script.known_values();
         self.end_after_training()?;
+        self.copy_instead_of_moving();
         self.leave_out_commands()?;
+        self.accept_existing_folders()?;
         self.require_flags(&flags)?;
         self.redirect_files()?;
         self.drop_conditional_outputs()?;
@@ -126,7 +132,7 @@ impl<'a> Confinement<'a> {
     }
 
     /// What the variable of the trial's folder holds while the script is read.
-    fn folder(&self) -> &str {
+    pub fn folder(&self) -> &str {
         self.script.inputs.get(super::FOLDER_VARIABLE).unwrap_or_default()
     }
 

@@ -8,10 +8,10 @@ use anyhow::{Result, bail};
 use profile_agent_shell::{Span, Text, is_stream, string, trail_of};
 
 use super::{Action, Confinement};
+use crate::Script;
 use crate::edits::Edit;
 use crate::launch::{flag_name, shown};
 use crate::logs::file_name;
-use crate::{Script, rewrite};
 
 /// A name with one of these is an output's, even beside a word for an input, as in `--save-data-path`.
 const WRITING_WORDS: &str =
@@ -86,6 +86,13 @@ pub fn is_output_variable(name: &str, value: &str) -> bool {
     has_output_name(&words) && may_be_path(value) && (names_place || value.contains('/'))
 }
 
+/// For a variable that the script does not set. The user's environment has many whose names only hint at one.
+fn is_surely_output_variable(name: &str) -> bool {
+    let words = words_of(name);
+    let names_place = words.last().is_some_and(|last| lists("dir path file", last));
+    names_place && (has_any(&words, WRITING_WORDS) || has_any(&words, "ckpt checkpoint log logs"))
+}
+
 /// An option of the training command with its value.
 struct Setting {
     /// The place among the command's words of the one that holds the value.
@@ -100,7 +107,7 @@ impl Confinement<'_> {
         while let Some(setting) = self.next_output() {
             self.redirect_option(&setting)?;
         }
-        self.redirect_variables();
+        self.redirect_variables()?;
         // Without a folder for them, msrun puts its workers' logs where it is started.
         if self.script.launch.uses("msrun") && self.script.option("--log-dir").is_none() {
             let (code, path) = self.script.in_folder("launcher-logs");
@@ -153,7 +160,7 @@ impl Confinement<'_> {
             );
         }
         self.note(place, Action::LeftOut, what);
-        self.script = rewrite::remove_all(&self.script, &name)?;
+        self.script = self.script.without_flag(&name)?;
         Ok(())
     }
 
@@ -170,7 +177,7 @@ impl Confinement<'_> {
                 && !self.may_run(&self.script, &[place])
             {
                 self.note(place, Action::LeftOut, format!("{} {value}", flag.name));
-                self.script = rewrite::remove_all(&self.script, &flag.name)?;
+                self.script = self.script.without_flag(&flag.name)?;
             }
         }
         Ok(())
@@ -178,7 +185,7 @@ impl Confinement<'_> {
 
     /// Sets each such variable anew for the training command alone, since the script may build other
     /// paths from it.
-    fn redirect_variables(&mut self) {
+    fn redirect_variables(&mut self) -> Result<()> {
         let names: Vec<String> =
             self.script.training_invocation().environment().map(|(name, _)| name.to_owned()).collect();
         for name in names {
@@ -188,7 +195,10 @@ impl Confinement<'_> {
             };
             let value = value_in(&self.script);
             let places = trail_of(&value);
-            let Some(place) = places.last().copied() else { continue };
+            if places.is_empty() && !is_surely_output_variable(&name) {
+                continue;
+            }
+            let place = places.last().copied().unwrap_or(self.script.launch.place);
             let text = shown(&value);
             if !is_output_variable(&name, &text)
                 || self.is_in_folder(&text)
@@ -210,11 +220,17 @@ impl Confinement<'_> {
             });
             let after =
                 prefixed.into_iter().find(is_set).or_else(|| self.script.substitute(&value, &code, is_set));
-            if let Some(after) = after {
-                self.note(place, Action::Redirected, format!("{name}={text}"));
-                self.script = after;
-            }
+            let Some(after) = after else {
+                bail!(
+                    "{}: a trial would write to {name}={text}, and cannot be kept from it. Set the variable more \
+                     plainly, or let this line run with --run-line",
+                    self.script.trace.name(place)
+                )
+            };
+            self.note(place, Action::Redirected, format!("{name}={text}"));
+            self.script = after;
         }
+        Ok(())
     }
 
     /// A place in the trial's folder that is a folder where the user's is, since scripts make such
