@@ -1,5 +1,6 @@
 //! The options that say how a launch script is started, and whose flags it is written in.
 
+use profile_agent_core::trainers::Trainer;
 use profile_agent_script::{Dialect, Inputs};
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -31,10 +32,19 @@ impl From<InputOptions> for Inputs {
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum DialectOption {
-    /// MindSpeed and MindSpeed-LLM.
+    /// MindSpeed, with or without MindSpeed-LLM.
     Mindspeed,
-    /// Megatron-LM.
+    /// MindSpeed-LLM.
+    MindspeedLlm,
+    /// Megatron-LM of any release from 0.12.
     Megatron,
+    /// Megatron-LM 0.12.
+    #[value(name = "megatron-0.12")]
+    Megatron012,
+    /// Megatron-LM 0.16 or later.
+    MegatronMain,
+    /// Megatron-DeepSpeed.
+    Deepspeed,
 }
 
 impl From<DialectOption> for Dialect {
@@ -42,6 +52,10 @@ impl From<DialectOption> for Dialect {
         match option {
             DialectOption::Mindspeed => Self::Mindspeed,
             DialectOption::Megatron => Self::Megatron,
+            DialectOption::MindspeedLlm => Self::Exactly(Trainer::MindSpeedLlm),
+            DialectOption::Megatron012 => Self::Exactly(Trainer::Megatron012),
+            DialectOption::MegatronMain => Self::Exactly(Trainer::Megatron),
+            DialectOption::Deepspeed => Self::Exactly(Trainer::MegatronDeepSpeed),
         }
     }
 }

@@ -5,8 +5,9 @@ use std::fmt::Display;
 
 use anyhow::Result;
 use profile_agent_core::capture::{Collective, ModuleKind, Pass, StepKind, TensorShape};
-use profile_agent_core::job::{ContextAlgorithm, Layout, Workload};
+use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run};
+use profile_agent_core::trainers::ContextAlgorithm;
 use profile_agent_core::units::{GIB, NS_PER_MS};
 use profile_agent_planner::cost::workload_of;
 use serde_json::{Map, Value, json};

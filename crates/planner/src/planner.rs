@@ -2,7 +2,8 @@
 
 use std::cell::OnceCell;
 
-use profile_agent_core::job::{Cluster, Illegal, Layout, Workload, even_split};
+use profile_agent_core::job::{Cluster, Illegal, Layout, Workload};
+use profile_agent_core::trainers::{Settled, settle};
 
 use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel, unmodelled_flags};
 use crate::note::Note;
@@ -77,37 +78,39 @@ impl Planner {
         !self.problem.evidence.has_measurements()
     }
 
+    /// The job as it would run when asked for this layout. Tinker prices whatever was profiled, and knows
+    /// none of the trainers' rules.
+    pub fn settle(&self, layout: &Layout) -> Result<Settled, Illegal> {
+        let job = &self.problem.workload;
+        if self.uses_full_model() {
+            return settle(job, layout);
+        }
+        let layout = job.fill(layout.clone());
+        job.check_arithmetic(&layout)?;
+        Ok(Settled { job: job.clone(), layout, changes: Vec::new(), variables: Vec::new() })
+    }
+
     /// The layout that the trainer would run when asked for this one.
     pub fn complete(&self, layout: Layout) -> Layout {
-        let workload = &self.problem.workload;
-        let mut layout = workload.fill(layout);
-        if self.uses_full_model() {
-            // Megatron switches it off by itself.
-            layout.sp &= layout.tp > 1;
-        }
-        let layers = workload.model.num_layers.unwrap_or(0);
-        if workload.pads_stages() && layout.num_layer_list.is_empty() && layout.pp <= layers {
-            layout.num_layer_list = even_split(layers, layout.pp);
-        }
-        if self.uses_full_model() && layout.pp <= layers {
-            // Asked to recompute more layers than a chunk has, it recomputes them all.
-            layout.recompute = workload.usual_form(&layout).recompute;
-        }
-        layout
+        self.settle(&layout).map_or_else(|_| self.problem.workload.fill(layout), |settled| settled.layout)
     }
 
-    /// Tinker prices whatever was profiled; the `full` model knows the trainers' rules too.
     pub fn check(&self, layout: &Layout) -> Result<(), Illegal> {
-        match self.problem.cost_model {
-            CostModelKind::Full => self.problem.workload.check_startup(layout),
-            CostModelKind::Tinker => self.problem.workload.check_arithmetic(layout),
+        self.settle(layout).map(drop)
+    }
+
+    /// A layout that the rules refuse may have run all the same, and is then priced as it stands.
+    pub fn estimate(&self, layout: &Layout) -> Result<Estimate, Refusal> {
+        match self.settle(layout) {
+            Ok(settled) => self.price(&settled.job, &settled.layout),
+            Err(_) => self.price(&self.problem.workload, layout),
         }
     }
 
-    pub fn estimate(&self, layout: &Layout) -> Result<Estimate, Refusal> {
+    fn price(&self, job: &Workload, layout: &Layout) -> Result<Estimate, Refusal> {
         match self.problem.cost_model {
-            CostModelKind::Full => self.full_model().estimate(&self.problem.workload, layout),
-            CostModelKind::Tinker => self.tinker_model().estimate(&self.problem.workload, layout),
+            CostModelKind::Full => self.full_model().estimate(job, layout),
+            CostModelKind::Tinker => self.tinker_model().estimate(job, layout),
         }
     }
 
@@ -118,9 +121,8 @@ impl Planner {
 
     /// The estimate of a layout as a user asks for it, or the rule that it breaks.
     pub fn simulate(&self, layout: Layout) -> Result<Estimate, Refusal> {
-        let layout = self.complete(layout);
-        self.check(&layout)?;
-        self.estimate(&layout)
+        let settled = self.settle(&layout)?;
+        self.price(&settled.job, &settled.layout)
     }
 
     /// The script's own layout, on the cluster that the plan is for.

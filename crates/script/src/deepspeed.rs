@@ -1,23 +1,28 @@
 //! DeepSpeed's JSON file repeats both batch sizes, and the job stops when they differ from the flags.
 
 use anyhow::{Result, bail};
+use profile_agent_core::trainers::{Flag, flag};
 use profile_agent_shell::{Cell, MAIN_FILE, Span, string};
 
 use super::Script;
 use super::edits::Edit;
-use super::settings::{GBS, MBS};
 
-const KEYS: [(&str, &str); 2] = [("\"train_micro_batch_size_per_gpu\"", MBS), ("\"train_batch_size\"", GBS)];
+const KEYS: [(&str, Flag); 2] = [
+    ("\"train_micro_batch_size_per_gpu\"", flag::MICRO_BATCH_SIZE),
+    ("\"train_batch_size\"", flag::GLOBAL_BATCH_SIZE),
+];
 
 /// Brings the JSON that the script writes into line with its flags.
 pub fn align(mut script: Script, notes: &mut Vec<String>) -> Result<Script> {
     let values = script.flags.values();
-    let Some(file) = values.get("--deepspeed-config") else { return Ok(script) };
+    let Some(file) = script.last_use(flag::DEEPSPEED_CONFIG).map(|used| used.value()) else {
+        return Ok(script);
+    };
     if KEYS.iter().all(|(key, _)| digits(&script, key).is_none()) {
         notes.push(format!("check that the batch sizes in DeepSpeed's {file} agree with the flags"));
     }
     for (key, flag) in KEYS {
-        let (Some(cells), Some(wanted)) = (digits(&script, key), values.get(flag)) else { continue };
+        let (Some(cells), Some(wanted)) = (digits(&script, key), values.get(flag.name())) else { continue };
         if string(cells) == *wanted {
             continue;
         }

@@ -2,9 +2,9 @@
 
 use anyhow::{Error, Result, anyhow, bail};
 use profile_agent_core::job::{Layout, ModelSizes};
-use profile_agent_core::trainers::{Arguments, Flag, Role, Stages, Trainers, flag};
+use profile_agent_core::trainers::{Arguments, Flag, Role, Trainers, flag};
 
-use super::{Script, flags, settings};
+use super::{Script, dialect, flags};
 
 impl Script {
     /// The flags whose value is known. [`Script::report`] has them as they are spelled.
@@ -12,11 +12,14 @@ impl Script {
         let named = self.flags.uses.iter().filter(|used| !used.name.is_empty());
         // A flag whose value is unknown still tells the trainer by its name.
         let mut arguments = Arguments::from_pairs(named.map(|used| (&used.name, used.value())));
-        arguments.narrow_to(settings::hinted_trainers(&self.text()));
+        arguments.narrow_to(dialect::hinted_trainers(&self.text()));
         arguments.retain(|name, _| match Flag::named(name) {
             Some(flag) => !self.is_unknown(flag),
             None => true,
         });
+        if self.experts_follow_tp() {
+            arguments.remove(flag::EXPERT_TENSOR_PARALLEL_SIZE);
+        }
         arguments
     }
 
@@ -75,11 +78,6 @@ impl Script {
             }
         }
         self.arguments().layout(self.devices()).map_err(|flag| self.malformed(flag))
-    }
-
-    pub(super) fn stages(&self) -> Result<Stages> {
-        self.layout()?;
-        self.arguments().stages().map_err(|flag| self.malformed(flag))
     }
 
     fn malformed(&self, flag: Flag) -> Error {

@@ -17,9 +17,11 @@
 mod conditions;
 mod confine;
 mod deepspeed;
-mod dependents;
+mod derived;
 mod device_counts;
+mod dialect;
 mod edits;
+mod exports;
 mod flags;
 mod job;
 mod launch;
@@ -35,7 +37,6 @@ mod resize;
 mod rewrite;
 mod settings;
 mod slurm;
-mod stages;
 mod substitute;
 mod training;
 mod trial;
@@ -46,37 +47,27 @@ use std::path::Path;
 use anyhow::{Result, anyhow, bail};
 use profile_agent_core::io::write_whole;
 use profile_agent_core::job::Layout;
+use profile_agent_core::trainers::{Flag, Role, flag};
 use profile_agent_shell::{Document, MAIN_FILE, Trace, base_name};
 
 pub use conditions::{Conditions, Difference};
 pub use confine::{Action, Change, RunLine, Supplies, is_output_option, is_output_variable};
+pub use dialect::Dialect;
 use flags::{Flags, Values};
 use launch::Launch;
 pub use launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE, RANK_VARIABLES};
 pub use logs::{FOLDER_VARIABLE, is_log_option};
-use plan::{Plan, Present};
+use plan::Plan;
+pub use plan::{ApplyOptions, layout_flags, layout_fragment, settled_layout_flags};
 pub use profile_agent_shell::Inputs;
 pub use reach::{Access, COMMAND_VARIABLE, ENTER};
 pub use report::{Report, UnknownValue};
 pub use resize::size_flags;
-pub use settings::Dialect;
-use settings::GBS;
-use stages::Stages;
 pub use training::{TrainingCommand, UnknownWord, Word};
 pub use trial::{Permission, Trial, TrialScript, is_left_out_of_trials};
 
-#[derive(Clone, Debug, Default)]
-pub struct ApplyOptions {
-    /// None keeps the script's.
-    pub global_batch_size: Option<u32>,
-    /// The devices to check the layout against. None takes the launcher's, which are never rewritten.
-    pub devices: Option<u32>,
-    /// None takes the script's, else MindSpeed.
-    pub dialect: Option<Dialect>,
-    /// Also do as Tinker's scripts do: set `--overlap-grad-reduce`, list the layers of equal stages, and
-    /// drop `--overlap-param-gather` and unused context-parallel flags.
-    pub like_tinker: bool,
-}
+/// The model's sizes on which a layout's legality hangs.
+const DIVIDED_SIZES: [Flag; 3] = [flag::NUM_ATTENTION_HEADS, flag::NUM_QUERY_GROUPS, flag::NUM_EXPERTS];
 
 /// A rewritten script.
 #[derive(Clone, Debug)]
@@ -127,15 +118,9 @@ impl Script {
         self.mode
     }
 
+    /// The family of the script's trainer, or None for a script that would run under either.
     pub fn dialect(&self) -> Option<Dialect> {
-        Dialect::of(&self.flags.values(), &self.text())
-    }
-
-    fn require_known<'n>(&self, names: impl IntoIterator<Item = &'n &'static str>) -> Result<()> {
-        match names.into_iter().find_map(|name| self.describe_unknown(self.flags.get(name)?)) {
-            Some(unknown) => bail!(unknown.refusal()),
-            None => Ok(()),
-        }
+        Dialect::family_of(self.trainers())
     }
 
     fn known_values(&self) -> Values {
@@ -159,26 +144,9 @@ impl Script {
     }
 
     fn with_layout(&self, layout: &Layout, options: &ApplyOptions, notes: &mut Vec<String>) -> Result<Self> {
-        let (values, stages) = (self.flags.values(), self.stages()?);
-        self.require_known(
-            settings::DIVIDED_SIZES.iter().chain(options.global_batch_size.is_none().then_some(&GBS)),
-        )?;
-        let is_megatron = settings::COUNTS.iter().any(|name| values.contains_key(*name));
-        if !is_megatron || values.contains_key("--yaml-cfg") {
-            bail!(
-                "{}: {} does not take its layout from Megatron's flags here, so there is nothing to rewrite",
-                self.trace.name(self.launch.place),
-                launch::shown(&self.launch.program)
-            );
-        }
-        let present = Present {
-            values: &values,
-            stages: &stages,
-            layout: self.layout()?,
-            devices: options.devices.or(self.devices()),
-            dialect: self.dialect(),
-        };
-        let plan = Plan::new(&present, layout, options)
+        let own = self.layout()?;
+        self.check_rewritable(options)?;
+        let plan = Plan::new(self, &own, layout, options)
             .map_err(|rule| anyhow!("{}: {rule}", self.path().display()))?;
         notes.extend(plan.notes);
         if let Some((own, given)) = self.devices().zip(options.devices).filter(|(own, given)| own != given) {
@@ -186,7 +154,33 @@ impl Script {
                 "the script starts {own} devices and the layout is for {given}: change its launcher"
             ));
         }
-        rewrite::rewrite(self, &plan.values, notes)
+        let mut script = rewrite::rewrite(self, &plan.values, notes)?;
+        for (name, value) in plan.variables {
+            script = script.exporting(name, value, notes);
+        }
+        Ok(script)
+    }
+
+    fn check_rewritable(&self, options: &ApplyOptions) -> Result<()> {
+        let batch = options.global_batch_size.is_none().then_some(flag::GLOBAL_BATCH_SIZE);
+        for flag in DIVIDED_SIZES.into_iter().chain(batch) {
+            if let Some(unknown) = self.last_use(flag).and_then(|used| self.describe_unknown(used)) {
+                bail!(unknown.refusal());
+            }
+        }
+        let arguments = self.arguments();
+        let states_a_size = |(flag, value): (Flag, &str)| {
+            let is_of_layout = flag.role() == Role::Layout && flag != flag::GLOBAL_BATCH_SIZE;
+            (is_of_layout || flag == flag::NUM_LAYERS) && !value.is_empty()
+        };
+        if !arguments.flags().any(states_a_size) || self.last_use(flag::YAML_CFG).is_some() {
+            bail!(
+                "{}: {} does not take its layout from Megatron's flags here, so there is nothing to rewrite",
+                self.trace.name(self.launch.place),
+                launch::shown(&self.launch.program)
+            );
+        }
+        Ok(())
     }
 
     /// Writes a rewrite with this script's mode, but never over the script or a file that it reads.
@@ -199,26 +193,4 @@ impl Script {
         }
         Ok(write_whole(path, &rewrite.bytes, self.mode)?)
     }
-}
-
-/// A layout's flags where there is no script to rewrite, each with its value: `--micro-batch-size 2`.
-/// `layers` may be left out when the layout lists them.
-pub fn layout_flags(layout: &Layout, layers: Option<u32>, options: &ApplyOptions) -> Result<Vec<String>> {
-    let layers = layers.or((!layout.num_layer_list.is_empty()).then(|| layout.num_layer_list.iter().sum()));
-    let stages = Stages { layers, pp: 1, vpp: 1, list: Vec::new(), noop: Default::default() };
-    let flags = Plan::bare(&stages, layout, options)?;
-    let spell = |(name, value): (String, String)| match value.as_str() {
-        "" => name,
-        _ if value.contains('|') => format!("{name} '{value}'"),
-        _ => format!("{name} {value}"),
-    };
-    Ok(flags.into_iter().map(spell).collect())
-}
-
-/// [`layout_flags`] as a shell fragment that sets `LAYOUT_ARGS`, for a script to source.
-pub fn layout_fragment(layout: &Layout, layers: Option<u32>, options: &ApplyOptions) -> Result<String> {
-    let lines: String =
-        layout_flags(layout, layers, options)?.iter().map(|flag| format!("    {flag} \\\n")).collect();
-    // Quotes inside a variable would reach the program as text.
-    Ok(format!("LAYOUT_ARGS=\"\n{}\"\n", lines.replace('\'', "")))
 }

@@ -1,268 +1,234 @@
 //! From a script's flags and a new layout to the flags that the script must pass.
+//!
+//! The book of rules decides. This adds what only a script has: values that are unknown, or derived.
 
-use profile_agent_core::job::{Cluster, Illegal, Layout, MAX_DEVICES, Recompute, Workload};
+use profile_agent_core::job::{
+    Cluster, Dimension, Illegal, Layout, MAX_DEVICES, MAX_GLOBAL_BATCH, ModelSizes, Workload,
+};
+use profile_agent_core::trainers::{
+    Arguments, CONTEXT_TUNING_FLAGS, Change, Flag, Role, Rulebook, Settled, flag, stating_flag,
+};
 
+use super::Script;
+use super::dialect::Dialect;
 use super::flags::Values;
-use super::settings::*;
-use super::stages::{self, Stages, is_even};
-use super::{ApplyOptions, dependents};
 
-/// The flags that a rewrite must arrive at, and what the user should hear about it.
+#[derive(Clone, Debug, Default)]
+pub struct ApplyOptions {
+    /// None keeps the script's.
+    pub global_batch_size: Option<u32>,
+    /// The devices to check the layout against. None takes the launcher's, which are never rewritten.
+    pub devices: Option<u32>,
+    /// None writes what all the trainers accept that the script may be for.
+    pub dialect: Option<Dialect>,
+    /// Also do as Tinker's scripts do: set `--overlap-grad-reduce`, list the layers of equal stages, and
+    /// drop `--overlap-param-gather` and unused context-parallel flags.
+    pub like_tinker: bool,
+}
+
+/// What a rewrite must arrive at, and what the user should hear about it.
 pub struct Plan {
     pub values: Values,
+    pub variables: Vec<(&'static str, &'static str)>,
     pub notes: Vec<String>,
 }
 
-/// What the script says now.
-pub struct Present<'a> {
-    pub values: &'a Values,
-    pub stages: &'a Stages,
-    pub layout: Layout,
-    pub devices: Option<u32>,
-    pub dialect: Option<Dialect>,
+impl Plan {
+    /// `own` is the script's layout.
+    pub fn new(
+        script: &Script,
+        own: &Layout,
+        layout: &Layout,
+        options: &ApplyOptions,
+    ) -> Result<Self, Illegal> {
+        let mut notes = Vec::new();
+        let mut values = script.flags.values();
+        // A flag whose value is unknown may still have to go, so those are in here too.
+        let named = script.flags.uses.iter().filter(|used| !used.name.is_empty());
+        let old = Arguments::from_pairs(named.map(|used| (&used.name, used.value())));
+        let mut arguments = old.clone();
+        arguments.set_trainers(
+            options.dialect.map_or(script.trainers(), |dialect| dialect.narrow(script.trainers())),
+        );
+        let mut derived = script.derived_values(layout);
+        for (flag, value) in &derived {
+            arguments.set(*flag, value);
+        }
+        let devices = options.devices.or(script.devices());
+        if devices.is_none() {
+            notes.push("the number of devices is unknown, so the layout was not checked against it".into());
+        }
+        keep_global_batch(&mut arguments, own, layout, devices.is_some(), options, &mut notes);
+
+        let job = job_to_check(script.model(), arguments, layout, devices);
+        let mut settled = rulebook(&job, options).draft(layout)?.finish();
+        if options.like_tinker {
+            add_tinkers_habits(&mut settled);
+        }
+        derived.retain(|(flag, value)| settled.job.switches.count(*flag) == Some(*value));
+        notes.extend(
+            derived.iter().map(|(flag, value)| format!("{flag} follows the layout, and is now {value}")),
+        );
+        notes.extend(settled.changes.iter().map(|change| as_spelled(change, &old).to_string()));
+
+        let new = &settled.job.switches;
+        values.retain(|name, _| name.is_empty() || new.iter().any(|(kept, _)| kept == name));
+        values.extend(new.iter().map(|(name, value)| (name.to_owned(), value.to_owned())));
+        Ok(Self { values, variables: settled.variables, notes })
+    }
 }
 
-impl Plan {
-    pub fn new(present: &Present, layout: &Layout, options: &ApplyOptions) -> Result<Self, Illegal> {
-        let mut plan = Self { values: present.values.clone(), notes: Vec::new() };
-        let dialect = options.dialect.or(present.dialect);
-        plan.keep_global_batch(present, layout, options);
-        let workload = plan.workload(layout, present.devices);
-        let layout = &workload.fill(layout.clone());
-        workload.check_arithmetic(layout)?;
+fn rulebook<'a>(job: &'a Workload, options: &ApplyOptions) -> Rulebook<'a> {
+    let rules = Rulebook::of(job);
+    if options.like_tinker { rules.always_listing_layers() } else { rules }
+}
 
-        plan.set_sizes(&present.layout, layout, options);
-        plan.set_recompute(&present.layout, layout);
-        plan.set_stages(present, layout, dialect, options)?;
-        if plan.values != *present.values || options.like_tinker {
-            dependents::settle(&mut plan, &present.layout, layout, present.devices, options.like_tinker);
-        }
-        plan.check(layout, present.devices, dialect)?;
-        plan.note_checkpoint(present, dialect);
-        Ok(plan)
+/// The change with its flag under the name that the script has for it.
+fn as_spelled(change: &Change, arguments: &Arguments) -> Change {
+    let mut change = change.clone();
+    if let Change::Dropped { flag, .. } | Change::Set { flag, .. } = &mut change {
+        *flag = arguments.name_of(*flag).unwrap_or(*flag);
     }
+    change
+}
 
-    /// A layout's flags alone, sizes first.
-    pub fn bare(
-        stages: &Stages,
-        layout: &Layout,
-        options: &ApplyOptions,
-    ) -> Result<Vec<(String, String)>, Illegal> {
-        let (values, old) = (Values::new(), Layout { tp: 0, pp: 0, mbs: 0, ..Layout::default() });
-        let mut plan = Self { values: Values::new(), notes: Vec::new() };
-        let mut workload = plan.workload(layout, None);
-        workload.model.num_layers = stages.layers;
-        workload.check_arithmetic(&workload.fill(layout.clone()))?;
-        plan.set_sizes(&old, layout, options);
-        plan.set_recompute(&old, layout);
-        let present = Present { values: &values, stages, layout: old, devices: None, dialect: None };
-        plan.set_stages(&present, layout, options.dialect, options)?;
-        options.global_batch_size.inspect(|size| plan.set(GBS, size));
-        dependents::settle(&mut plan, layout, layout, None, options.like_tinker);
-        let mut flags = Vec::from_iter(plan.values);
-        flags.sort_by_key(|(name, _)| {
-            [TP, PP, EP, CP, MBS, GBS].iter().position(|size| size == name).unwrap_or(usize::MAX)
-        });
-        Ok(flags)
+fn keep_global_batch(
+    arguments: &mut Arguments,
+    old: &Layout,
+    new: &Layout,
+    knows_devices: bool,
+    options: &ApplyOptions,
+    notes: &mut Vec<String>,
+) {
+    if let Some(size) = options.global_batch_size {
+        return arguments.set(flag::GLOBAL_BATCH_SIZE, size);
     }
-
-    pub fn set(&mut self, name: &str, value: impl ToString) {
-        self.values.insert(name.to_owned(), value.to_string());
+    let is_stated = arguments.has(flag::GLOBAL_BATCH_SIZE) || arguments.has(flag::STEP_BATCH_SIZE_SCHEDULE);
+    if is_stated || (old.tp, old.pp, old.cp, old.mbs) == (new.tp, new.pp, new.cp, new.mbs) {
+        return;
     }
-
-    pub fn remove(&mut self, name: &str, reason: &str) {
-        if self.values.remove(name).is_some() {
-            self.notes.push(format!("dropped {name}: {reason}"));
-        }
+    // Left out, it is one micro-batch for each replica, and would change with the layout.
+    match knows_devices {
+        true => arguments.set(flag::GLOBAL_BATCH_SIZE, old.dp.saturating_mul(old.mbs)),
+        false => notes
+            .push(format!("without {}, the global batch changes with the layout", flag::GLOBAL_BATCH_SIZE)),
     }
+}
 
-    fn keep_global_batch(&mut self, present: &Present, new: &Layout, options: &ApplyOptions) {
-        let old = &present.layout;
-        let is_stated =
-            [GBS, "--step-batch-size-schedule"].iter().any(|name| self.values.contains_key(*name));
-        if let Some(size) = options.global_batch_size {
-            self.set(GBS, size);
-        } else if !is_stated && (old.tp, old.pp, old.cp, old.mbs) != (new.tp, new.pp, new.cp, new.mbs) {
-            // Left out, it is one micro-batch for each replica, and would change with the layout.
-            match present.devices {
-                Some(_) => self.set(GBS, old.dp.saturating_mul(old.mbs)),
-                None => self.notes.push(format!("without {GBS}, the global batch changes with the layout")),
-            }
-        }
-        if present.devices.is_none() {
-            self.notes
-                .push("the number of devices is unknown, so the layout was not checked against it".into());
-        }
+/// Where the devices or the global batch are unknown, they get values that break no rule.
+fn job_to_check(model: ModelSizes, arguments: Arguments, layout: &Layout, devices: Option<u32>) -> Workload {
+    let product = |sizes: &[u32]| sizes.iter().fold(1u32, |all, size| all.saturating_mul(*size).max(1));
+    let expert_tp = arguments.expert_tp().unwrap_or(1);
+    let enough_devices = product(&[layout.tp, layout.pp, layout.cp, layout.ep, expert_tp]).min(MAX_DEVICES);
+    let all = devices.unwrap_or(enough_devices);
+    let group = arguments.count(flag::MICROBATCH_GROUP_SIZE_PER_VIRTUAL_PIPELINE_STAGE).unwrap_or(1);
+    let replicas = all / product(&[layout.tp, layout.pp, layout.cp]);
+    let one_round = product(&[replicas, layout.mbs]);
+    let batch = match (devices, arguments.global_batch_size()) {
+        (Some(_), Some(stated)) => stated,
+        (Some(_), None) if !arguments.has(flag::STEP_BATCH_SIZE_SCHEDULE) => one_round,
+        _ => product(&[one_round, layout.pp, group, 2]).min(MAX_GLOBAL_BATCH),
+    };
+    Workload {
+        model,
+        cluster: Cluster { devices: all, devices_per_node: all },
+        global_batch_size: batch,
+        switches: arguments,
     }
+}
 
-    /// Unknown sizes are given values that break no rule.
-    fn workload(&self, layout: &Layout, devices: Option<u32>) -> Workload {
-        let product = |sizes: &[u32]| sizes.iter().fold(1u32, |all, size| all.saturating_mul(*size).max(1));
-        let etp = number(&self.values, ETP).unwrap_or(1);
-        let all =
-            devices.unwrap_or(product(&[layout.tp, layout.pp, layout.cp, layout.ep, etp]).min(MAX_DEVICES));
-        let batch = number(&self.values, GBS).filter(|_| devices.is_some());
-        Workload {
-            model: profile_agent_core::job::Arguments::from_pairs(&self.values).model(),
-            cluster: Cluster { devices: all, devices_per_node: all },
-            global_batch_size: batch.unwrap_or(product(&[all, layout.mbs])),
-            switches: self.values.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+fn add_tinkers_habits(settled: &mut Settled) {
+    let Settled { job, layout, changes, .. } = settled;
+    let arguments = &mut job.switches;
+    state_main_sizes(arguments, layout);
+    let mut unwanted = vec![flag::OVERLAP_PARAM_GATHER, flag::OVERLAP_PARAM_GATHER_WITH_OPTIMIZER_STEP];
+    if layout.cp == 1 {
+        unwanted.push(flag::CONTEXT_PARALLEL_SIZE);
+        unwanted.extend(CONTEXT_TUNING_FLAGS);
+    }
+    for flag in unwanted {
+        if arguments.remove(flag).is_some() {
+            changes.push(Change::Dropped { flag, reason: "Tinker's layouts run without it".into() });
         }
     }
+    // The trainer refuses the overlap beside these two.
+    if !arguments.is(flag::SCHEDULES_METHOD, "dualpipev") && !arguments.has(flag::MOE_FB_OVERLAP) {
+        arguments.set(flag::OVERLAP_GRAD_REDUCE, "");
+    }
+}
 
-    fn set_sizes(&mut self, old: &Layout, new: &Layout, options: &ApplyOptions) {
-        for (name, before, after) in [(TP, old.tp, new.tp), (PP, old.pp, new.pp), (MBS, old.mbs, new.mbs)] {
-            if before != after || options.like_tinker {
-                self.set(name, after);
-            }
-        }
-        for (name, before, after) in [(EP, old.ep, new.ep), (CP, old.cp, new.cp)] {
-            if before != after {
-                self.set(name, after);
-            }
-        }
-        if options.like_tinker && new.cp == 1 {
-            self.remove(CP, "the new layout has no context parallelism");
-        }
-        for (name, on, what) in
-            [(SP, new.sp, "sequence parallelism"), (DIST_OPT, new.dist_opt, "distributed optimizer")]
-        {
-            match on {
-                true => drop(self.values.entry(name.to_owned()).or_default()),
-                false => self.remove(name, &format!("the new layout has no {what}")),
-            }
+/// States these sizes even where they are 1.
+fn state_main_sizes(arguments: &mut Arguments, layout: &Layout) {
+    for dimension in [Dimension::Tp, Dimension::Pp, Dimension::Mbs] {
+        if let Some(flag) = stating_flag(dimension) {
+            arguments.set(flag, layout.get(dimension));
         }
     }
+}
 
-    fn set_recompute(&mut self, old: &Layout, new: &Layout) {
-        if old.recompute == new.recompute {
-            return;
-        }
-        let (wanted, reason) = match new.recompute {
-            Recompute::Full | Recompute::Layers(_) => {
-                let layers = new.recompute.count();
-                let method = if layers.is_some() { "block" } else { "uniform" };
-                let count = layers.unwrap_or(1).to_string();
-                let flags = vec![(GRANULARITY, "full".into()), (METHOD, method.into()), (RECOMPUTED, count)];
-                (flags, "the new layout recomputes whole layers")
-            }
-            Recompute::Selective => {
-                (vec![(GRANULARITY, "selective".into())], "the new layout recomputes selectively")
-            }
-            Recompute::Off => (Vec::new(), "the new layout has no recompute"),
-        };
-        let group = [
-            GRANULARITY,
-            METHOD,
-            RECOMPUTED,
-            SELECTIVE,
-            CHECKPOINTED,
-            "--recompute-modules",
-            "--checkpoint-num-layers",
-        ];
-        self.replace_group(&group, wanted, reason);
+/// A layout's flags where there is no script to rewrite, each with its value: `--micro-batch-size 2`.
+/// `layers` may be left out when the layout lists them.
+pub fn layout_flags(
+    layout: &Layout,
+    layers: Option<u32>,
+    options: &ApplyOptions,
+) -> Result<Vec<String>, Illegal> {
+    let mut arguments = Arguments::default();
+    if let Some(dialect) = options.dialect {
+        arguments.set_trainers(dialect.narrow(arguments.trainers()));
     }
+    let job =
+        job_to_check(ModelSizes { num_layers: layers, ..ModelSizes::default() }, arguments, layout, None);
+    let mut settled = rulebook(&job, options).state(layout)?.finish();
+    state_main_sizes(&mut settled.job.switches, layout);
+    if options.like_tinker {
+        add_tinkers_habits(&mut settled);
+    }
+    if let Some(size) = options.global_batch_size {
+        settled.job.switches.set(flag::GLOBAL_BATCH_SIZE, size);
+    }
+    Ok(spelled(settled.job.switches.iter()))
+}
 
-    fn replace_group(&mut self, group: &[&str], wanted: Vec<(&str, String)>, reason: &str) {
-        for name in group.iter().filter(|name| wanted.iter().all(|(kept, _)| kept != *name)) {
-            self.remove(name, reason);
-        }
-        wanted.into_iter().for_each(|(name, value)| self.set(name, value));
-    }
+/// The flags of a settled job that state its layout, each with its value.
+pub fn settled_layout_flags(settled: &Settled) -> Vec<String> {
+    let mut arguments = settled.job.switches.clone();
+    state_main_sizes(&mut arguments, &settled.layout);
+    // No-op layers are counted among the layers.
+    let is_padded = arguments.has(flag::NOOP_LAYERS);
+    let states_layout = |flag: Flag| match flag.usual() {
+        flag::GLOBAL_BATCH_SIZE => false,
+        flag::NUM_LAYERS => is_padded,
+        usual => usual.role() == Role::Layout,
+    };
+    spelled(arguments.iter().filter(|(name, _)| Flag::named(name).is_some_and(states_layout)))
+}
 
-    fn set_stages(
-        &mut self,
-        present: &Present,
-        layout: &Layout,
-        dialect: Option<Dialect>,
-        options: &ApplyOptions,
-    ) -> Result<(), Illegal> {
-        if present.stages.suit(layout) && !(options.like_tinker && present.stages.list.is_empty()) {
-            return Ok(());
-        }
-        if self.values.get("--hybrid-layer-pattern").is_some_and(|pattern| pattern.contains('|')) {
-            return Err(Illegal("--hybrid-layer-pattern fixes the pipeline stages: edit it by hand".into()));
-        }
-        if present.stages.layers.is_none() && layout.pp > 1 {
-            self.notes.push(format!("without {LAYERS}, the stages were not checked against the layers"));
-        }
-        let writer = stages::Writer {
-            old: present.values,
-            stages: present.stages,
-            dialect: dialect.unwrap_or(Dialect::Mindspeed),
-            always_list: options.like_tinker,
-        };
-        let flags = writer.flags(layout).map_err(Illegal)?;
-        if dialect.is_none() && flags.iter().any(|(name, _)| *name == stages::LIST) {
-            self.notes.push(format!(
-                "wrote MindSpeed's {}, since nothing in the script tells its dialect; for Megatron-LM use --dialect megatron",
-                stages::LIST
-            ));
-        }
-        self.replace_group(&stages::FLAGS, flags, "it described the old pipeline stages");
-        let list = stages::read(&self.values).map(|stages| stages.list).unwrap_or_default();
-        if layout.num_layer_list.is_empty() && !is_even(&list) {
-            self.notes.push(format!("the layers do not divide evenly, so the stages hold {list:?}"));
-        }
-        if self.values.contains_key("--deepspeed") && !is_even(&list) {
-            self.notes.push("uneven stages need a trainer with Megatron-LM's flags for them".into());
-        }
-        Ok(())
-    }
+/// As a shell would need them, with the sizes first.
+fn spelled<'a>(flags: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<String> {
+    let sizes = [Dimension::Tp, Dimension::Pp, Dimension::Ep, Dimension::Cp, Dimension::Mbs];
+    let first: Vec<Flag> =
+        sizes.into_iter().filter_map(stating_flag).chain([flag::GLOBAL_BATCH_SIZE]).collect();
+    let mut flags: Vec<_> = flags.collect();
+    flags.sort_by_key(|(name, _)| {
+        (first.iter().position(|flag| flag.name() == *name).unwrap_or(first.len()), *name)
+    });
+    let spell = |(name, value): (&str, &str)| match value {
+        "" => name.to_owned(),
+        _ if value.contains('|') => format!("{name} '{value}'"),
+        _ => format!("{name} {value}"),
+    };
+    flags.into_iter().map(spell).collect()
+}
 
-    /// Checks the finished flags as the trainer would at its start.
-    fn check(&self, layout: &Layout, devices: Option<u32>, dialect: Option<Dialect>) -> Result<(), Illegal> {
-        let mut workload = self.workload(layout, devices);
-        let stages =
-            stages::read(&self.values).map_err(|name| Illegal(format!("{name} would not be valid")))?;
-        // With tp 1 the trainer switches sequence parallelism off by itself.
-        let mut layout = Layout { sp: layout.sp && layout.tp > 1, ..workload.fill(layout.clone()) };
-        if !stages.noop.is_empty() {
-            (workload.model.num_layers, layout.num_layer_list) = (stages.padded_layers(), Vec::new());
-        } else if layout.vpp > 1 && !stages.list.is_empty() {
-            (workload.model.num_layers, layout.num_layer_list) = (None, Vec::new());
-        }
-        // Megatron-LM shares one query group between several devices.
-        let groups = &mut workload.model.num_query_groups;
-        groups.take_if(|groups| dialect != Some(Dialect::Mindspeed) && layout.tp.is_multiple_of(*groups));
-        workload.check_startup(&layout)
-    }
-
-    fn note_checkpoint(&mut self, present: &Present, dialect: Option<Dialect>) {
-        let Some(checkpoint) =
-            ["--load", "--pretrained-checkpoint"].iter().find_map(|name| self.values.get(*name))
-        else {
-            return;
-        };
-        let shards = |values: &Values| {
-            let plain = |stages: Stages| {
-                if is_even(&stages.list) { Stages { list: Vec::new(), ..stages } } else { stages }
-            };
-            let stages = stages::read(values).map(plain);
-            ([TP, EP].map(|name| number(values, name).unwrap_or(1)), number(values, ETP), stages)
-        };
-        let optimizer = |values: &Values| (values.contains_key(DIST_OPT), number(values, CP).unwrap_or(1));
-        let reshards = match self.values.get("--ckpt-format") {
-            Some(format) => format != "torch",
-            None => dialect == Some(Dialect::Megatron) && !self.values.contains_key("--deepspeed"),
-        };
-        let loads_optimizer =
-            !["--no-load-optim", "--finetune"].iter().any(|name| self.values.contains_key(*name));
-        let note = if shards(present.values) == shards(&self.values) {
-            if optimizer(present.values) == optimizer(&self.values) || !loads_optimizer {
-                return;
-            }
-            format!("the optimizer state in the checkpoint {checkpoint} may not load under the new layout")
-        } else if reshards {
-            format!(
-                "the checkpoint {checkpoint} was saved under the old layout: a distributed format is resharded as it \
-                 loads, and one in the `torch` format must be converted first"
-            )
-        } else {
-            format!(
-                "the checkpoint {checkpoint} is split for the old layout, and must be converted for the new one"
-            )
-        };
-        self.notes.push(note);
-    }
+/// [`layout_flags`] as a shell fragment that sets `LAYOUT_ARGS`, for a script to source.
+pub fn layout_fragment(
+    layout: &Layout,
+    layers: Option<u32>,
+    options: &ApplyOptions,
+) -> Result<String, Illegal> {
+    let lines: String =
+        layout_flags(layout, layers, options)?.iter().map(|flag| format!("    {flag} \\\n")).collect();
+    // Quotes inside a variable would reach the program as text.
+    Ok(format!("LAYOUT_ARGS=\"\n{}\"\n", lines.replace('\'', "")))
 }

@@ -1,10 +1,11 @@
 //! Gives a script the sizes of a cut-down model.
 
 use profile_agent_core::job::{ModelSizes, Workload};
+use profile_agent_core::trainers::Stages;
 
+use super::Script;
 use super::flags::Values;
 use super::settings::{ETP, LAYERS, number};
-use super::{Script, stages};
 
 /// Routing over groups of experts counts the experts.
 const EXPERT_GROUPS: [&str; 4] =
@@ -60,7 +61,7 @@ pub(super) fn resized(mut values: Values, whole: &ModelSizes, job: &Workload) ->
             wanted.clone_into(own);
         }
     }
-    values.retain(|name, _| !stages::FLAGS.contains(&name.as_str()));
+    values.retain(|name, _| Stages::FLAGS.iter().all(|flag| flag.name() != name));
     values.extend(new.num_layers.map(|layers| (LAYERS.to_owned(), layers.to_string())));
     values
 }

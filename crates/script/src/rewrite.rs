@@ -1,26 +1,24 @@
 //! Edits a script one flag at a time, reading it back after each edit, until it passes the planned flags.
 
 use anyhow::{Result, bail};
+use profile_agent_core::job::Dimension;
+use profile_agent_core::trainers::{self, flag, stating_flag};
 use profile_agent_shell::{MAIN_FILE, Text, joined, string};
 
 use super::edits::{self, Edit};
 use super::flags::{Flag, Values};
 use super::launch::shown;
-use super::settings::{CP, EP, GBS, GRANULARITY, MBS, METHOD, PP, RECOMPUTED, TP};
 use super::{Script, deepspeed};
 
-/// Sizes come first, since conditions in the script may add or drop other flags for them.
-const FIRST: [&str; 8] = [TP, PP, EP, CP, MBS, GRANULARITY, METHOD, RECOMPUTED];
 const MAX_EDITS: usize = 200;
 
 pub fn rewrite(script: &Script, wanted: &Values, notes: &mut Vec<String>) -> Result<Script> {
     let mut script = script.clone();
+    let mut names: Vec<&str> = wanted.keys().map(String::as_str).collect();
+    names.sort_by_key(|name| urgency(name));
     for _ in 0..MAX_EDITS {
         let values = script.flags.values();
-        let names = FIRST.into_iter().chain(wanted.keys().map(String::as_str));
-        let unmet = names
-            .filter(|name| wanted.contains_key(*name))
-            .find(|name| values.get(*name) != wanted.get(*name));
+        let unmet = names.iter().find(|name| values.get(**name) != wanted.get(**name));
         // Descending, so that a flag goes before one whose name is the start of its own.
         let surplus = values.keys().rfind(|name| !wanted.contains_key(*name));
         script = match (unmet, surplus) {
@@ -30,6 +28,15 @@ pub fn rewrite(script: &Script, wanted: &Values, notes: &mut Vec<String>) -> Res
         };
     }
     bail!("{}: the edits do not settle", script.trace.name(script.launch.place))
+}
+
+/// Sizes come first, since conditions in the script may add or drop other flags for them. The flags of
+/// recompute follow in the order in which people write them.
+fn urgency(name: &str) -> usize {
+    let recompute = [flag::RECOMPUTE_GRANULARITY, flag::RECOMPUTE_METHOD, flag::RECOMPUTE_NUM_LAYERS];
+    let mut first = Dimension::sizes().filter_map(stating_flag).chain(recompute);
+    let meaning = trainers::Flag::named(name).map(trainers::Flag::usual);
+    first.position(|flag| Some(flag) == meaning).unwrap_or(usize::MAX)
 }
 
 impl Script {
@@ -84,7 +91,7 @@ fn set(script: &Script, name: &str, wanted: &Values, notes: &mut Vec<String>) ->
     // A use that cannot be edited is overridden by a later one.
     let overridden = script.flags.uses.iter().rposition(|flag| flag.name == name).map_or(0, |at| at + 1);
     let later = &script.flags.uses[overridden..];
-    let near = |wanted: &&str| later.iter().rfind(|flag| flag.name == *wanted);
+    let near = |wanted: &trainers::Flag| later.iter().rfind(|used| used.meaning == Some(*wanted));
     let neighbours = neighbours(name).iter().filter_map(near);
     let anchors = neighbours.chain(later.iter().rev()).filter(|flag| is_in_script(flag)).take(8);
     let words = [script.launch.arguments.last(), Some(&script.launch.program)].into_iter().flatten();
@@ -106,12 +113,17 @@ fn set(script: &Script, name: &str, wanted: &Values, notes: &mut Vec<String>) ->
 }
 
 /// The flags after which a reader would look for a new one.
-fn neighbours(name: &str) -> &'static [&'static str] {
-    match name {
-        METHOD | RECOMPUTED => &[METHOD, GRANULARITY],
-        GBS => &[MBS],
-        "--decoder-last-pipeline-num-layers" => &["--decoder-first-pipeline-num-layers"],
-        _ => &[PP, TP, MBS],
+fn neighbours(name: &str) -> &'static [trainers::Flag] {
+    match trainers::Flag::named(name) {
+        Some(flag::RECOMPUTE_METHOD | flag::RECOMPUTE_NUM_LAYERS) => {
+            &[flag::RECOMPUTE_METHOD, flag::RECOMPUTE_GRANULARITY]
+        }
+        Some(flag::GLOBAL_BATCH_SIZE) => &[flag::MICRO_BATCH_SIZE],
+        Some(flag::DECODER_LAST_PIPELINE_NUM_LAYERS) => &[flag::DECODER_FIRST_PIPELINE_NUM_LAYERS],
+        Some(flag::NOOP_LAYERS) => &[flag::NUM_LAYERS],
+        Some(flag::MOE_ROUTER_NUM_GROUPS) => &[flag::MOE_ROUTER_GROUP_TOPK],
+        Some(flag::PAD_TO_MULTIPLE_OF) => &[flag::NO_PAD_TO_SEQ_LENGTHS],
+        _ => &[flag::PIPELINE_MODEL_PARALLEL_SIZE, flag::TENSOR_MODEL_PARALLEL_SIZE, flag::MICRO_BATCH_SIZE],
     }
 }
 

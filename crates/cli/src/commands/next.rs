@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use profile_agent_core::trainers::settle;
 use profile_agent_formats::runs::read_layouts;
 use profile_agent_planner::proposal::{Proposal, propose, propose_among_rows};
 use profile_agent_report as report;
-use profile_agent_script::{ApplyOptions, Script, layout_flags, size_flags};
+use profile_agent_script::{ApplyOptions, Script, layout_flags, settled_layout_flags, size_flags};
 
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, Request};
@@ -76,12 +77,13 @@ fn add_trainer_flags(proposal: &mut Proposal, script: Option<&Script>) -> Result
         small.trainer_flags = size_flags(script, &job.model, &small.job);
         small.trainer_flags.extend(layout_flags(&small.layout, small.job.model.num_layers, &options)?);
     }
-    let Some(script) = script else { return Ok(()) };
-    let options = ApplyOptions { dialect: script.dialect(), ..ApplyOptions::default() };
+    if script.is_none() {
+        return Ok(());
+    }
     for chosen in next.iter_mut().chain(best).chain(re_profile) {
-        match layout_flags(chosen.layout(), job.model.num_layers, &options) {
-            Ok(flags) => chosen.trainer_flags = flags,
-            Err(refusal) => output::note(printable(&format!("{refusal:#}"))),
+        match settle(job, chosen.layout()) {
+            Ok(settled) => chosen.trainer_flags = settled_layout_flags(&settled),
+            Err(refusal) => output::note(refusal),
         }
     }
     Ok(())

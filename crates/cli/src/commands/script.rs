@@ -63,7 +63,7 @@ struct Apply {
     /// The devices to check the layout against [default: the launcher's].
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     devices: Option<u32>,
-    /// Whose flags describe uneven stages [default: the script's, else mindspeed].
+    /// The trainer to write for [default: what all accept that the script may be for].
     #[arg(long)]
     dialect: Option<DialectOption>,
     /// The new script.

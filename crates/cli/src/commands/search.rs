@@ -102,6 +102,13 @@ pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitC
             answer.document.folder = Some(folder.display().to_string());
         }
     }
+    // The written scripts come with notes of their own.
+    if let Some(best) = answer.estimates.first().filter(|_| wanted.output.is_none()) {
+        for change in planner.settle(&best.layout)?.changes.iter().filter(|change| change.affects_training())
+        {
+            output::note(format_args!("rank 1: {change}"));
+        }
+    }
     if wanted.view.json {
         if answer.estimates.is_empty() {
             output::note(&answer.verdict);

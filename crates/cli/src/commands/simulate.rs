@@ -46,8 +46,12 @@ pub fn simulate(mut request: Request, layout: Option<Layout>, view: View) -> Res
     request.listed_layers = listed.copied().reduce(u32::saturating_add);
     let planner = Planner::new(plan::gather(&request, &plan::load_captures(&request.profiles)?)?.problem);
     let own = planner.own_layout();
-    let estimate = layout.map_or_else(|| own.clone(), |layout| planner.simulate(layout))?;
+    let estimate = layout.clone().map_or_else(|| own.clone(), |layout| planner.simulate(layout))?;
     planner.problem.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
+    let own_layout = planner.problem.script.as_ref().and_then(|script| script.layout.as_ref().ok());
+    if let Some(asked) = layout.as_ref().or(own_layout) {
+        planner.settle(asked)?.changes.iter().for_each(output::note);
+    }
     let results = vec![view.priced(&planner, &estimate)];
     let original = own.ok().map(|own| view.priced(&planner, &own));
     if view.json {

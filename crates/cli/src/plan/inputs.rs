@@ -105,7 +105,7 @@ pub fn script_job(script: &Script) -> ScriptJob {
         layout: script.layout().map_err(|cause| format!("{cause:#}")),
         device_kind: script.dialect().map(|dialect| match dialect {
             Dialect::Mindspeed => DeviceKind::Npu,
-            Dialect::Megatron => DeviceKind::Gpu,
+            _ => DeviceKind::Gpu,
         }),
         least_tp_to_cut_vocabulary: [1, 2].into_iter().find(|tp| script.can_cut_vocabulary(*tp)),
     }

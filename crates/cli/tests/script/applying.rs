@@ -9,7 +9,8 @@ use crate::bash::{Folder, layout};
 
 const TP: &str = "--tensor-model-parallel-size";
 const PP: &str = "--pipeline-model-parallel-size";
-const START: &str = "torchrun --nproc_per_node 8 pretrain_gpt.py --num-attention-heads 16";
+const START: &str =
+    "CUDA_DEVICE_MAX_CONNECTIONS=1 torchrun --nproc_per_node 8 pretrain_gpt.py --num-attention-heads 16";
 
 fn script(flags: &str) -> String {
     format!("{START} --global-batch-size 64 {flags}\n")
@@ -51,6 +52,51 @@ fn a_variable_that_others_depend_on_stays() {
 }
 
 #[test]
+fn values_that_only_tune_the_layout_follow_their_formulas() {
+    let text = |tp: u32, cp: u32| {
+        let derived =
+            "--pad-to-multiple-of $((4*TP*CP)) --expert-tensor-parallel-size $TP --no-pad-to-seq-lengths";
+        let flags = format!(
+            "--num-layers 8 --num-experts 8 --sequence-parallel {TP} $TP --context-parallel-size $CP"
+        );
+        format!("TP={tp}\nCP={cp}\n{}", script(&format!("{flags} {derived}")))
+    };
+    let (folder, wanted) = (Folder::new(), Layout { sp: true, cp: 2, ..layout(4, 1) });
+    let (new, notes) = folder.apply(text(2, 1), &wanted).unwrap();
+    assert_eq!(new, text(4, 2));
+    assert!(notes.contains("--pad-to-multiple-of follows the layout, and is now 32"), "{notes}");
+
+    // A ring cuts each sample into 2·cp parts, which this formula forgets.
+    let wanted = Layout { sp: true, cp: 4, ..layout(1, 1) };
+    let (new, _) = folder.apply(text(1, 1).replace("4*TP", "TP"), &wanted).unwrap();
+    assert_eq!(folder.run(&new)["--pad-to-multiple-of"], "8");
+}
+
+#[test]
+fn tensor_parallelism_gets_the_one_queue_that_megatron_asks_for() {
+    let command =
+        format!("torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 8 --global-batch-size 8 {TP} 1\n");
+    for (before, after) in [
+        ("", "ONE\n"),
+        ("#!/bin/bash\n#SBATCH -N 1\n\n# Why.\n", "#!/bin/bash\n#SBATCH -N 1\nONE\n\n# Why.\n"),
+        ("export CUDA_DEVICE_MAX_CONNECTIONS=32\n", "ONE\n"),
+        ("unset CUDA_DEVICE_MAX_CONNECTIONS\n", "unset CUDA_DEVICE_MAX_CONNECTIONS\nONE\n"),
+    ] {
+        let (new, notes) = Folder::new().apply(format!("{before}{command}"), &layout(2, 1)).unwrap();
+        let after = after.replace("ONE", "export CUDA_DEVICE_MAX_CONNECTIONS=1");
+        assert_eq!(new, after + &command.replace("size 1", "size 2"));
+        assert!(notes.contains("exported CUDA_DEVICE_MAX_CONNECTIONS=1"), "{notes}");
+    }
+}
+
+#[test]
+fn a_switch_that_takes_a_truth_value_gets_one() {
+    let text = |on: bool| script(&format!("--num-layers 8 {TP} 2 --sequence_parallel {on}"));
+    assert_eq!(Folder::new().apply(text(true), &layout(2, 1)).unwrap().0, text(false));
+    assert_eq!(Folder::new().apply(text(false), &Layout { sp: true, ..layout(2, 1) }).unwrap().0, text(true));
+}
+
+#[test]
 fn a_global_batch_that_was_left_out_is_pinned() {
     let folder = Folder::new();
     let (text, _) =
@@ -73,7 +119,7 @@ fn deepspeeds_file_follows_the_flags() {
 
 #[test]
 fn padding_is_redone_and_the_real_layers_stay() {
-    let text = script(&format!("--num-layers 32 --noop-layers 0,31 {PP} 4"));
+    let text = script(&format!("--num-layers 32 --noop-layers 0,31 {PP} 4 --stage sft"));
     let listed = Layout { num_layer_list: vec![7, 8, 8, 7], ..layout(1, 4) };
     for (wanted, layers, noop, list) in [
         (layout(1, 2), "30", None, None),
@@ -230,7 +276,7 @@ fn layouts() -> impl Strategy<Value = Layout> {
             if pp > 1 && on[2] {
                 layout.num_layer_list = vec![16 / pp; pp as usize];
                 layout.num_layer_list[0] -= 1;
-                layout.num_layer_list[1] += 1;
+                layout.num_layer_list[pp as usize - 1] += 1;
             } else if pp > 1 {
                 layout.vpp = vpp;
             }
@@ -250,7 +296,7 @@ proptest! {
             "C=\"RUN FLAGS\"\neval \"$C\"\n",
             "bash -c 'RUN FLAGS'\n",
         ]),
-        dialect in prop::sample::select(vec!["# NPU\n", "# NCCL\n"]),
+        dialect in prop::sample::select(vec!["# MindSpeed-LLM\n", "# NPU\n", "# NCCL\n"]),
         sequence in prop::collection::vec(layouts(), 2),
     ) {
         let folder = Folder::new();

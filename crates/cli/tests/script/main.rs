@@ -9,4 +9,5 @@ mod known_text;
 mod reading;
 mod relocating;
 mod samples;
+mod settling;
 mod trials;

@@ -10,7 +10,7 @@ use profile_agent_script::{ApplyOptions, Script};
 use crate::bash::{Folder, layout};
 
 const HOME: &str = "模型 脚本";
-const LAUNCH: &str = "torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers $LAYERS --hidden-size 1024 \
+const LAUNCH: &str = "CUDA_DEVICE_MAX_CONNECTIONS=1 torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers $LAYERS --hidden-size 1024 \
     --num-attention-heads 16 --seq-length 1024 --vocab-size 32000 --micro-batch-size 1 --global-batch-size 8 \
     --tensor-model-parallel-size 1";
 

@@ -108,27 +108,16 @@ fn only_the_edited_words_change() {
 fn uneven_and_virtual_stages_come_in_the_scripts_dialect() {
     let uneven = |list: &[u32]| Layout { num_layer_list: list.to_vec(), ..layout(2, list.len() as u32) };
     for (name, wanted, flag, value) in [
-        ("llama-7b-quoted.sh", uneven(&[7, 9, 9, 7]), "--num-layer-list", "7,9,9,7"),
-        ("falcon-40b-underscores.sh", uneven(&[21, 20, 19]), "--num_layer_list", "21,20,19"),
+        ("llama-7b-quoted.sh", uneven(&[7, 9, 9, 7]), "--decoder-first-pipeline-num-layers", "7"),
+        ("llama-7b-quoted.sh", uneven(&[7, 9, 8, 8]), "--num-layer-list", "7,9,8,8"),
+        ("falcon-40b-underscores.sh", uneven(&[21, 20, 19]), "--decoder_last_pipeline_num_layers", "19"),
         ("llama-70b-sourced.sh", uneven(&[19, 21, 21, 19]), "--decoder-last-pipeline-num-layers", "19"),
-        (
-            "gpt-175b-arrays.sh",
-            uneven(&[23, 25, 24, 24]),
-            "--pipeline-model-parallel-layout",
-            "Et*23|t*25|t*24|t*24L",
-        ),
         ("gpt-30b-slurm.sh", uneven(&[25, 23]), "--pipeline-model-parallel-layout", "Et*25|t*23L"),
         (
-            "gpt-13b-deepspeed.sh",
-            uneven(&[9, 11, 10, 10]),
-            "--pipeline-model-parallel-layout",
-            "Et*9|t*11|t*10|t*10L",
-        ),
-        (
             "gpt-1b-one-line.sh",
-            Layout { vpp: 2, ..uneven(&[13, 11]) },
-            "--pipeline-model-parallel-layout",
-            "Et*7|t*6|t*6|t*5L",
+            Layout { vpp: 2, ..uneven(&[14, 10]) },
+            "--num-virtual-stages-per-pipeline-rank",
+            "2",
         ),
         ("glm-9b-crlf.sh", Layout { vpp: 5, ..layout(2, 4) }, "--num-layers-per-virtual-pipeline-stage", "2"),
         (

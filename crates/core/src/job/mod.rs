@@ -1,10 +1,10 @@
-//! Model, cluster and layout as types, and the rules that make a layout legal.
+//! Model, cluster and layout as types.
 
 mod arguments;
+mod arithmetic;
 mod dimension;
 mod layout;
 mod recompute;
-mod rules;
 mod sizes;
 mod trainer;
 mod workload;
@@ -12,10 +12,11 @@ pub mod zero_or_one;
 
 pub(crate) use arguments::Argument;
 pub use arguments::{Arguments, Arguments as Switches};
+pub(crate) use arithmetic::require;
+pub use arithmetic::{Illegal, divisors, even_split};
 pub use dimension::Dimension;
 pub use layout::Layout;
 pub use recompute::Recompute;
-pub use rules::{ContextAlgorithm, Illegal, divisors, even_split};
 pub use sizes::ModelSizes;
 pub use trainer::{Trainer, Trainers};
 pub use workload::{Cluster, MAX_DEVICES, MAX_GLOBAL_BATCH, MAX_LAYERS, Workload};

@@ -109,6 +109,12 @@ impl Arguments {
         self.passed.retain(|argument| keep(&argument.name, &argument.value));
     }
 
+    /// The name under which a flag is passed.
+    pub fn name_of(&self, flag: Flag) -> Option<Flag> {
+        let row = Some(flag.usual().0);
+        Flag::named(&self.passed.iter().rfind(|argument| argument.row == row)?.name)
+    }
+
     pub fn has(&self, flag: impl FlagName) -> bool {
         self.value(flag).is_some()
     }

@@ -30,6 +30,9 @@ impl<'a> TinkerModel<'a> {
                 "the tinker cost model has no virtual stages and recomputes all layers or none: use --cost-model full",
             ));
         }
+        if layout.num_layer_list.contains(&0) {
+            return Err(unknown("the tinker cost model needs a layer on every stage"));
+        }
         if layout.pp > 1 && !self.can_pipeline() {
             return Err(unknown(
                 "pp above 1 needs p2p_intra_node.csv or p2p_inter_node.csv, and the profile has neither",

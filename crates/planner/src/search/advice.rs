@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::trainers::Rulebook;
 
 use super::re_profile::re_profiles;
 use super::{ReProfile, Space, choose_run, search_full};
@@ -72,14 +73,21 @@ pub fn advise(
         }
         layouts.extend(outcome.results.iter().take(top).map(|found| workload.usual_form(&found.layout)));
     }
-    let may_run = |layout: &Layout| space.contains(layout) && workload.check_startup(layout).is_ok();
+    let rules = Rulebook::of(workload);
+    let may_run = |layout: &Layout| {
+        space.contains(layout) && rules.draft(layout).is_ok_and(|draft| draft.keeps_the_training())
+    };
+    let estimate = |layout: &Layout| {
+        let settled = rules.draft(layout)?.finish();
+        model.estimate(&settled.job, &settled.layout)
+    };
     layouts.extend(model.layouts_run(workload).into_iter().filter(may_run));
 
     let mut candidates = Vec::new();
     for layout in layouts.difference(&usual_forms(workload, excluded.failed)) {
-        candidates.push(model.estimate(workload, layout)?);
+        candidates.push(estimate(layout)?);
     }
-    let closest = closest.map(|found| model.estimate(workload, &found.layout)).transpose()?;
+    let closest = closest.map(|found| estimate(&found.layout)).transpose()?;
     Ok(Advice { closest, ..advise_among(model, workload, candidates, limit_bytes, excluded) })
 }
 

@@ -2,10 +2,9 @@
 
 use std::fmt::Display;
 
-use profile_agent_core::job::{
-    Cluster, ContextAlgorithm, Illegal, Layout, ModelSizes, Recompute, Switches, Workload,
-};
+use profile_agent_core::job::{Cluster, Illegal, Layout, ModelSizes, Recompute, Workload};
 use profile_agent_core::profile::Run;
+use profile_agent_core::trainers::{Arguments, ContextAlgorithm, Flag, flag, settle};
 
 use crate::cost::{self, Evidence};
 
@@ -67,7 +66,7 @@ pub fn cut_down(
     }
     let micro_batches = job.micro_batches(layout).clamp(1, MICRO_BATCHES);
     run.job.global_batch_size = run.layout.dp * run.layout.mbs * micro_batches;
-    run.job.check_startup(&run.layout)?;
+    settle(&run.job, &run.layout)?;
     Ok(run)
 }
 
@@ -96,8 +95,7 @@ pub fn mindspeed_runs(job: &Workload, room: Cluster, searches_context: bool) -> 
         run.fill(room);
         run.job.global_batch_size = run.layout.dp * pp;
         let is_wanted = tokens > 2048 && (cp == 1 || searches_context) && !runs.contains(&run);
-        if is_wanted && run.job.cluster.devices <= room.devices && run.job.check_startup(&run.layout).is_ok()
-        {
+        if is_wanted && run.job.cluster.devices <= room.devices && settle(&run.job, &run.layout).is_ok() {
             runs.push(run);
         }
     }
@@ -111,7 +109,7 @@ pub fn tinker_run(job: &Workload, shape: Layout, devices_per_node: u32) -> Resul
     run.keep_layers(1 + u32::from(mixes_layers(job)), 1);
     run.fill(Cluster { devices, devices_per_node });
     run.job.global_batch_size = run.layout.dp * run.layout.mbs;
-    run.job.check_startup(&run.layout)?;
+    settle(&run.job, &run.layout)?;
     Ok(run)
 }
 
@@ -130,15 +128,15 @@ impl SmallRun {
         divide(&mut self.job.model.seq_length, factor);
         let algorithm = ContextAlgorithm::of(&self.job.switches);
         if matches!(algorithm, ContextAlgorithm::Hybrid(inner) if inner >= self.layout.cp) {
-            self.replace_switch("--context-parallel-algo", "megatron_cp_algo");
-            self.replace_switch("--cp-comm-type", "p2p");
+            self.replace_switch(flag::CONTEXT_PARALLEL_ALGO, "megatron_cp_algo");
+            self.replace_switch(flag::CP_COMM_TYPE, "p2p");
         }
     }
 
     fn shrink_tensor(&mut self) {
         let factor = smallest_factor(self.layout.tp);
         let experts_are_sharded = self.job.expert_tp(&self.layout) == self.layout.tp;
-        let extends_experts = self.job.switches.has("--moe-tp-extend-ep");
+        let extends_experts = self.job.switches.has(flag::MOE_TP_EXTEND_EP);
         self.layout.tp /= factor;
         self.layout.sp &= self.layout.tp > 1;
         let model = &mut self.job.model;
@@ -159,7 +157,7 @@ impl SmallRun {
             self.drop_experts(factor);
         } else if experts_are_sharded {
             divide(&mut model.moe_ffn_hidden_size, factor);
-            self.replace_switch("--expert-tensor-parallel-size", self.layout.tp);
+            self.replace_switch(flag::EXPERT_TENSOR_PARALLEL_SIZE, self.layout.tp);
         }
     }
 
@@ -187,10 +185,10 @@ impl SmallRun {
         self.job.model.num_layers = Some(layers);
         let dense = u32::from(layers > pp);
         if starts_dense(&self.job.switches) {
-            self.replace_switch("--first-k-dense-replace", dense);
+            self.replace_switch(flag::FIRST_K_DENSE_REPLACE, dense);
         }
         if alternates_layers(&self.job.switches) {
-            self.replace_switch("--moe-layer-freq", 1 + dense);
+            self.replace_switch(flag::MOE_LAYER_FREQ, 1 + dense);
         }
     }
 
@@ -207,12 +205,10 @@ impl SmallRun {
     }
 
     /// Changes a flag's value where the job has that flag.
-    fn replace_switch(&mut self, name: &str, value: impl Display) {
-        let flags = self.job.switches.iter().map(|(own, old)| match own == name {
-            true => format!("{own}={value}"),
-            false => format!("{own}={old}"),
-        });
-        self.job.switches = flags.collect::<Switches>();
+    fn replace_switch(&mut self, flag: Flag, value: impl Display) {
+        if self.job.switches.has(flag) {
+            self.job.switches.set(flag, value);
+        }
     }
 }
 
@@ -220,12 +216,12 @@ fn mixes_layers(job: &Workload) -> bool {
     job.model.num_experts.is_some() && (starts_dense(&job.switches) || alternates_layers(&job.switches))
 }
 
-fn starts_dense(switches: &Switches) -> bool {
-    switches.number("--first-k-dense-replace").is_some_and(|layers| layers > 0.0)
+fn starts_dense(switches: &Arguments) -> bool {
+    switches.number(flag::FIRST_K_DENSE_REPLACE).is_some_and(|layers| layers > 0.0)
 }
 
-fn alternates_layers(switches: &Switches) -> bool {
-    switches.value("--moe-layer-freq").is_some_and(|value| !matches!(value, "1" | "-1"))
+fn alternates_layers(switches: &Arguments) -> bool {
+    switches.value(flag::MOE_LAYER_FREQ).is_some_and(|value| !matches!(value, "1" | "-1"))
 }
 
 /// Megatron's default.

@@ -1,16 +1,18 @@
 //! The search over every dimension, under the `full` cost model.
 
-use std::collections::btree_map::Entry;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::rc::Rc;
 
-use profile_agent_core::job::{Dimension, Layout, Recompute, Workload, divisors, even_split};
+use profile_agent_core::job::{Dimension, Layout, Recompute, Workload};
+use profile_agent_core::trainers::{Draft, Flag, Rulebook};
+use typed_arena::Arena;
 
-use super::{Allowed, Found, Outcome, Space, fastest_split, smallest_split};
+use super::grids::Grids;
+use super::split::{Goal, best_of, splits_with_equal_middle};
+use super::{Found, Outcome, Space};
 use crate::cost::{BlockShape, CostModel, Estimate, FullModel, Pricing, Refusal};
 
-/// Unless the user asks for more: the largest micro-batch, and the fewest tokens of a sequence on a device.
-const MAX_MICRO_BATCH: u32 = 64;
-const MIN_CONTEXT_TOKENS: u32 = 1024;
 /// Before splits and recompute.
 const MAX_LAYOUTS: usize = 200_000;
 /// Illegal layouts count against that limit too, this many as one.
@@ -18,8 +20,11 @@ const TRIES_A_LAYOUT: usize = 5;
 /// A level pipeline is not quite the fastest one: with few micro-batches, a stage's load is partly
 /// hidden, and measured runs correct recomputing layouts differently.
 const BOUND_SLACK: f64 = 0.85;
+/// How often the room for a split is narrowed before the layout is given up.
+const NARROWINGS: usize = 4;
 
-/// The `top` fastest layouts that fit and pass the trainers' start-up checks; there may be more.
+/// The `top` fastest layouts that fit; there may be more. Each is settled by the book of rules, trains the
+/// job's model with the job's routing, and is priced with the flags that it would be written with.
 ///
 /// A layout recomputes only where that makes it fit or frees its split, and then as few layers as will do.
 pub fn search_full(
@@ -29,7 +34,17 @@ pub fn search_full(
     limit_bytes: f64,
     top: usize,
 ) -> Result<Outcome, Refusal> {
-    let search = Search { model, workload, space, limit_bytes };
+    let (rules, jobs) = (Rulebook::of(workload), Arena::new());
+    let search = Search {
+        model,
+        workload,
+        rules: &rules,
+        space,
+        limit_bytes,
+        jobs: &jobs,
+        pricings: RefCell::default(),
+        possible_splits: RefCell::default(),
+    };
     let node = workload.cluster.devices_per_node;
     let widest = model.measured_shapes().map(|shape| shape.tp()).fold(node, u32::max);
     let outcome = search.run(widest, top)?;
@@ -40,21 +55,59 @@ pub fn search_full(
     }
 }
 
-fn within_limit(layouts: usize) -> Result<(), Refusal> {
-    match layouts <= MAX_LAYOUTS {
-        true => Ok(()),
-        false => Err(Refusal::Unknown(format!(
-            "this search has over {MAX_LAYOUTS} layouts, which is the limit: bound some dimensions, \
-             as with --vpp 1-4 or --micro-batch-size 1-4"
-        ))),
-    }
+fn too_many_layouts() -> Refusal {
+    Refusal::Unknown(format!(
+        "this search has over {MAX_LAYOUTS} layouts, which is the limit: bound some dimensions, \
+         as with --vpp 1-4 or --micro-batch-size 1-4"
+    ))
 }
+
+/// Layouts with the same shape of blocks, whose jobs get the same edits, share their prices.
+type PricingKey = (BlockShape, Vec<(Flag, Option<String>)>);
 
 struct Search<'a> {
     model: &'a FullModel,
     workload: &'a Workload,
+    rules: &'a Rulebook<'a>,
     space: &'a Space,
     limit_bytes: f64,
+    /// The settled jobs that the pricings borrow.
+    jobs: &'a Arena<Workload>,
+    pricings: RefCell<BTreeMap<PricingKey, Rc<Pricing<'a>>>>,
+    /// By `pp`: what to choose from where the trainer cannot run the best split.
+    possible_splits: RefCell<BTreeMap<u32, Rc<[Vec<u32>]>>>,
+}
+
+/// A settled layout, with the prices of its job.
+#[derive(Clone)]
+struct Candidate<'a> {
+    layout: Layout,
+    pricing: Rc<Pricing<'a>>,
+    /// How many of the job's flags it must do without.
+    lost_flags: usize,
+}
+
+/// A candidate whose memory is estimated, and whose time is not yet.
+struct Weighed<'a> {
+    estimate: Estimate,
+    pricing: Rc<Pricing<'a>>,
+}
+
+impl<'a> Candidate<'a> {
+    fn peak_bytes(&self) -> f64 {
+        self.pricing.stages(&self.layout).peak_bytes()
+    }
+
+    fn weighed(self) -> Weighed<'a> {
+        Weighed { estimate: self.pricing.estimate_memory(&self.layout), pricing: self.pricing }
+    }
+}
+
+impl Weighed<'_> {
+    fn timed(mut self) -> Found {
+        self.pricing.add_time(&mut self.estimate);
+        found(&self.estimate)
+    }
 }
 
 fn found(estimate: &Estimate) -> Found {
@@ -65,208 +118,219 @@ fn found(estimate: &Estimate) -> Found {
     }
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
     fn run(&self, widest: u32, top: usize) -> Result<Outcome, Refusal> {
-        let layouts = self.layouts(widest)?;
-        let mut pricings = BTreeMap::new();
-        let mut queue = Vec::with_capacity(layouts.len());
-        for layout in &layouts {
-            let shape = BlockShape::of(layout);
-            let pricing = match pricings.entry(shape) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(self.model.pricing(self.workload, layout)?),
-            };
-            queue.push((
-                BOUND_SLACK * pricing.least_step_ns(layout) * pricing.time_correction(layout),
-                layout,
-            ));
-        }
+        let bases = self.bases(widest)?;
+        let least_ns = |base: &Candidate| {
+            BOUND_SLACK
+                * base.pricing.least_step_ns(&base.layout)
+                * base.pricing.time_correction(&base.layout)
+        };
+        let mut queue: Vec<_> = bases.iter().map(|base| (least_ns(base), base)).collect();
         queue.sort_by(|a, b| a.0.total_cmp(&b.0));
 
         let mut results = self.already_run();
         let mut offered: BTreeSet<_> = results.iter().map(|result| result.layout.clone()).collect();
         // The bits of the `top` best times, which sort as the times do.
         let mut best = BinaryHeap::new();
-        for (bound_ns, layout) in queue {
+        for (bound_ns, base) in queue {
             let to_beat_ns =
                 best.peek().filter(|_| best.len() >= top).map_or(f64::INFINITY, |&bits| f64::from_bits(bits));
             if to_beat_ns < bound_ns {
                 break;
             }
-            let pricing = &pricings[&BlockShape::of(layout)];
-            for mut estimate in self.variants(pricing, layout) {
-                let may_place = to_beat_ns.is_infinite() || pricing.bound_ns(&estimate.layout) <= to_beat_ns;
-                if may_place && offered.insert(estimate.layout.clone()) {
-                    pricing.add_time(&mut estimate);
-                    best.push(estimate.step_ns().to_bits());
-                    results.push(found(&estimate));
+            for variant in self.variants(base) {
+                let layout = &variant.estimate.layout;
+                let may_place = to_beat_ns.is_infinite() || variant.pricing.bound_ns(layout) <= to_beat_ns;
+                if may_place && offered.insert(layout.clone()) {
+                    let result = variant.timed();
+                    best.push(result.step_ns.to_bits());
+                    results.push(result);
                 }
             }
             while best.len() > top {
                 best.pop();
             }
         }
-        Ok(Outcome::new(results, || self.closest(&layouts, &pricings)))
+        Ok(Outcome::new(results, || self.closest(&bases)))
     }
 
     /// A layout that ran is offered as it ran, whatever split the formulas would choose.
     fn already_run(&self) -> Vec<Found> {
-        let layouts = self.model.layouts_run(self.workload).into_iter();
-        let legal = layouts
-            .filter(|layout| self.space.contains(layout) && self.workload.check_startup(layout).is_ok());
-        let estimates = legal.filter_map(|layout| self.model.estimate(self.workload, &layout).ok());
+        let layouts =
+            self.model.layouts_run(self.workload).into_iter().filter(|run| self.space.contains(run));
+        let drafts =
+            layouts.filter_map(|layout| self.rules.draft(&layout).ok()).filter(Draft::keeps_the_training);
+        let settled = drafts.map(|draft| draft.finish());
+        let estimates = settled.filter_map(|settled| self.model.estimate(&settled.job, &settled.layout).ok());
         estimates
             .filter(|estimate| estimate.fits(self.limit_bytes))
             .map(|estimate| found(&estimate))
             .collect()
     }
 
-    /// Every legal layout in the space, without recompute or a split.
-    fn layouts(&self, widest: u32) -> Result<Vec<Layout>, Refusal> {
-        let (workload, space, model) = (self.workload, self.space, &self.workload.model);
-        let (devices, layers) = (workload.cluster.devices, model.num_layers.unwrap_or(0));
-        // Our own bounds give way to the user's.
-        let sizes = |allowed: &Allowed, whole: u32, usual: u32| -> Vec<u32> {
-            divisors(whole, if allowed.is_any() { usual } else { whole })
-                .filter(|&size| allowed.contains(size))
-                .collect()
-        };
-        let longest = (model.seq_length.unwrap_or(0) / MIN_CONTEXT_TOKENS).max(1);
-        let batches = sizes(&space[Dimension::Mbs], workload.global_batch_size, MAX_MICRO_BATCH);
-        let experts = sizes(&space[Dimension::Ep], model.num_experts.unwrap_or(1).max(1), devices);
-        let mut grids = Vec::new();
-        for tp in sizes(&space[Dimension::Tp], devices, widest) {
-            for cp in sizes(&space[Dimension::Cp], devices / tp, longest) {
-                for pp in sizes(&space[Dimension::Pp], devices / (tp * cp), layers) {
-                    let depths = if pp > 1 && layers % pp == 0 { layers / pp } else { 1 };
-                    for vpp in sizes(&space[Dimension::Vpp], depths, depths) {
-                        grids.push(workload.fill(Layout { tp, cp, pp, vpp, ..Layout::default() }));
-                    }
-                }
-                within_limit(grids.len())?;
+    /// Every legal layout in the space, without recompute and with the split that the rules give it.
+    fn bases(&self, widest: u32) -> Result<Vec<Candidate<'a>>, Refusal> {
+        let grids = Grids { workload: self.workload, rules: self.rules, space: self.space, widest };
+        let mut bases = Vec::new();
+        for grid in grids.all(MAX_LAYOUTS * TRIES_A_LAYOUT).ok_or_else(too_many_layouts)? {
+            // The most even split may be one that the trainer cannot run, where others would do.
+            let with_other_split = || {
+                let splits = self.chooses_split(&grid).then(|| self.possible_splits(grid.pp))?;
+                self.draft(&Layout { num_layer_list: splits.first()?.clone(), ..grid.clone() })
+            };
+            if let Some(draft) = self.draft(&grid).or_else(with_other_split) {
+                bases.push(self.price(&draft)?);
+            }
+            if bases.len() > MAX_LAYOUTS {
+                return Err(too_many_layouts());
             }
         }
-        let (mut layouts, mut tried) = (Vec::new(), 0);
-        for grid in grids.into_iter().filter(|grid| space[Dimension::Dp].contains(grid.dp)) {
-            let divides = |mbs: &u32| workload.global_batch_size.is_multiple_of(mbs.saturating_mul(grid.dp));
-            let batches: Vec<_> = batches.iter().copied().filter(divides).collect();
-            let sharding_helps = grid.dp * grid.cp > 1
-                || !space[Dimension::DistOpt].contains(false)
-                || workload.switches.has("--swap-optimizer");
-            for (sp, dist_opt) in [(false, false), (false, true), (true, false), (true, true)] {
-                let wanted =
-                    space[Dimension::Sp].contains(sp) && space[Dimension::DistOpt].contains(dist_opt);
-                if !wanted || (sp && grid.tp == 1) || (dist_opt && !sharding_helps) {
-                    continue;
-                }
-                tried += batches.len() * experts.len();
-                within_limit(layouts.len().max(tried / TRIES_A_LAYOUT))?;
-                for &mbs in &batches {
-                    let all = experts.iter().map(|&ep| Layout { sp, dist_opt, mbs, ep, ..grid.clone() });
-                    layouts.extend(all.filter(|layout| workload.check_startup(layout).is_ok()));
-                }
-            }
-        }
-        Ok(layouts)
+        Ok(bases)
     }
 
-    /// The splits and recompute settings of a layout that fit, with their memory estimated.
-    fn variants(&self, pricing: &Pricing, base: &Layout) -> Vec<Estimate> {
-        let (space, mut variants) = (self.space, Vec::new());
-        let whole = Layout { recompute: Recompute::Full, ..base.clone() };
-        let Some(level) = self.split(pricing, base, f64::INFINITY) else { return variants };
-        let is_level = |estimate: &Estimate| estimate.layout.num_layer_list == level.num_layer_list;
-        let selective = Layout { recompute: Recompute::Selective, ..base.clone() };
+    fn draft(&self, layout: &Layout) -> Option<Draft<'a>> {
+        let draft = self.rules.draft(layout).ok().filter(Draft::may_be_offered)?;
+        (!self.space.even_stages || !draft.layout().has_uneven_stages()).then_some(draft)
+    }
+
+    fn price(&self, draft: &Draft) -> Result<Candidate<'a>, Refusal> {
+        let layout = draft.layout();
+        let key = (BlockShape::of(layout), draft.edits_beside_layout());
+        let known = self.pricings.borrow().get(&key).cloned();
+        let pricing = match known {
+            Some(pricing) => pricing,
+            None => {
+                let pricing = Rc::new(self.model.pricing(self.jobs.alloc(draft.finish().job), layout)?);
+                self.pricings.borrow_mut().insert(key, Rc::clone(&pricing));
+                pricing
+            }
+        };
+        Ok(Candidate { layout: layout.clone(), pricing, lost_flags: draft.lost_flags() })
+    }
+
+    fn settle(&self, layout: &Layout) -> Option<Candidate<'a>> {
+        self.price(&self.draft(layout)?).ok()
+    }
+
+    fn recomputing(&self, layout: &Layout, recompute: Recompute) -> Option<Candidate<'a>> {
+        let layout = Layout { recompute, ..layout.clone() };
+        self.space.contains(&layout).then(|| self.settle(&layout))?
+    }
+
+    /// The splits and recompute settings of a layout that fit.
+    fn variants(&self, base: &Candidate<'a>) -> Vec<Weighed<'a>> {
+        let mut variants = Vec::new();
+        let Some(level) = self.split(base, Goal::Fastest { room_bytes: f64::INFINITY }) else {
+            return variants;
+        };
+        let is_level =
+            |variant: &Weighed| variant.estimate.layout.num_layer_list == level.layout.num_layer_list;
         // Fused attention keeps no scores for selective recompute to save.
         let keeps_scores = self.workload.model.flash_attention == Some(false)
-            || !space[Dimension::SelectiveRecompute].contains(false);
-        for layout in [Some(base), keeps_scores.then_some(&selective)].into_iter().flatten() {
-            if space.contains(layout) {
-                variants.extend(self.fitting(pricing, layout));
-                if variants.iter().any(is_level) {
-                    return variants;
-                }
+            || !self.space[Dimension::SelectiveRecompute].contains(false);
+        for recompute in
+            [Some(Recompute::Off), keeps_scores.then_some(Recompute::Selective)].into_iter().flatten()
+        {
+            variants.extend(self.recomputing(&base.layout, recompute).and_then(|light| self.fitting(&light)));
+            if variants.iter().any(is_level) {
+                return variants;
             }
         }
-        if space.contains(&whole) {
-            let on_level = self.fewest_recomputed(pricing, Layout { recompute: Recompute::Full, ..level });
-            variants.extend(
-                on_level.or_else(|| self.fewest_recomputed(pricing, self.fitting(pricing, &whole)?.layout)),
-            );
-        }
+        let on_other_split = || {
+            let whole = self.fitting(&self.recomputing(&base.layout, Recompute::Full)?)?;
+            self.fewest_recomputed(&whole.estimate.layout)
+        };
+        variants.extend(self.fewest_recomputed(&level.layout).or_else(on_other_split));
         variants
     }
 
-    /// The layout with its fastest split under a limit on the allocator's peak.
-    fn split(&self, pricing: &Pricing, layout: &Layout, room_bytes: f64) -> Option<Layout> {
-        let (costs, layers) = (pricing.stages(layout), self.workload.model.num_layers?);
-        let num_layer_list = match layout.vpp > 1 || self.space.even_stages {
-            true if layers % layout.pp != 0 => return None,
-            true => (room_bytes.is_infinite() || costs.peak_bytes() < room_bytes)
-                .then(|| even_split(layers, layout.pp))?,
-            false => fastest_split(&costs, room_bytes)?,
+    /// With virtual stages, or more stages than layers, the split is the one that the rules give.
+    fn chooses_split(&self, layout: &Layout) -> bool {
+        let layers = self.workload.model.num_layers.unwrap_or(0);
+        layout.vpp == 1 && (2..=layers).contains(&layout.pp) && !self.space.even_stages
+    }
+
+    fn possible_splits(&self, pp: u32) -> Rc<[Vec<u32>]> {
+        let list = || {
+            let mut splits = splits_with_equal_middle(self.workload.model.num_layers.unwrap_or(0), pp);
+            let own = self.rules.own_layout().map(|own| own.num_layer_list.clone());
+            splits.extend(own.filter(|own| own.len() == pp as usize));
+            splits.retain(|split| self.rules.can_split(split));
+            splits.into()
         };
-        Some(Layout { num_layer_list, ..layout.clone() })
+        Rc::clone(self.possible_splits.borrow_mut().entry(pp).or_insert_with(list))
+    }
+
+    /// The layout with the split that best meets the goal, among those that the trainer can run.
+    fn split(&self, given: &Candidate<'a>, goal: Goal) -> Option<Candidate<'a>> {
+        let as_given = || {
+            (goal.room_bytes().is_infinite() || given.peak_bytes() < goal.room_bytes()).then(|| given.clone())
+        };
+        if !self.chooses_split(&given.layout) {
+            return as_given();
+        }
+        let costs = given.pricing.stages(&given.layout);
+        let mut split = goal.best_split(&costs)?;
+        if !self.rules.can_split(&split) {
+            let others = self.possible_splits(given.layout.pp);
+            split = best_of(&costs, goal, others.iter().chain([&given.layout.num_layer_list]))?.clone();
+        }
+        match self.settle(&Layout { num_layer_list: split, ..given.layout.clone() }) {
+            // A schedule such as DualPipeV needs equal chunks, and is worth more than a level split.
+            Some(other) if other.lost_flags > given.lost_flags => as_given().or(Some(other)),
+            Some(other) => Some(other),
+            None => as_given(),
+        }
     }
 
     /// The fastest split that fits. The margin depends on the split, so the room is narrowed until one does.
-    fn fitting(&self, pricing: &Pricing, layout: &Layout) -> Option<Estimate> {
+    fn fitting(&self, candidate: &Candidate<'a>) -> Option<Weighed<'a>> {
         let mut room_bytes = self.limit_bytes - self.model.outside_bytes();
-        for _ in 0..4 {
-            let estimate = pricing.estimate_memory(&self.split(pricing, layout, room_bytes)?);
+        for _ in 0..NARROWINGS {
+            let weighed = self.split(candidate, Goal::Fastest { room_bytes })?.weighed();
+            let estimate = &weighed.estimate;
             if estimate.fits(self.limit_bytes) {
-                return Some(estimate);
+                return Some(weighed);
             }
             let peak = estimate.memory_bytes();
-            room_bytes =
-                peak.min((self.limit_bytes - estimate.outside_bytes) * peak / (peak + estimate.margin_bytes));
+            let share_without_margin = peak / (peak + estimate.margin_bytes);
+            room_bytes = peak.min((self.limit_bytes - estimate.outside_bytes) * share_without_margin);
         }
         None
     }
 
-    /// `layout` has a split, and recomputes every layer.
-    fn fewest_recomputed(&self, pricing: &Pricing, layout: Layout) -> Option<Estimate> {
-        let all = layout.num_layer_list.iter().max()? / layout.vpp;
+    /// The layout, split as it is, with as few whole layers recomputed as make it fit.
+    fn fewest_recomputed(&self, layout: &Layout) -> Option<Weighed<'a>> {
+        let all = layout.num_layer_list.iter().max()?.div_ceil(layout.vpp);
         let room_bytes = self.limit_bytes - self.model.outside_bytes();
         let fitting = |count: u32| {
-            let layout =
-                Layout { recompute: Recompute::of_layers((count < all).then_some(count)), ..layout.clone() };
-            let may_fit = pricing.stages(&layout).peak_bytes() < room_bytes;
-            may_fit
-                .then(|| pricing.estimate_memory(&layout))
-                .filter(|estimate| estimate.fits(self.limit_bytes))
+            let candidate = self.recomputing(layout, Recompute::of_layers((count < all).then_some(count)))?;
+            let weighed = (candidate.peak_bytes() < room_bytes).then(|| candidate.weighed())?;
+            weighed.estimate.fits(self.limit_bytes).then_some(weighed)
         };
-        let (mut too_few, mut enough, mut best) = (0, all, fitting(all)?);
+        let mut best = fitting(all)?;
+        let (mut too_few, mut enough) = (0, all);
         while enough - too_few > 1 {
             let count = too_few.midpoint(enough);
             match fitting(count) {
-                Some(estimate) => (enough, best) = (count, estimate),
+                Some(weighed) => (enough, best) = (count, weighed),
                 None => too_few = count,
             }
         }
         Some(best)
     }
 
-    fn closest(&self, layouts: &[Layout], pricings: &BTreeMap<BlockShape, Pricing>) -> Option<Found> {
+    /// The layout that needs least memory.
+    fn closest(&self, bases: &[Candidate<'a>]) -> Option<Found> {
         // Memory only grows with the micro-batch, so of a layout's sizes the first will do.
         let mut seen = BTreeSet::new();
-        let smallest = layouts.iter().filter(|layout| seen.insert(Layout { mbs: 0, ..(*layout).clone() }));
-        let estimates = smallest.filter_map(|base| {
-            let pricing = &pricings[&BlockShape::of(base)];
-            let modes = [Recompute::Full, Recompute::Selective, Recompute::Off];
-            let mut modes = modes.into_iter().map(|recompute| Layout { recompute, ..base.clone() });
-            let layout = modes.find(|layout| self.space.contains(layout))?;
-            let layout = match layout.vpp > 1 || self.space.even_stages {
-                true => self.split(pricing, &layout, f64::INFINITY)?,
-                false => {
-                    Layout { num_layer_list: smallest_split(&pricing.stages(&layout))?, ..layout.clone() }
-                }
-            };
-            Some((pricing, pricing.estimate_memory(&layout)))
+        let smallest = bases.iter().filter(|base| seen.insert(Layout { mbs: 0, ..base.layout.clone() }));
+        let weighed = smallest.filter_map(|base| {
+            let mut modes = [Recompute::Full, Recompute::Selective, Recompute::Off].into_iter();
+            let lightest = modes.find_map(|recompute| self.recomputing(&base.layout, recompute))?;
+            Some(self.split(&lightest, Goal::Smallest)?.weighed())
         });
-        let (pricing, mut estimate) =
-            estimates.min_by(|a, b| a.1.needed_bytes().total_cmp(&b.1.needed_bytes()))?;
-        pricing.add_time(&mut estimate);
-        Some(found(&estimate))
+        Some(weighed.min_by(|a, b| a.estimate.needed_bytes().total_cmp(&b.estimate.needed_bytes()))?.timed())
     }
 }

@@ -4,6 +4,7 @@ mod advice;
 mod choice;
 pub mod cut_down;
 mod full;
+mod grids;
 mod outcome;
 mod re_profile;
 mod space;

@@ -8,16 +8,91 @@ use profile_agent_core::job::even_split;
 
 use crate::cost::{StageCosts, stage_ranges};
 
+/// How many layers a stage of [`splits_with_equal_middle`] may be from the average. Periodic kinds of
+/// layers repeat after four, so this range holds a stage of every phase.
+const MIDDLE_SPREAD: u32 = 2;
+const END_SPREAD: u32 = 8;
+
+/// What a split is chosen for.
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    /// Its slowest stage is fastest, with every stage strictly under the room.
+    Fastest { room_bytes: f64 },
+    /// Its fullest stage is emptiest.
+    Smallest,
+}
+
+impl Goal {
+    pub fn room_bytes(self) -> f64 {
+        match self {
+            Self::Fastest { room_bytes } => room_bytes,
+            Self::Smallest => f64::INFINITY,
+        }
+    }
+
+    /// None where the stage cannot take those layers.
+    fn cost(self, costs: &impl StageCosts, stage: u32, layers: Range<u32>) -> Option<f64> {
+        let bytes = costs.memory_bytes(stage, layers.clone());
+        match self {
+            Self::Fastest { room_bytes } => (bytes < room_bytes).then(|| costs.time_ns(stage, layers)),
+            Self::Smallest => Some(bytes),
+        }
+    }
+
+    pub fn best_split(self, costs: &impl StageCosts) -> Option<Vec<u32>> {
+        minimize_worst(costs, |stage, layers| self.cost(costs, stage, layers))
+    }
+}
+
 /// The split whose slowest stage is fastest, with every stage strictly under the limit.
 pub fn fastest_split(costs: &impl StageCosts, limit_bytes: f64) -> Option<Vec<u32>> {
-    minimize_worst(costs, |stage, layers| {
-        (costs.memory_bytes(stage, layers.clone()) < limit_bytes).then(|| costs.time_ns(stage, layers))
-    })
+    Goal::Fastest { room_bytes: limit_bytes }.best_split(costs)
 }
 
 /// The split whose fullest stage is emptiest.
 pub fn smallest_split(costs: &impl StageCosts) -> Option<Vec<u32>> {
-    minimize_worst(costs, |stage, layers| Some(costs.memory_bytes(stage, layers)))
+    Goal::Smallest.best_split(costs)
+}
+
+/// The first of `splits` that best meets the goal.
+pub(super) fn best_of<'s>(
+    costs: &impl StageCosts,
+    goal: Goal,
+    splits: impl Iterator<Item = &'s Vec<u32>>,
+) -> Option<&'s Vec<u32>> {
+    let mut best = None;
+    let mut least = f64::INFINITY;
+    for split in splits {
+        let worst = stage_ranges(split).try_fold(0.0, |worst: f64, (stage, layers)| {
+            goal.cost(costs, stage, layers).filter(|cost| *cost < least).map(|cost| worst.max(cost))
+        });
+        if let Some(worst) = worst {
+            (best, least) = (Some(split), worst);
+        }
+    }
+    best
+}
+
+/// The splits near the even one in which only the first and the last stage differ from the rest, most
+/// even first. Every trainer that has uneven stages has these. `stages` is 2 or more.
+pub(super) fn splits_with_equal_middle(layers: u32, stages: u32) -> Vec<Vec<u32>> {
+    let (average, middle_stages) = (layers / stages, stages - 2);
+    let middles = match middle_stages {
+        0 => average..=average,
+        _ => average.saturating_sub(MIDDLE_SPREAD).max(1)..=average + MIDDLE_SPREAD,
+    };
+    let mut splits = Vec::new();
+    for middle in middles {
+        let at_ends = layers.saturating_sub(middle * middle_stages);
+        for first in (1..at_ends).filter(|first| first.abs_diff(at_ends / 2) <= END_SPREAD) {
+            let mut split = vec![middle; stages as usize];
+            split[0] = first;
+            split[stages as usize - 1] = at_ends - first;
+            splits.push(split);
+        }
+    }
+    splits.sort_by_key(|split| split.iter().map(|layers| layers * layers).sum::<u32>());
+    splits
 }
 
 /// `cost` is never negative, and `None` where a stage cannot take those layers.

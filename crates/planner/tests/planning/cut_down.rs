@@ -1,6 +1,7 @@
 //! Cut-down runs keep what each device computes.
 
 use profile_agent_core::job::{Cluster, Layout, ModelSizes, Workload};
+use profile_agent_core::trainers::settle;
 use profile_agent_planner::search::cut_down::{Kinship, SmallRun, cut_down, kinship, mindspeed_runs};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -60,7 +61,7 @@ proptest! {
         let layout = job.fill(Layout { tp, sp: tp > 1, cp, pp, ep, mbs, ..Layout::default() });
         let run = cut_down(&job, &layout, room(devices), |_| true).unwrap();
         prop_assert!(run.job.cluster.devices <= devices);
-        prop_assert_eq!(run.job.check_startup(&run.layout), Ok(()));
+        prop_assert_eq!(settle(&run.job, &run.layout).map(drop), Ok(()));
         prop_assert!(kinship(&run.job.model, &job.model).is_some());
         prop_assert_eq!(on_one_device(&run), on_one_device(&SmallRun { job, layout }));
     }

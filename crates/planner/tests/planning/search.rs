@@ -1,6 +1,7 @@
 //! Every result is legal, fits, and is what the model gives for that layout alone.
 
 use profile_agent_core::job::{Layout, Recompute, Workload};
+use profile_agent_core::trainers::settle;
 use profile_agent_core::units::{GIB, MIB};
 use profile_agent_planner::cost::{
     Bandwidths, Block, BlockProfile, BlockSet, BlockShape, CostModel, Evidence, FullModel, Layers, Links,
@@ -46,7 +47,7 @@ fn profile(weights: &[u32]) -> BlockProfile {
 fn check(model: &impl CostModel, workload: &Workload, results: &[Found], limit: f64) {
     assert!(results.is_sorted_by(|a, b| a.step_ns <= b.step_ns + 1.0));
     for result in results {
-        assert_eq!(workload.check_startup(&result.layout), Ok(()));
+        assert_eq!(settle(workload, &result.layout).unwrap().layout, result.layout);
         let estimate = model.estimate(workload, &result.layout).unwrap();
         assert!(estimate.fits(limit) && estimate.memory_bytes() < limit, "{result:?}");
         assert!((estimate.step_ns() / result.step_ns - 1.0).abs() < 1e-9, "{result:?}");

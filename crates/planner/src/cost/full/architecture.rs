@@ -1,6 +1,7 @@
 //! A model's sizes with the gaps filled, and the job's flags that bear on cost.
 
-use profile_agent_core::job::{Arguments, ContextAlgorithm, Workload};
+use profile_agent_core::job::{Arguments, Workload};
+use profile_agent_core::trainers::ContextAlgorithm;
 use profile_agent_core::trainers::{Flag, flag};
 
 use crate::cost::{BlockProfile, Layers, Refusal};

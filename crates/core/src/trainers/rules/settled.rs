@@ -1,0 +1,86 @@
+//! The last step: a draft's edits are made in a copy of the job.
+
+use super::change::Change;
+use super::draft::{Draft, stating_flag};
+use super::effects;
+use crate::job::{Arguments, Dimension, Layout, Workload};
+use crate::trainers::stages::Stages;
+use crate::trainers::table::flag;
+
+/// A job as it would run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settled {
+    /// Its flags state the layout.
+    pub job: Workload,
+    /// With `dp` and the layer list filled in, and in the one spelling of [`Workload::usual_form`].
+    pub layout: Layout,
+    pub changes: Vec<Change>,
+    /// Environment variables that this layout needs and the job's own did not, with their values.
+    pub variables: Vec<(&'static str, &'static str)>,
+}
+
+impl Draft<'_> {
+    pub fn finish(&self) -> Settled {
+        let mut job = self.job().clone();
+        let mut changes = Vec::new();
+        job.switches.set_trainers(self.trainers());
+        self.write_dimensions(&mut job.switches, &mut changes);
+        self.write_stages(&mut job.switches, &mut changes);
+        for (&flag, value) in &self.edits {
+            match value {
+                Some(value) => job.switches.set(flag, value),
+                None => drop(job.switches.remove(flag)),
+            }
+        }
+        changes.extend(self.all_changes().cloned());
+        changes.extend(effects::on_loss(self));
+        changes.extend(effects::on_checkpoint(self));
+        Settled { job, layout: self.layout.clone(), changes, variables: self.variables() }
+    }
+
+    fn write_dimensions(&self, arguments: &mut Arguments, changes: &mut Vec<Change>) {
+        let own = self.original.layout.clone().unwrap_or_default();
+        for &dimension in Dimension::ALL {
+            let (Some(flag), about) = (stating_flag(dimension), dimension.about()) else { continue };
+            let value = self.layout.get(dimension);
+            if !about.is_switch {
+                if value != own.get(dimension) {
+                    arguments.set(flag, value);
+                }
+            } else if value > 0 || (dimension == Dimension::Sp && self.passes_sequence_parallel) {
+                arguments.set(flag, "");
+            } else if arguments.value(flag).is_some_and(|value| !value.is_empty()) {
+                // A parser that takes `true` after a switch may have it on by default.
+                arguments.push(arguments.name_of(flag).unwrap_or(flag).name(), "false");
+            } else if arguments.remove(flag).is_some() {
+                let reason = format!("the new layout runs without {}", about.technique.unwrap_or(about.key));
+                changes.push(Change::Dropped { flag, reason: reason.into() });
+            }
+        }
+    }
+
+    fn write_stages(&self, arguments: &mut Arguments, changes: &mut Vec<Change>) {
+        let Some(flags) = &self.placement.flags else { return };
+        for flag in Stages::FLAGS {
+            if let Some(value) = flags.get(&flag) {
+                arguments.set(flag, value);
+            } else if arguments.remove(flag).is_some() {
+                changes.push(Change::Dropped { flag, reason: "it described the old pipeline stages".into() });
+            }
+        }
+        if let Some(total) = self.stages().padded_layers().filter(|_| arguments.has(flag::NUM_LAYERS)) {
+            arguments.set(flag::NUM_LAYERS, total);
+        }
+    }
+
+    /// Megatron orders its collectives before the products that they overlap by having one queue only.
+    fn variables(&self) -> Vec<(&'static str, &'static str)> {
+        let needs_one_queue = |layout: &Layout| layout.tp > 1 || layout.cp > 1;
+        // These want several queues, and the trainers let them off.
+        let exempt = [flag::USE_TORCH_FSDP2, flag::USE_MEGATRON_FSDP, flag::OVERLAP_MOE_EXPERT_PARALLEL_COMM];
+        let was_needed = self.original.layout.as_ref().is_some_and(needs_one_queue)
+            && !exempt.into_iter().any(|flag| self.original.has(flag));
+        let is_needed = needs_one_queue(&self.layout) && !exempt.into_iter().any(|flag| self.has(flag));
+        Vec::from_iter((is_needed && !was_needed).then_some(("CUDA_DEVICE_MAX_CONNECTIONS", "1")))
+    }
+}
