@@ -1,4 +1,4 @@
-"""The best scripts that `search -o` writes for MindSpeed-LLM's examples start, and build the original's layers."""
+"""The best scripts that `search -o` writes for MindSpeed-LLM's examples start, and build the same layers."""
 
 import json
 import math
