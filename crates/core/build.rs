@@ -21,7 +21,7 @@ const TRAINERS: [(&str, &[&str]); 6] = [
     ("ds", &["MegatronDeepSpeed"]),
     ("-", &[]),
 ];
-const DETAILS: [&str; 8] = ["argument", "config", "needs", "off", "main", "ms", "llm", "ds"];
+const DETAILS: [&str; 9] = ["argument", "config", "derived", "needs", "off", "main", "ms", "llm", "ds"];
 
 struct Row<'a> {
     line: usize,

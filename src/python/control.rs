@@ -2,6 +2,7 @@
 
 use profile_agent_core::capture::{Collective, Job, Module, Record, Timing};
 use profile_agent_core::settings::Settings;
+use profile_agent_core::trainers::RunningTrainer;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
@@ -36,6 +37,7 @@ pub fn functions() -> Vec<&'static MethodDef> {
         callable!(c"open_window", open_window),
         callable!(c"describe_module", describe_module),
         callable!(c"describe_job", describe_job),
+        callable!(c"job_of_trainer", job_of_trainer),
         callable!(c"step_begin", |call| on_recorder(call, Recorder::step_begin)),
         callable!(c"step_end", step_end),
         callable!(c"step_extend", |call| on_recorder(call, Recorder::step_extend)),
@@ -151,6 +153,18 @@ fn describe_job(call: &Invocation<'_>) -> PyResult<Object> {
         let described: Job = parse(&description)?;
         session.describe_job(|job| *job = described)
     })
+}
+
+/// The job that a Megatron trainer's raw values describe, in the form that `describe_job` takes.
+fn job_of_trainer(call: &Invocation<'_>) -> PyResult<Object> {
+    let job = match parse::<RunningTrainer>(&text(call, 0)?) {
+        Ok(trainer) => Job::from(trainer.job()),
+        Err(fault) => {
+            agent::switch_off(&fault.to_string());
+            Job::default()
+        }
+    };
+    call.py.text(&json!(job).to_string())
 }
 
 fn step_end(call: &Invocation<'_>) -> PyResult<Object> {

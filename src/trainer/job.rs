@@ -1,10 +1,13 @@
 //! What a trainer says about its model and layout.
 
 use profile_agent_core::capture::Job;
-use profile_agent_core::job::Dimension;
+use profile_agent_core::job::{Arguments, Dimension, Layout};
 use serde_json::{Map, Value, json};
 
 use super::{Error, Reply, in_session, parse_object};
+
+/// The key of a description that is read and not stored, since it may hold paths and secrets.
+const COMMAND_LINE: &str = "command_line";
 
 pub fn describe_job(json: &str) -> Reply {
     let description = parse_object("the description", json)?;
@@ -18,9 +21,12 @@ pub fn describe_job(json: &str) -> Reply {
 }
 
 fn with_description(job: &Job, description: &Map<String, Value>) -> Reply<Job> {
+    let mut merged = match description.get(COMMAND_LINE) {
+        Some(words) => json!(with_command_line(job, words).map_err(Error::Config)?),
+        None => json!(job),
+    };
     // One value at a time, so that an error can name its key.
-    let mut merged = json!(job);
-    for (key, value) in description {
+    for (key, value) in description.iter().filter(|(key, _)| *key != COMMAND_LINE) {
         let leaves: Vec<_> = match value {
             Value::Object(part) => part.iter().map(|(inner, value)| (Some(inner), value)).collect(),
             _ => vec![(None, value)],
@@ -31,9 +37,30 @@ fn with_description(job: &Job, description: &Map<String, Value>) -> Reply<Job> {
                 .map_err(|cause| Error::Config(format!("{name}: {cause}")))?;
         }
     }
-    let job = serde_json::from_value(merged).map_err(|error| Error::Config(error.to_string()))?;
+    let mut job: Job = serde_json::from_value(merged).map_err(|error| Error::Config(error.to_string()))?;
+    job.switches = job.switches.iter().collect::<Arguments>().for_capture().words();
     check(&job).map_err(Error::Config)?;
     Ok(job)
+}
+
+/// The job with all that Megatron's flags say of it.
+fn with_command_line(job: &Job, words: &Value) -> Result<Job, String> {
+    let words: Vec<String> =
+        serde_json::from_value(words.clone()).map_err(|error| format!("{COMMAND_LINE}: {error}"))?;
+    let arguments = Arguments::from_command_line(words);
+    let layout =
+        arguments.layout(None).map_err(|flag| format!("{COMMAND_LINE}: {flag} has no valid value"))?;
+    // No flag gives the data-parallel size.
+    let dp = job.layout.as_ref().map_or(1, |earlier| earlier.dp);
+    Ok(Job {
+        model: arguments.model().or(&job.model),
+        layout: Some(Layout { dp, ..layout }),
+        global_batch_size: arguments.global_batch_size().or(job.global_batch_size),
+        switches: arguments.words(),
+        has_command_line: true,
+        trainers: Some(arguments.trainers()),
+        ..job.clone()
+    })
 }
 
 fn with_value(mut job: Value, key: &str, inner: Option<&String>, value: &Value) -> Result<Value, String> {
@@ -84,11 +111,23 @@ mod tests {
     }
 
     #[test]
+    fn a_command_line_gives_the_job_and_leaves_no_path_or_secret() {
+        let words = "--num-layers 8 --noop-layers 7 --pipeline-model-parallel-size 2 --load /home/ckpt \
+                     --stage dpo --api-key hunter2";
+        let words: Vec<&str> = words.split_whitespace().collect();
+        let job = described(&Job::default(), json!({"command_line": words, "layout": {"dp": 4}})).unwrap();
+        let layout = job.layout.unwrap();
+        assert_eq!((job.model.num_layers, layout.dp, layout.num_layer_list), (Some(7), 4, vec![4, 3]));
+        assert_eq!(job.switches[3..], ["--stage=dpo", "--api-key"]);
+    }
+
+    #[test]
     fn an_error_names_its_key() {
         for (description, key) in [
             (json!({"modle": {"name": "x"}}), "modle.name: no such key"),
             (json!({"model": {"hidden_size": "wide"}}), "model.hidden_size: invalid type"),
             (json!({"stage": {"a": 1}}), "stage is not an object"),
+            (json!({"command_line": ["--num-layers", "x"]}), "--num-layers has no valid value"),
             (json!({"stage": -1}), "stage: invalid value"),
         ] {
             let Err(Error::Config(message)) = described(&Job::default(), description) else {

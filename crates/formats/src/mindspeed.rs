@@ -7,7 +7,7 @@ use anyhow::Result;
 use profile_agent_core::capture::{Collective, ModuleKind, Pass, StepKind, TensorShape};
 use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run};
-use profile_agent_core::trainers::ContextAlgorithm;
+use profile_agent_core::trainers::{ContextAlgorithm, flag};
 use profile_agent_core::units::{GIB, NS_PER_MS};
 use profile_agent_planner::cost::workload_of;
 use serde_json::{Map, Value, json};
@@ -57,7 +57,7 @@ impl Names {
             mbs: Some(layout.mbs).filter(|size| *size > 0),
             ep: num_experts.map(|_| layout.ep),
             num_experts,
-            use_ascend_mc2: workload.switches.has("--use-ascend-mc2"),
+            use_ascend_mc2: workload.switches.has(flag::USE_ASCEND_MC2),
             seq_length: workload.model.seq_length,
             ulysses_size: Some(ulysses_size).filter(|size| *size > 1),
             vpp: Some(layout.vpp).filter(|chunks| *chunks > 1),

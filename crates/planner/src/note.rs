@@ -5,7 +5,6 @@ use std::fmt::{self, Display};
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::units::MIB;
 use serde::{Serialize, Serializer};
-use serde_json::Value;
 
 use crate::device::Hardware;
 
@@ -15,9 +14,9 @@ pub enum Note {
     /// A file was passed over or read in part.
     Reading(String),
     SizeDiffers {
-        name: String,
-        in_script: Value,
-        in_profile: Value,
+        name: &'static str,
+        in_script: String,
+        in_profile: String,
     },
     VocabularyAssumed(u32),
     DeviceAssumed(Hardware),
@@ -38,6 +37,7 @@ pub enum Note {
         database: String,
     },
     UnmodelledFlags(Vec<String>),
+    UnrecognisedFlags(Vec<String>),
     NothingMeasured,
     OnlyRehearsed,
     NoLinksForPipelines,
@@ -91,6 +91,9 @@ impl Display for Note {
             }
             Self::UnmodelledFlags(flags) => {
                 write!(out, "these flags affect cost and are not modelled: {}", flags.join(", "))
+            }
+            Self::UnrecognisedFlags(names) => {
+                write!(out, "these flags are not in the table of flags, so nothing is known of their cost: {}", names.join(", "))
             }
             Self::NothingMeasured => out.write_str(
                 "nothing is measured, so this is a first answer from the model's sizes and the device's rates; \

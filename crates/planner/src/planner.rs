@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use profile_agent_core::job::{Cluster, Illegal, Layout, Workload};
 use profile_agent_core::trainers::{Settled, settle};
 
-use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel, unmodelled_flags};
+use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel};
 use crate::note::Note;
 use crate::priced::PricedLayout;
 use crate::problem::{CostModelKind, Problem};
@@ -34,6 +34,10 @@ impl Planner {
         let unmodelled = self.unmodelled_flags();
         if !unmodelled.is_empty() {
             notes.push(Note::UnmodelledFlags(unmodelled));
+        }
+        let unrecognised = self.unrecognised_flags();
+        if !unrecognised.is_empty() {
+            notes.push(Note::UnrecognisedFlags(unrecognised));
         }
         if self.is_first_answer() {
             let is_rehearsed = self.problem.evidence.runs.iter().any(|run| run.is_rehearsal);
@@ -70,7 +74,12 @@ impl Planner {
     }
 
     pub fn unmodelled_flags(&self) -> Vec<String> {
-        if self.uses_full_model() { unmodelled_flags(&self.problem.workload.switches) } else { Vec::new() }
+        if self.uses_full_model() { self.problem.workload.switches.unpriced() } else { Vec::new() }
+    }
+
+    /// The job's flags that the table of flags lacks.
+    pub fn unrecognised_flags(&self) -> Vec<String> {
+        self.problem.workload.switches.unrecognised()
     }
 
     /// Neither an operator, a block nor a run was measured on a device.

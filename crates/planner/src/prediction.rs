@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use profile_agent_core::job::{Layout, ModelSizes, Workload};
+use profile_agent_core::trainers::Relation;
 
-use crate::cost::{Estimate, Refusal, unmodelled_flags};
+use crate::cost::{Estimate, Refusal};
 use crate::note::Note;
 use crate::planner::Planner;
 use crate::priced::PricedLayout;
@@ -16,6 +17,7 @@ pub struct Prediction {
     pub is_first_answer: bool,
     /// Those of any row.
     pub unmodelled_flags: Vec<String>,
+    pub unrecognised_flags: Vec<String>,
     pub notes: Vec<Note>,
 }
 
@@ -24,10 +26,12 @@ pub fn predict(sources: &Sources, rows: &[(Workload, Layout)]) -> Result<Predict
     let mut planners: Vec<(Option<&ModelSizes>, Planner)> = Vec::new();
     let mut results = Vec::with_capacity(rows.len());
     let mut unmodelled = BTreeSet::new();
+    let mut unrecognised = BTreeSet::new();
     for (job, layout) in rows {
         // Models without runs of their own all learn the same, and so share a planner.
-        let key =
-            Some(&job.model).filter(|model| sources.table.iter().any(|run| run.workload.model == **model));
+        let key = Some(&job.model).filter(|model| {
+            sources.table.iter().any(|run| run.workload.model.relation_to(model) == Relation::SameModel)
+        });
         let place = match planners.iter().position(|(model, _)| *model == key) {
             Some(place) => place,
             None => {
@@ -39,16 +43,21 @@ pub fn predict(sources: &Sources, rows: &[(Workload, Layout)]) -> Result<Predict
         let estimate = planner.estimate_for(job, layout)?;
         let priced = PricedLayout::new(&estimate, job, &planner.problem);
         results.push((estimate, priced));
-        unmodelled.extend(unmodelled_flags(&job.switches));
+        unmodelled.extend(job.switches.unpriced());
+        unrecognised.extend(job.switches.unrecognised());
     }
 
     // The planners share their evidence, and so all their notes but that on their own job's flags.
     let mut notes = planners.first().map(|(_, planner)| planner.problem.notes.clone()).unwrap_or_default();
-    notes.retain(|note| !matches!(note, Note::UnmodelledFlags(_)));
+    notes.retain(|note| !matches!(note, Note::UnmodelledFlags(_) | Note::UnrecognisedFlags(_)));
     let unmodelled_flags = Vec::from_iter(unmodelled);
     if !unmodelled_flags.is_empty() {
         notes.push(Note::UnmodelledFlags(unmodelled_flags.clone()));
     }
+    let unrecognised_flags = Vec::from_iter(unrecognised);
+    if !unrecognised_flags.is_empty() {
+        notes.push(Note::UnrecognisedFlags(unrecognised_flags.clone()));
+    }
     let is_first_answer = !sources.table.iter().any(|run| run.has_measurements());
-    Ok(Prediction { results, is_first_answer, unmodelled_flags, notes })
+    Ok(Prediction { results, is_first_answer, unmodelled_flags, unrecognised_flags, notes })
 }

@@ -35,7 +35,6 @@ mod relocate;
 mod report;
 mod resize;
 mod rewrite;
-mod settings;
 mod slurm;
 mod substitute;
 mod training;

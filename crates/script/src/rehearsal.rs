@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use profile_agent_core::job::{Cluster, Layout};
+use profile_agent_core::trainers::flag;
 
-use super::settings::GBS;
 use super::{ApplyOptions, Script, rewrite};
 
 impl Script {
@@ -19,7 +19,7 @@ impl Script {
         let Some(layout) = layout else {
             let Some(batch) = batch else { return Ok(script) };
             let mut values = script.flags.values();
-            values.insert(GBS.into(), batch.to_string());
+            values.insert(flag::GLOBAL_BATCH_SIZE.to_string(), batch.to_string());
             return rewrite::rewrite(&script, &values, &mut Vec::new());
         };
         let options = ApplyOptions {

@@ -1,6 +1,8 @@
 //! What `script show` tells.
 
-use profile_agent_core::job::{Layout, ModelSizes};
+use std::collections::BTreeSet;
+
+use profile_agent_core::job::{Layout, ModelSizes, Trainers};
 use profile_agent_shell::{Cell, string};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -19,7 +21,11 @@ pub struct Report {
     /// Flags whose value is unknown, and unknown words that may hold flags.
     pub unknown: Vec<String>,
     pub unknown_details: Vec<UnknownValue>,
+    /// The flags that the table of flags lacks, as spelled.
+    pub unrecognised_flags: Vec<String>,
     pub program: String,
+    /// Those that the script may be written for.
+    pub trainers: Trainers,
     pub dialect: Option<Dialect>,
     pub layout: Option<Layout>,
     pub model: ModelSizes,
@@ -73,12 +79,21 @@ impl Script {
             devices_per_node: self.devices_per_node(),
             unknown: details.iter().map(|unknown| unknown.flag.clone()).collect(),
             unknown_details: details,
+            unrecognised_flags: self.unrecognised_flags(),
+            trainers: self.trainers(),
             program: shown(&self.launch.program),
             dialect: self.dialect(),
             layout: self.layout().ok(),
             model: self.model(),
             warnings: self.warnings(),
         }
+    }
+
+    fn unrecognised_flags(&self) -> Vec<String> {
+        let unrecognised =
+            self.flags.uses.iter().filter(|used| used.meaning.is_none() && used.name.len() > 2);
+        let spelled: BTreeSet<String> = unrecognised.map(|used| string(&used.word)).collect();
+        spelled.into_iter().collect()
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {

@@ -1,84 +1,106 @@
 //! Gives a script the sizes of a cut-down model.
 
 use profile_agent_core::job::{ModelSizes, Workload};
-use profile_agent_core::trainers::Stages;
+use profile_agent_core::trainers::{Arguments, Flag, Stages, flag};
 
 use super::Script;
 use super::flags::Values;
-use super::settings::{ETP, LAYERS, number};
 
 /// Routing over groups of experts counts the experts.
-const EXPERT_GROUPS: [&str; 4] =
-    ["--moe-router-num-groups", "--moe-router-group-topk", "--n-group", "--topk-group"];
+const EXPERT_GROUPS: [Flag; 2] = [flag::MOE_ROUTER_NUM_GROUPS, flag::MOE_ROUTER_GROUP_TOPK];
+/// Cutting a job down changes these along with its sizes.
+const CUT_WITH_THE_JOB: [Flag; 3] =
+    [flag::EXPERT_TENSOR_PARALLEL_SIZE, flag::FIRST_K_DENSE_REPLACE, flag::MOE_LAYER_FREQ];
 
 impl Script {
     /// Whether a smaller vocabulary would still hold every token. With tensor parallelism, ids past
     /// the end are masked.
     pub fn can_cut_vocabulary(&self, tp: u32) -> bool {
-        let values = self.flags.values();
-        let makes_up_tokens = values.get("--tokenizer-type").is_none_or(|kind| kind == "NullTokenizer");
-        match values.contains_key("--padded-vocab-size") {
-            true => tp > 1,
-            false => makes_up_tokens && values.contains_key("--vocab-size"),
+        match self.last_use(flag::PADDED_VOCAB_SIZE) {
+            Some(_) => tp > 1,
+            None => self.arguments().fixes_vocabulary(),
         }
     }
 }
 
-/// The flags with the sizes in which `job` differs from the `whole` model, and without those that describe the old stages.
-pub(super) fn resized(mut values: Values, whole: &ModelSizes, job: &Workload) -> Values {
-    let (mut old, new) = (whole.clone(), &job.model);
+/// The flags with the sizes in which `job` differs from the `whole` model, and without those that
+/// describe the old stages.
+pub(super) fn resized(values: Values, whole: &ModelSizes, job: &Workload) -> Values {
+    let mut arguments = Arguments::from_pairs(&values);
+    let model = &job.model;
+    set_sizes(&mut arguments, whole, model);
+    let longest = arguments.count(flag::MAX_POSITION_EMBEDDINGS);
+    if let Some(length) = model.seq_length.filter(|&length| longest.is_some_and(|longest| longest < length)) {
+        arguments.set(flag::MAX_POSITION_EMBEDDINGS, length);
+    }
+    if model.num_experts != whole.num_experts {
+        for flag in EXPERT_GROUPS {
+            arguments.remove(flag);
+        }
+    }
+    for flag in CUT_WITH_THE_JOB {
+        if let Some(value) = job.switches.value(flag).filter(|_| arguments.has(flag)) {
+            arguments.set(flag, value);
+        }
+    }
+    for flag in Stages::FLAGS {
+        arguments.remove(flag);
+    }
+    if let Some(layers) = model.num_layers {
+        arguments.set(flag::NUM_LAYERS, layers);
+    }
+    arguments.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+fn set_sizes(arguments: &mut Arguments, old: &ModelSizes, new: &ModelSizes) {
     // Left to the trainer, the head width would follow the number of heads.
-    old.kv_channels.take_if(|_| whole.num_attention_heads != new.num_attention_heads);
-    let first = |names: &[&'static str]| names.iter().copied().find(|name| values.contains_key(*name));
-    let vocabulary = first(&["--padded-vocab-size"]).unwrap_or("--vocab-size");
-    let expert_width = first(&["--moe-ffn-hidden-size", "--moe-intermediate-size"]);
-    let shared_width = first(&["--moe-shared-expert-intermediate-size"]);
-    let sizes = [
-        (Some("--num-attention-heads"), old.num_attention_heads, new.num_attention_heads),
-        (first(&["--num-query-groups"]), old.num_query_groups, new.num_query_groups),
-        (Some("--kv-channels"), old.kv_channels, new.kv_channels),
-        (Some("--ffn-hidden-size"), old.ffn_hidden_size, new.ffn_hidden_size),
-        (Some("--seq-length"), old.seq_length, new.seq_length),
-        (Some("--num-experts"), old.num_experts, new.num_experts),
-        (Some("--moe-router-topk"), old.moe_router_topk, new.moe_router_topk),
-        (Some(vocabulary), old.vocab_size, new.vocab_size),
-        (expert_width, old.moe_ffn_hidden_size, new.moe_ffn_hidden_size),
-        (shared_width, old.moe_shared_ffn_hidden_size, new.moe_shared_ffn_hidden_size),
+    let old_head_width = old.kv_channels.filter(|_| old.num_attention_heads == new.num_attention_heads);
+    let vocabulary =
+        if arguments.has(flag::PADDED_VOCAB_SIZE) { flag::PADDED_VOCAB_SIZE } else { flag::VOCAB_SIZE };
+    let always = [
+        (flag::NUM_ATTENTION_HEADS, old.num_attention_heads, new.num_attention_heads),
+        (flag::KV_CHANNELS, old_head_width, new.kv_channels),
+        (flag::FFN_HIDDEN_SIZE, old.ffn_hidden_size, new.ffn_hidden_size),
+        (flag::SEQ_LENGTH, old.seq_length, new.seq_length),
+        (flag::NUM_EXPERTS, old.num_experts, new.num_experts),
+        (flag::MOE_ROUTER_TOPK, old.moe_router_topk, new.moe_router_topk),
+        (vocabulary, old.vocab_size, new.vocab_size),
     ];
-    for (name, old, new) in sizes {
-        if let Some((name, size)) = name.zip(new).filter(|_| new != old) {
-            values.insert(name.to_owned(), size.to_string());
+    // Where these are not passed, the trainer works them out from the sizes above.
+    let where_passed = [
+        (flag::NUM_QUERY_GROUPS, old.num_query_groups, new.num_query_groups),
+        (flag::MOE_FFN_HIDDEN_SIZE, old.moe_ffn_hidden_size, new.moe_ffn_hidden_size),
+        (
+            flag::MOE_SHARED_EXPERT_INTERMEDIATE_SIZE,
+            old.moe_shared_ffn_hidden_size,
+            new.moe_shared_ffn_hidden_size,
+        ),
+    ];
+    let passed: Vec<_> = where_passed.into_iter().filter(|(flag, ..)| arguments.has(*flag)).collect();
+    for (flag, old, new) in always.into_iter().chain(passed) {
+        if let Some(size) = new.filter(|_| new != old) {
+            arguments.set(flag, size);
         }
     }
-    if number(&values, "--max-position-embeddings").zip(new.seq_length).is_some_and(|(most, n)| most < n) {
-        values.insert("--max-position-embeddings".into(), values["--seq-length"].clone());
-    }
-    if new.num_experts != old.num_experts {
-        values.retain(|name, _| !EXPERT_GROUPS.contains(&name.as_str()));
-    }
-    for name in [ETP, "--first-k-dense-replace", "--moe-layer-freq"] {
-        if let Some((own, wanted)) = values.get_mut(name).zip(job.switches.value(name)) {
-            wanted.clone_into(own);
-        }
-    }
-    values.retain(|name, _| Stages::FLAGS.iter().all(|flag| flag.name() != name));
-    values.extend(new.num_layers.map(|layers| (LAYERS.to_owned(), layers.to_string())));
-    values
 }
 
 /// The flags that cut the `whole` model down to `job`'s, each with its value.
 pub fn size_flags(script: Option<&Script>, whole: &ModelSizes, job: &Workload) -> Vec<String> {
-    let usual = [
-        (
-            "--num-query-groups",
-            whole.num_query_groups.filter(|_| whole.num_query_groups != whole.num_attention_heads),
-        ),
-        ("--moe-ffn-hidden-size", whole.moe_ffn_hidden_size),
-        ("--moe-shared-expert-intermediate-size", whole.moe_shared_ffn_hidden_size),
-    ];
-    let usual = usual.into_iter().filter_map(|(name, size)| Some((name.to_owned(), size?.to_string())));
-    let own: Values = script.map_or_else(|| usual.collect(), |script| script.flags.values());
+    let own = script.map_or_else(|| likely_flags(whole), |script| script.flags.values());
     let changed =
         resized(own.clone(), whole, job).into_iter().filter(|(name, value)| own.get(name) != Some(value));
     changed.map(|(name, value)| format!("{name} {value}")).collect()
+}
+
+/// The optional sizes that a script for this model would pass.
+fn likely_flags(model: &ModelSizes) -> Values {
+    let sizes = [
+        (
+            flag::NUM_QUERY_GROUPS,
+            model.num_query_groups.filter(|&groups| Some(groups) != model.num_attention_heads),
+        ),
+        (flag::MOE_FFN_HIDDEN_SIZE, model.moe_ffn_hidden_size),
+        (flag::MOE_SHARED_EXPERT_INTERMEDIATE_SIZE, model.moe_shared_ffn_hidden_size),
+    ];
+    sizes.into_iter().filter_map(|(flag, size)| Some((flag.to_string(), size?.to_string()))).collect()
 }

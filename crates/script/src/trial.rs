@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use profile_agent_core::job::{Layout, ModelSizes, Workload};
+use profile_agent_core::trainers::flag;
 use profile_agent_shell::base_name;
 
 use super::conditions::Conditions;
@@ -14,7 +15,6 @@ use super::launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE, RANK_VARIABLES};
 use super::logs::FOLDER_VARIABLE;
 use super::reach::COMMAND_VARIABLE;
 use super::resize::resized;
-use super::settings::number;
 use super::{ApplyOptions, Dialect, Rewrite, Script, rewrite};
 
 /// Flags that read or write checkpoints, or need one.
@@ -162,8 +162,9 @@ impl Script {
             true => script.flags.values(),
             false => resized(script.flags.values(), trial.whole, trial.job),
         };
-        if number(&values, "--train-iters").is_some_and(|steps| u64::from(steps) < trial.steps) {
-            values.insert("--train-iters".into(), trial.steps.to_string());
+        let steps = values.get(flag::TRAIN_ITERS.name()).and_then(|steps| steps.parse::<u64>().ok());
+        if steps.is_some_and(|steps| steps < trial.steps) {
+            values.insert(flag::TRAIN_ITERS.to_string(), trial.steps.to_string());
         }
         script = rewrite::rewrite(&script, &values, &mut Vec::new())?;
         script = script.for_job(trial.job, trial.layout, dialect, &mut Vec::new())?;

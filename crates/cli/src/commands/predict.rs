@@ -61,6 +61,7 @@ pub fn run(Arguments { layouts, runs, device, memory_limit, view }: Arguments) -
             memory_limit_mib: sources.memory_limit_bytes() / MIB,
             first_answer: prediction.is_first_answer,
             unmodelled_flags: prediction.unmodelled_flags,
+            unrecognised_flags: prediction.unrecognised_flags,
             notes: prediction.notes,
             ..ResultsDocument::default()
         })?;

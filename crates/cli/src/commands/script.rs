@@ -103,6 +103,11 @@ fn show(script: &Script, json: bool) -> Result<()> {
     for (name, value) in &report.flags {
         lines.push(format!("{name:width$}  {}", value.as_str().unwrap_or_default()).trim_end().to_owned());
     }
+    if !report.unrecognised_flags.is_empty() {
+        lines.push(String::new());
+        lines.push("Not in the table of flags, so nothing is known of their cost:".into());
+        lines.extend(report.unrecognised_flags.iter().cloned());
+    }
     if !report.unknown.is_empty() {
         lines.push(String::new());
         lines.push(

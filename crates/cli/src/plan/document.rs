@@ -17,6 +17,8 @@ pub struct ResultsDocument {
     /// Nothing was measured.
     pub first_answer: bool,
     pub unmodelled_flags: Vec<String>,
+    /// The flags that the table of flags lacks.
+    pub unrecognised_flags: Vec<String>,
     pub notes: Vec<Note>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub closest: Option<PricedLayout>,
@@ -38,6 +40,7 @@ impl ResultsDocument {
             memory_limit_mib: problem.limit_bytes / MIB,
             first_answer: planner.is_first_answer(),
             unmodelled_flags: planner.unmodelled_flags(),
+            unrecognised_flags: planner.unrecognised_flags(),
             notes: problem.notes.clone(),
             ..Self::default()
         }

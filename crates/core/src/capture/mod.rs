@@ -1,6 +1,7 @@
 //! The capture file: one window of one rank. `docs/formats.md` describes the bytes.
 
 mod find;
+mod job;
 mod need;
 mod order;
 mod own_file;
@@ -14,6 +15,7 @@ mod writer;
 use std::path::PathBuf;
 
 pub use find::{find_captures, sample_captures};
+pub use job::Job;
 pub use need::Need;
 pub use reader::{Capture, Extent};
 pub use records::*;

@@ -8,8 +8,6 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::device::DeviceKind;
-use crate::job::{Layout, ModelSizes};
-
 /// The first record: who measured, where, and how.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -103,27 +101,6 @@ pub enum Timing {
     #[default]
     Sync,
     Events,
-}
-
-/// What the job says about itself. A later record replaces an earlier one.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Job {
-    pub model: ModelSizes,
-    /// An `mbs` of 0 is unknown.
-    pub layout: Option<Layout>,
-    pub global_batch_size: Option<u32>,
-    /// This rank's pipeline stage, from 0.
-    pub stage: u32,
-    /// `optimizer`, `train_step` or `explicit`.
-    pub step_source: Option<String>,
-    /// All parameters on this rank, shared ones counted once.
-    pub parameter_bytes: Option<u64>,
-    /// Communication that runs inside compute kernels (`mc2`, `coc`), and so has no time of its own.
-    pub fused_communication: Vec<String>,
-    /// The job's switches that bear on cost, as flags without values: `--swap-optimizer`.
-    pub switches: Vec<String>,
-    pub versions: BTreeMap<String, String>,
 }
 
 /// A measured module. A later record with the same `id` replaces an earlier one.

@@ -9,6 +9,8 @@ use super::Trainers;
 pub struct Arguments {
     pub(crate) passed: Vec<Argument>,
     pub(crate) trainers: Trainers,
+    /// They are from a whole command line, so a flag that is not here was not passed.
+    pub(crate) is_whole: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +26,6 @@ pub(crate) struct Argument {
 impl Default for Arguments {
     /// Megatron-DeepSpeed is assumed only on a sign of it, since it lacks most of today's flags.
     fn default() -> Self {
-        Self { passed: Vec::new(), trainers: Trainers::MEGATRON | Trainers::MINDSPEED }
+        Self { passed: Vec::new(), trainers: Trainers::MEGATRON | Trainers::MINDSPEED, is_whole: false }
     }
 }

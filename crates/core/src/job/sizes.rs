@@ -17,6 +17,8 @@ pub struct ModelSizes {
     pub num_query_groups: Option<u32>,
     pub kv_channels: Option<u32>,
     pub vocab_size: Option<u32>,
+    /// The multiple that the trainer has padded `vocab_size` to. None for a vocabulary as it was given.
+    pub vocab_multiple: Option<u32>,
     pub seq_length: Option<u32>,
     /// The MLP is gated, by SwiGLU or another activation.
     pub swiglu: Option<bool>,
@@ -43,17 +45,9 @@ impl ModelSizes {
     pub fn or(&self, other: &Self) -> Self {
         let mut sizes = other.stated();
         sizes.extend(self.stated());
-        serde_json::from_value(Value::Object(sizes)).unwrap_or_else(|_| self.clone())
-    }
-
-    /// The sizes that both state and differ in: each one's name, this value and the other.
-    pub fn differences(&self, other: &Self) -> Vec<(String, Value, Value)> {
-        let theirs = other.stated();
-        let differing = self.stated().into_iter().filter_map(|(name, own)| {
-            let their = theirs.get(&name).filter(|their| **their != own && name != "name")?.clone();
-            Some((name, own, their))
-        });
-        differing.collect()
+        let merged = serde_json::from_value(Value::Object(sizes)).unwrap_or_else(|_| self.clone());
+        let has_vocabulary = if self.vocab_size.is_some() { self } else { other };
+        Self { vocab_multiple: has_vocabulary.vocab_multiple, ..merged }
     }
 
     fn stated(&self) -> Map<String, Value> {

@@ -1,6 +1,7 @@
 //! Captures as statistics: per module and step, per rank, and ranks merged into runs.
 
 mod communication;
+mod early_captures;
 mod merge;
 mod module;
 mod rank;

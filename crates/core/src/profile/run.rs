@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{ModuleProfile, PassProfile, RankProfile, communication, median};
 use crate::capture::{self, Capture, Error, Extent, ModuleKind, OutOfMemory};
-use crate::job::{Layout, ModelSizes};
+use crate::job::{Layout, ModelSizes, SizeValue};
 
 /// A rank or stage is slow when it computes this much longer than the median of its peers.
 const SLOW_RATIO: f64 = 1.15;
@@ -87,6 +87,7 @@ impl Run {
         let named = windows.into_iter().map(|mut ranks| {
             ranks.sort_by_key(|rank| rank.header.rank);
             communication::remove_waiting(&mut ranks);
+            super::early_captures::correct(&mut ranks);
             let launch = &ranks[0].header.launch_id;
             let id = match counts.entry(launch.clone()).and_modify(|count| *count += 1).or_insert(1) {
                 1 => launch.clone(),
@@ -222,14 +223,13 @@ pub fn same_model(a: &Run, b: &Run) -> Result<(), String> {
             b.representative_rank().path.display()
         ))
     };
-    let sizes = |run: &Run| serde_json::to_value(run.model()).unwrap_or_default();
-    let (sizes_a, sizes_b) = (sizes(a), sizes(b));
-    for (name, value) in sizes_a.as_object().into_iter().flatten() {
-        // Megatron pads the vocabulary to suit the tensor-parallel size.
-        let follows_layout = name == "vocab_size" && a.layout().tp != b.layout().tp;
-        if let Some(other) = sizes_b.get(name).filter(|other| *other != value && !follows_layout) {
-            return differ(name, value, other);
-        }
+    let (sizes_a, sizes_b) = (a.representative_rank().job.sizes(), b.representative_rank().job.sizes());
+    // A trainer that names its model may state little else.
+    if let Some((in_a, in_b)) = sizes_a.name.as_ref().zip(sizes_b.name.as_ref()).filter(|(a, b)| a != b) {
+        return differ("name", &SizeValue::Name(in_a), &SizeValue::Name(in_b));
+    }
+    if let Some(difference) = sizes_a.differences(&sizes_b).first() {
+        return differ(difference.key, &difference.own, &difference.other);
     }
     // A plain model states few sizes, but its parameters tell it apart.
     let sharding = |run: &Run| {

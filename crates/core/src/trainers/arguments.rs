@@ -45,9 +45,9 @@ impl Argument {
 }
 
 impl Arguments {
-    /// From names and their values, in the order of the command line. A bare switch has an empty value.
+    /// From all names of a command line, in its order, with their values. A bare switch has an empty value.
     pub fn from_pairs<N: AsRef<str>, V: AsRef<str>>(pairs: impl IntoIterator<Item = (N, V)>) -> Self {
-        let mut arguments = Self::default();
+        let mut arguments = Self { is_whole: true, ..Self::default() };
         for (name, value) in pairs {
             arguments.push(name.as_ref(), value.as_ref());
         }
@@ -180,7 +180,7 @@ impl Arguments {
     pub fn unpriced(&self) -> Vec<String> {
         let mut found = Vec::new();
         for (flag, value) in self.flags().filter(|(flag, _)| flag.role() == Role::Unpriced) {
-            if flag.kind() == Kind::Switch || flag.kind().is_private() {
+            if !flag.kind().has_public_value() {
                 found.push(flag.to_string());
             } else if !self.default_of(flag).is_some_and(|default| are_equal(default, value)) {
                 found.push(format!("{flag} {value}").trim_end().to_owned());
@@ -188,6 +188,40 @@ impl Arguments {
         }
         found.sort();
         found
+    }
+
+    /// What a capture may keep: the flags that bear on cost, without any path or secret, and the bare
+    /// names of those that the table lacks.
+    pub fn for_capture(&self) -> Self {
+        let mut kept = self.clone();
+        kept.passed.retain(|argument| argument.flag().is_none_or(|flag| flag.role() != Role::Harmless));
+        for argument in &mut kept.passed {
+            // A stray word after a flag is no value of it, and could be anything.
+            let words = match argument.flag().map(Flag::kind) {
+                Some(Kind::List | Kind::Text) => usize::MAX,
+                Some(Kind::Integer | Kind::Number) => 1,
+                Some(Kind::Switch) if argument.is_switched_off() => 1,
+                _ => 0,
+            };
+            let is_no_path = |word: &&str| !word.contains('/');
+            let value: Vec<&str> = argument.value.split_whitespace().take(words).filter(is_no_path).collect();
+            argument.value = value.join(" ");
+        }
+        kept
+    }
+
+    /// Each flag as one word, `--name` or `--name=value`, which is how captures and tables list them.
+    pub fn words(&self) -> Vec<String> {
+        let word = |(name, value): (&str, &str)| match value {
+            "" => name.to_owned(),
+            _ => format!("{name}={value}"),
+        };
+        self.iter().map(word).collect()
+    }
+
+    /// Whether these are all that a command line passes, so that a flag not among them was not passed.
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
     }
 
     /// The trainers that the job may be written for. Setting and removing flags leaves them as they are.

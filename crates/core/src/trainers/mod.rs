@@ -2,17 +2,27 @@
 //! the book of rules for its layouts.
 
 mod arguments;
+mod layer_pattern;
 mod model;
 mod parallelism;
+mod relation;
 mod rules;
+mod running;
 mod stages;
 mod table;
+mod traits;
 
 pub use arguments::FlagName;
+pub use relation::{FlagDifference, Relation};
 pub use rules::{
     CONTEXT_TUNING_FLAGS, Change, ContextAlgorithm, Draft, Rulebook, Settled, settle, stating_flag,
 };
+pub(crate) use running::minor_version;
+pub use running::{BuiltModel, RunningJob, RunningTrainer};
 pub use stages::Stages;
 pub use table::{Flag, Kind, Need, Role, flag};
+pub use traits::{
+    Activation, Adapters, AttentionBackend, Objective, RecomputeMethod, SampleLengths, TokenMixer, Traits,
+};
 
 pub use crate::job::{Arguments, Trainer, Trainers};

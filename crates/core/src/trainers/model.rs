@@ -1,6 +1,7 @@
 //! The model that a job's arguments describe.
 
 use super::table::{Flag, flag};
+use super::traits::AttentionBackend;
 use crate::job::{Arguments, ModelSizes, Trainers};
 
 impl Arguments {
@@ -18,7 +19,7 @@ impl Arguments {
             kv_channels: self.size(flag::KV_CHANNELS).or_else(|| hidden_size?.checked_div(heads?)),
             vocab_size: self.size(flag::PADDED_VOCAB_SIZE).or(self.size(flag::VOCAB_SIZE)),
             seq_length: self.size(flag::SEQ_LENGTH).or(self.size(flag::ENCODER_SEQ_LENGTH)),
-            swiglu: Some(self.gates_the_mlp()),
+            swiglu: Some(self.activation().is_gated()),
             untied_embeddings: Some(self.has(flag::UNTIE_EMBEDDINGS_AND_OUTPUT_WEIGHTS)),
             flash_attention: self.fuses_attention(),
             dropout: Some(self.drops_out()),
@@ -29,6 +30,20 @@ impl Arguments {
         self.add_experts(&mut model);
         self.add_latent_attention(&mut model);
         model
+    }
+
+    /// Whether the flags fix the vocabulary. A real tokenizer has its own, whatever `--vocab-size` says.
+    pub fn fixes_vocabulary(&self) -> bool {
+        self.has(flag::PADDED_VOCAB_SIZE) || (self.has(flag::VOCAB_SIZE) && self.makes_up_tokens())
+    }
+
+    pub fn makes_up_tokens(&self) -> bool {
+        self.value(flag::TOKENIZER_TYPE).is_none_or(|kind| kind == "NullTokenizer")
+    }
+
+    /// The multiple that the trainer pads the vocabulary to under this tensor-parallel size.
+    pub fn vocabulary_multiple(&self, tp: u32) -> Option<u32> {
+        self.size(flag::MAKE_VOCAB_SIZE_DIVISIBLE_BY)?.checked_mul(tp)
     }
 
     fn size(&self, flag: Flag) -> Option<u32> {
@@ -55,10 +70,6 @@ impl Arguments {
         self.count(flag::NUM_QUERY_GROUPS).filter(|&groups| needs_no_switch && groups > 0)
     }
 
-    fn gates_the_mlp(&self) -> bool {
-        [flag::SWIGLU, flag::GEGLU, flag::GELU_TANH, flag::QUICK_GEGLU].into_iter().any(|flag| self.has(flag))
-    }
-
     fn drops_out(&self) -> bool {
         [flag::ATTENTION_DROPOUT, flag::HIDDEN_DROPOUT].into_iter().any(|flag| self.number(flag) != Some(0.0))
     }
@@ -71,26 +82,11 @@ impl Arguments {
         }
     }
 
-    /// None where the choice of kernel is left to Transformer Engine.
     fn fuses_attention(&self) -> Option<bool> {
-        let may_be_mindspeed = self.trainers().overlaps(Trainers::MINDSPEED);
-        let is_mindspeed = self.trainers().is_within(Trainers::MINDSPEED);
-        let is_legacy = self.has(flag::USE_LEGACY_MODELS) || self.trainers() == Trainers::DEEPSPEED;
-        let is_local = is_legacy || self.is(flag::TRANSFORMER_IMPL, "local");
-        // MindSpeed switches flash attention on by itself for context parallelism.
-        let splits_context = self.count(flag::CONTEXT_PARALLEL_SIZE).is_some_and(|size| size > 1);
-        let asks_for_flash = self.has(flag::USE_FLASH_ATTN)
-            || self.has(flag::USE_FUSION_ATTN_V2)
-            || (may_be_mindspeed && splits_context);
-        // Only MindSpeed and the legacy models follow that switch, and only Transformer Engine the back end.
-        if asks_for_flash && (is_mindspeed || is_legacy) {
-            return Some(true);
-        }
-        match self.value(flag::ATTENTION_BACKEND) {
-            Some("unfused" | "local") => Some(false),
-            _ if is_local => Some(asks_for_flash && may_be_mindspeed),
-            Some("flash" | "fused") => Some(true),
-            _ => asks_for_flash.then_some(true),
+        match self.attention_backend() {
+            AttentionBackend::Fused => Some(true),
+            AttentionBackend::Unfused => Some(false),
+            AttentionBackend::Automatic => None,
         }
     }
 

@@ -20,7 +20,7 @@ pub mod flag {
 pub enum Role {
     /// It states the layout or the batch.
     Layout,
-    /// It states one of the model's sizes.
+    /// It states one of the model's sizes, or a part of its make-up that [`crate::job::ModelSizes`] holds.
     Size,
     /// The cost formulas follow it.
     Priced,
@@ -57,6 +57,11 @@ impl Kind {
     /// Whether the value must stay out of captures and reports.
     pub fn is_private(self) -> bool {
         matches!(self, Self::Input | Self::Inputs | Self::Output | Self::Secret)
+    }
+
+    /// Whether there is a value that may be kept, shown and compared.
+    pub fn has_public_value(self) -> bool {
+        self != Self::Switch && !self.is_private()
     }
 }
 
@@ -158,6 +163,11 @@ impl Flag {
     /// Whether this is a switch that makes its argument false.
     pub fn switches_off(self) -> bool {
         self.row().detail("off").is_some()
+    }
+
+    /// Whether the trainer fills the argument in from others where the flag is not passed.
+    pub fn is_derived(self) -> bool {
+        self.row().detail("derived").is_some()
     }
 
     /// The value that most trainers take where the flag is not passed.

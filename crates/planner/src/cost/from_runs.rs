@@ -6,6 +6,7 @@ use profile_agent_core::capture::{self, ModuleKind, StepKind, TensorShape};
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Cluster, MAX_LAYERS, ModelSizes, Workload};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run, median};
+use profile_agent_core::trainers::flag;
 
 use super::{Block, BlockProfile, BlockSet, BlockShape, Evidence, Layers, Links, MeasuredRun};
 use crate::device::Hardware;
@@ -75,13 +76,13 @@ pub fn workload_of(run: &Run) -> Workload {
     let (representative, layout) = (run.representative_rank(), run.layout());
     let counted =
         representative.micro_batches.map(|count| count.saturating_mul(layout.dp).saturating_mul(layout.mbs));
-    let mut switches = representative.job.switches.clone();
-    switches.extend(representative.job.fused_communication.iter().map(|kind| format!("--use-ascend-{kind}")));
+    let mut switches = representative.job.arguments();
     let kinds = layer_kinds(run);
-    if kinds.contains(&ModuleKind::Layer) && kinds.contains(&ModuleKind::MoeLayer) {
+    let is_mixed = kinds.contains(&ModuleKind::Layer) && kinds.contains(&ModuleKind::MoeLayer);
+    if is_mixed && !switches.is_whole() {
         let pattern: Vec<_> =
             kinds.iter().map(|&kind| if kind == ModuleKind::MoeLayer { "1" } else { "0" }).collect();
-        switches.push(format!("--moe-layer-freq=[{}]", pattern.join(",")));
+        switches.set(flag::MOE_LAYER_FREQ, format!("[{}]", pattern.join(",")));
     }
     Workload {
         model: sizes(run),
@@ -90,13 +91,13 @@ pub fn workload_of(run: &Run) -> Workload {
             devices_per_node: representative.header.local_world_size.unwrap_or(run.world_size()).max(1),
         },
         global_batch_size: representative.job.global_batch_size.or(counted).unwrap_or(0),
-        switches: switches.into_iter().collect(),
+        switches,
     }
 }
 
 /// What the job states, and else what its layers show.
 fn sizes(run: &Run) -> ModelSizes {
-    let mut sizes = run.model().clone();
+    let mut sizes = run.representative_rank().job.sizes();
     let layers = layer_kinds(run).len() as u32;
     sizes.num_layers = sizes.num_layers.or((layers > 0).then_some(layers));
     let input = modules(run, is_layer).find_map(|layer| layer.info.input_shapes.as_ref()?.first());

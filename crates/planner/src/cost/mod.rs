@@ -19,9 +19,7 @@ pub use estimate::{
 };
 pub use evidence::{Evidence, MeasuredRun};
 pub use from_runs::{block_profile, captured_hardware, evidence, is_rehearsal, workload_of};
-pub use full::{
-    FullModel, FullStages, Pricing, kernels_needed, training_flops, typical_outside_bytes, unmodelled_flags,
-};
+pub use full::{FullModel, FullStages, Pricing, kernels_needed, training_flops, typical_outside_bytes};
 pub use interface::{CostModel, Refusal, StageCosts};
 pub use layers::{Layers, stage_ranges};
 pub use operators::{AttentionCall, Kernel, KernelTime, OperatorTimes};

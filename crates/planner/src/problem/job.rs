@@ -1,6 +1,6 @@
 //! The job to plan, from what the user states, the script and what was measured, in that order.
 
-use profile_agent_core::job::{Cluster, ModelSizes, Switches, Workload};
+use profile_agent_core::job::{Cluster, ModelSizes, Size, Switches, Workload};
 
 use super::measured::Measured;
 use super::sources::{CostModelKind, Sources};
@@ -51,12 +51,20 @@ fn measured_sizes(measured: &Measured) -> &ModelSizes {
 
 fn model(sources: &Sources, measured: &Measured, notes: &mut Vec<Note>) -> Result<ModelSizes, Refusal> {
     let script = sources.script.as_ref();
-    let scripted = script.map(|script| script.model.clone()).unwrap_or_default();
+    let mut scripted = script.map(|script| script.model.clone()).unwrap_or_default();
     let profiled = measured_sizes(measured);
-    for (name, in_script, in_profile) in scripted.differences(profiled) {
-        // The trainer pads the vocabulary.
-        if name != "vocab_size" {
-            notes.push(Note::SizeDiffers { name, in_script, in_profile });
+    if profiled.vocab_size.is_some() && script.is_some_and(|script| !script.switches.fixes_vocabulary()) {
+        scripted.vocab_size = None;
+    }
+    // A Tinker profile and a table have no place for some parts of a model, nor do they tell padding.
+    let is_captured = !sources.captures.is_empty();
+    for difference in scripted.differences(profiled) {
+        if is_captured || !(difference.is_of_missing_part() || difference.size == Size::Vocabulary) {
+            notes.push(Note::SizeDiffers {
+                name: difference.key,
+                in_script: difference.own.to_string(),
+                in_profile: difference.other.to_string(),
+            });
         }
     }
     let mut sizes = match sources.stated.cost_model {

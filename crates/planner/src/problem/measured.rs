@@ -1,7 +1,7 @@
 //! What the captures or a Tinker profile show, and which device the plan is for.
 
 use profile_agent_core::device::DeviceKind;
-use profile_agent_core::job::{ModelSizes, Switches, Workload};
+use profile_agent_core::job::{ModelSizes, Workload};
 use profile_agent_core::profile::{Run, same_model};
 
 use super::sources::{ScriptJob, Sources};
@@ -56,20 +56,19 @@ impl Measured {
     }
 }
 
-/// Adds what the script knows and captures do not record: further sizes, and the values of flags.
+/// Adds what the script knows and the captures do not: further sizes, and the values of flags where a
+/// capture lacks its command line.
 pub(super) fn merge_script_flags(evidence: &mut Evidence, script: &ScriptJob) {
-    let (sizes, flags) = (&script.model, &script.switches);
-    for workload in evidence.profiled.iter_mut().chain(evidence.runs.iter_mut().map(|run| &mut run.workload))
-    {
-        let valued = flags.iter().filter(|(_, value)| !value.is_empty());
-        let all = valued.chain(
-            workload
-                .switches
-                .iter()
-                .filter(|(name, value)| !value.is_empty() || flags.value(name).is_none_or(str::is_empty)),
-        );
-        workload.switches = all.map(|(name, value)| format!("{name}={value}")).collect::<Switches>();
-        workload.model = workload.model.or(sizes);
+    for job in evidence.profiled.iter_mut().chain(evidence.runs.iter_mut().map(|run| &mut run.workload)) {
+        job.model = job.model.or(&script.model);
+        if job.switches.is_whole() {
+            continue;
+        }
+        for (flag, value) in script.switches.flags().filter(|(_, value)| !value.is_empty()) {
+            if job.switches.value(flag).is_none_or(str::is_empty) {
+                job.switches.set(flag, value);
+            }
+        }
     }
 }
 

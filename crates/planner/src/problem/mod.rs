@@ -6,10 +6,11 @@ mod measured;
 mod sources;
 
 use profile_agent_core::job::{Cluster, Illegal, Layout, ModelSizes, Workload};
+use profile_agent_core::trainers::Relation;
 
 use crate::cost::{self, Evidence, MeasuredRun, Refusal};
 use crate::note::Note;
-use crate::search::cut_down::{Kinship, SmallRun, cut_down, kinship};
+use crate::search::cut_down::{SmallRun, cut_down};
 use measured::Measured;
 pub use sources::{CostModelKind, FoundOperators, OperatorSource, ScriptJob, Sources, Stated};
 
@@ -95,7 +96,7 @@ impl Problem {
         evidence.planned_device = None;
         notes.retain(|note| !matches!(note, Note::TimesScaled { .. }));
         if let Some(profiled) = &evidence.profiled
-            && kinship(&profiled.model, &workload.model) != Some(Kinship::Scaled)
+            && profiled.model.relation_to(&workload.model) != Relation::Scaled
         {
             workload.model =
                 ModelSizes { num_layers: workload.model.num_layers, ..profiled.model.or(&workload.model) };
@@ -103,7 +104,7 @@ impl Problem {
         }
         let size = |job: &Workload| (job.cluster.devices, job.global_batch_size, job.model.num_layers);
         for run in &mut evidence.runs {
-            let has_same_blocks = kinship(&run.workload.model, &workload.model) == Some(Kinship::SameBlocks);
+            let has_same_blocks = run.workload.model.relation_to(&workload.model) >= Relation::SameBlocks;
             if has_same_blocks && size(&run.workload) == size(workload) {
                 run.workload = workload.clone();
             }

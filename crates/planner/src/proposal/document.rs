@@ -25,6 +25,8 @@ pub struct Proposal {
     pub partial: bool,
     /// The runs that it learnt from.
     pub runs: Vec<String>,
+    /// The flags that the table of flags lacks.
+    pub unrecognised_flags: Vec<String>,
     pub notes: Vec<Note>,
     /// Runs whose operators an operator database lacks, where that matters to the choice.
     #[serde(skip_serializing_if = "Vec::is_empty")]

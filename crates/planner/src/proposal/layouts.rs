@@ -2,6 +2,7 @@
 
 use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::profile::Run;
+use profile_agent_core::trainers::Relation;
 use profile_agent_core::units::MIB;
 
 use super::document::{Candidate, CutDown, Price, PricedBlock, Proposal};
@@ -67,7 +68,7 @@ pub fn propose_among_rows(sources: &Sources, rows: &[(Workload, Layout)]) -> Res
 
 /// Step times compare only between runs that do the same work on as many devices.
 fn does_same_work(a: &Workload, b: &Workload) -> bool {
-    (&a.model, a.cluster.devices, a.global_batch_size) == (&b.model, b.cluster.devices, b.global_batch_size)
+    a.relation_to(b, None) >= Relation::SameWork
 }
 
 fn document(planner: &Planner, advice: &Advice, captures: &[Run]) -> Proposal {
@@ -83,6 +84,7 @@ fn document(planner: &Planner, advice: &Advice, captures: &[Run]) -> Proposal {
         memory_limit_mib: planner.problem.limit_bytes / MIB,
         partial: captures.last().is_some_and(|run| run.stages().len() < run.layout().pp as usize),
         runs: captures.iter().map(|run| run.id.clone()).collect(),
+        unrecognised_flags: planner.unrecognised_flags(),
         notes: planner.problem.notes.clone(),
         re_profile: advice.re_profile.iter().filter_map(|run| to_re_profile(planner, advice, run)).collect(),
         candidates: weighed.map(|estimate| candidate(planner, estimate)).collect(),

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use profile_agent_core::job::{Cluster, Illegal, Layout, ModelSizes, Recompute, Workload};
 use profile_agent_core::profile::Run;
-use profile_agent_core::trainers::{Arguments, ContextAlgorithm, Flag, flag, settle};
+use profile_agent_core::trainers::{Arguments, ContextAlgorithm, Flag, Relation, flag, settle};
 
 use crate::cost::{self, Evidence};
 
@@ -119,7 +119,7 @@ impl SmallRun {
         let size = |job: &Workload| (job.cluster.devices, job.global_batch_size, job.model.num_layers);
         size(job) == size(&self.job)
             && job.usual_form(layout) == self.job.usual_form(&self.layout)
-            && kinship(&job.model, &self.job.model) == Some(Kinship::SameBlocks)
+            && job.model.relation_to(&self.job.model) >= Relation::SameBlocks
     }
 
     fn shrink_context(&mut self) {
@@ -238,47 +238,12 @@ fn smallest_factor(number: u32) -> u32 {
     (2..number).find(|factor| number.is_multiple_of(*factor)).unwrap_or(number)
 }
 
-/// How a captured model stands to the one being planned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kinship {
-    /// The same but for the number of layers, so its blocks are the planned model's.
-    SameBlocks,
-    /// Cut down in width or length too.
-    Scaled,
-}
-
-/// `None` for another model.
-pub fn kinship(captured: &ModelSizes, planned: &ModelSizes) -> Option<Kinship> {
-    const SCALED: [&str; 8] = [
-        "num_attention_heads",
-        "num_query_groups",
-        "ffn_hidden_size",
-        "num_experts",
-        "moe_router_topk",
-        "moe_ffn_hidden_size",
-        "moe_shared_ffn_hidden_size",
-        "seq_length",
-    ];
-    // Megatron pads the vocabulary, and a script's switches are not all that sets these.
-    const UNTELLING: [&str; 5] =
-        ["num_layers", "vocab_size", "flash_attention", "dropout", "untied_embeddings"];
-    let mut differences = captured.differences(planned);
-    differences.retain(|(name, ..)| !UNTELLING.contains(&name.as_str()));
-    let has_fewer_layers = captured.num_layers <= planned.num_layers;
-    let is_scaled = |(name, own, whole): &(String, serde_json::Value, serde_json::Value)| {
-        SCALED.contains(&name.as_str()) && (own.as_u64() < whole.as_u64() || name == "seq_length")
-    };
-    match differences.is_empty() {
-        true => Some(Kinship::SameBlocks),
-        false => (has_fewer_layers && differences.iter().all(is_scaled)).then_some(Kinship::Scaled),
-    }
-}
-
 /// Whether some of `runs` are cut down from `planned`, and none is of another model.
 pub fn are_cut_down(runs: &[Run], planned: &ModelSizes) -> bool {
     let is_smaller = |run: &Run| run.model().num_layers < planned.num_layers;
-    let is_scaled = |run: &Run| kinship(run.model(), planned) == Some(Kinship::Scaled);
-    runs.iter().all(|run| run.model().hidden_size.is_some() && kinship(run.model(), planned).is_some())
+    let is_scaled = |run: &Run| run.model().relation_to(planned) == Relation::Scaled;
+    runs.iter()
+        .all(|run| run.model().hidden_size.is_some() && run.model().relation_to(planned) >= Relation::Scaled)
         && runs
             .iter()
             .any(|run| is_smaller(run) || (is_scaled(run) && run.model().num_layers <= Some(LAYERS)))
@@ -287,7 +252,7 @@ pub fn are_cut_down(runs: &[Run], planned: &ModelSizes) -> bool {
 /// What whole and cut-down `runs`, oldest first, teach about `planned`. A scaled run counts as a whole
 /// only, since its blocks communicate over fewer devices than they would.
 pub fn evidence_about(planned: &ModelSizes, runs: &[Run]) -> Evidence {
-    let is_alike = |run: &&Run| kinship(run.model(), planned) == Some(Kinship::SameBlocks);
+    let is_alike = |run: &&Run| run.model().relation_to(planned) >= Relation::SameBlocks;
     let alike = cost::evidence(&runs.iter().filter(is_alike).cloned().collect::<Vec<_>>());
     Evidence { profile: alike.profile, profiled: alike.profiled, ..cost::evidence(runs) }
 }

@@ -1,8 +1,9 @@
 //! Cut-down runs keep what each device computes.
 
 use profile_agent_core::job::{Cluster, Layout, ModelSizes, Workload};
+use profile_agent_core::trainers::Relation;
 use profile_agent_core::trainers::settle;
-use profile_agent_planner::search::cut_down::{Kinship, SmallRun, cut_down, kinship, mindspeed_runs};
+use profile_agent_planner::search::cut_down::{SmallRun, cut_down, mindspeed_runs};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -62,7 +63,7 @@ proptest! {
         let run = cut_down(&job, &layout, room(devices), |_| true).unwrap();
         prop_assert!(run.job.cluster.devices <= devices);
         prop_assert_eq!(settle(&run.job, &run.layout).map(drop), Ok(()));
-        prop_assert!(kinship(&run.job.model, &job.model).is_some());
+        prop_assert!(run.job.model.relation_to(&job.model) >= Relation::Scaled);
         prop_assert_eq!(on_one_device(&run), on_one_device(&SmallRun { job, layout }));
     }
 }
@@ -77,11 +78,11 @@ fn context_shrinks_before_tensor_and_only_as_needed() {
             });
         let SmallRun { job: small, layout } = run.unwrap();
         assert_eq!((small.model.num_layers, small.model.vocab_size, layout.pp), (Some(2), Some(131072), 1));
-        (layout.tp, layout.cp, layout.dp, kinship(&small.model, &job.model).unwrap())
+        (layout.tp, layout.cp, layout.dp, small.model.relation_to(&job.model))
     };
-    assert_eq!(cut(4, 1, 16), (4, 1, 4, Kinship::SameBlocks));
-    assert_eq!(cut(8, 8, 16), (8, 2, 1, Kinship::Scaled));
-    assert_eq!(cut(16, 4, 16), (8, 2, 1, Kinship::Scaled));
+    assert_eq!(cut(4, 1, 16), (4, 1, 4, Relation::SameBlocks));
+    assert_eq!(cut(8, 8, 16), (8, 2, 1, Relation::Scaled));
+    assert_eq!(cut(16, 4, 16), (8, 2, 1, Relation::Scaled));
 }
 
 #[test]
@@ -97,8 +98,14 @@ fn a_dense_layer_stays_before_the_experts() {
 #[test]
 fn another_model_is_no_kin() {
     let whole = job(None, &[]).model;
-    assert_eq!(kinship(&ModelSizes { hidden_size: Some(4096), ..whole.clone() }, &whole), None);
-    assert_eq!(kinship(&ModelSizes { num_attention_heads: Some(256), ..whole.clone() }, &whole), None);
+    assert_eq!(
+        ModelSizes { hidden_size: Some(4096), ..whole.clone() }.relation_to(&whole),
+        Relation::Unrelated
+    );
+    assert_eq!(
+        ModelSizes { num_attention_heads: Some(256), ..whole.clone() }.relation_to(&whole),
+        Relation::Unrelated
+    );
 }
 
 #[test]

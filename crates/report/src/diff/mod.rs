@@ -5,6 +5,7 @@ mod samples;
 use anyhow::{Result, ensure};
 use profile_agent_core::capture::StepKind;
 use profile_agent_core::profile::{Run, same_model};
+use profile_agent_core::trainers::FlagDifference;
 use profile_agent_core::units::{format_bytes, format_ns};
 use serde::Serialize;
 
@@ -183,6 +184,15 @@ fn differences(a: &Run, b: &Run) -> Vec<String> {
     ];
     let differing = facts.iter().filter(|(_, fact)| fact(a) != fact(b));
     notes.extend(differing.map(|(name, fact)| format!("the {name} was {} and is now {}", fact(a), fact(b))));
+    let [before, after] = [a, b].map(|run| run.representative_rank().job.arguments());
+    for FlagDifference { flag, own, other } in before.differences(&after) {
+        let state = |value: Option<&str>| match value {
+            None => "not passed".to_owned(),
+            Some("") => "passed".to_owned(),
+            Some(value) => value.to_owned(),
+        };
+        notes.push(format!("{flag} was {} and is now {}", state(own), state(other)));
+    }
     for (side, run) in [("A", a), ("B", b)] {
         notes.extend(findings::doubts(run).iter().map(|doubt| format!("in {side}, {doubt}")));
     }

@@ -175,23 +175,6 @@ impl Architecture {
     }
 }
 
-fn expert_layers(switches: &Arguments, layers: u32) -> Layers<bool> {
-    let dense = switches.number(flag::FIRST_K_DENSE_REPLACE).unwrap_or(0.0) as u32;
-    let every = switches.number(flag::MOE_LAYER_FREQ).map_or(1, |every| (every as u32).max(1));
-    let listed = switches.value(flag::MOE_LAYER_FREQ).and_then(|text| layer_pattern(text, layers as usize));
-    let regular = || (0..layers).map(|layer| layer >= dense && layer % every == 0).collect();
-    Layers::from_each(listed.unwrap_or_else(regular)).unwrap_or(Layers::alike(true))
-}
-
-/// Reads the first `layers` entries of Megatron's list expressions, such as `([0]*3+[1]*58)`.
-fn layer_pattern(text: &str, layers: usize) -> Option<Vec<bool>> {
-    let text: String = text.chars().filter(|c| !"() '\"".contains(*c)).collect();
-    let mut pattern = Vec::new();
-    for term in text.split('+') {
-        let (list, times) = term.split_once('*').unwrap_or((term, "1"));
-        let list = list.strip_prefix('[')?.strip_suffix(']')?;
-        let entries = std::iter::repeat_n(list, times.parse().ok()?).flat_map(|list| list.split(','));
-        pattern.extend(entries.map(|entry| entry != "0").take(layers - pattern.len()));
-    }
-    Some(pattern)
+fn expert_layers(arguments: &Arguments, layers: u32) -> Layers<bool> {
+    Layers::from_each(arguments.expert_layers(layers)).unwrap_or(Layers::alike(true))
 }

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use profile_agent_core::job::{Dimension, Layout, ModelSizes, Workload};
+use profile_agent_core::job::{Dimension, Layout, Workload};
+use profile_agent_core::trainers::Relation;
 
-use super::architecture::Options;
 use crate::cost::{Basis, BlockProfile, BlockSet, BlockShape, MeasuredRun};
 
 #[derive(Clone, Debug)]
@@ -46,14 +46,8 @@ impl LayoutRecord {
     }
 }
 
-/// The same model, batch and options. The vocabulary may be padded differently.
-fn same_job(a: &Workload, b: &Workload) -> bool {
-    let model = |workload: &Workload| ModelSizes { name: None, vocab_size: None, ..workload.model.clone() };
-    let vocabulary = |workload: &Workload| f64::from(workload.model.vocab_size.unwrap_or(0));
-    let node = |workload: &Workload| workload.cluster.devices_per_node.min(workload.cluster.devices);
-    (a.global_batch_size, node(a), model(a)) == (b.global_batch_size, node(b), model(b))
-        && (vocabulary(a) - vocabulary(b)).abs() <= 2048.0
-        && Options::of(a) == Options::of(b)
+fn is_run_of(run: &MeasuredRun, job: &Workload) -> bool {
+    run.workload.relation_to(job, Some(&run.layout)) == Relation::SameJob
 }
 
 /// `layout` is `other`, but for larger micro-batches or fewer ways of saving memory.
@@ -120,9 +114,7 @@ impl History {
 
     /// The runs of this job, whatever their layouts.
     pub fn layouts_run(&self, workload: &Workload) -> Vec<Layout> {
-        let ran = |run: &MeasuredRun| {
-            run.workload.cluster.devices == workload.cluster.devices && same_job(&run.workload, workload)
-        };
+        let ran = |run: &MeasuredRun| is_run_of(run, workload);
         let mut layouts: Vec<_> = self
             .runs
             .iter()
@@ -144,7 +136,7 @@ impl History {
             return LayoutRecord { failed_within_bytes: block_failed, ..LayoutRecord::default() };
         }
         let layout = &workload.usual_form(layout);
-        let is_of_job = |run: &&MeasuredRun| same_job(&run.workload, workload);
+        let is_of_job = |run: &&MeasuredRun| is_run_of(run, workload);
         let failed = self.failed.iter().filter(|run| needs_no_less(layout, &run.layout)).filter(is_of_job);
         let failed_limits = failed.map(|run| run.limit_bytes.unwrap_or(f64::INFINITY));
 

@@ -24,7 +24,6 @@ mod placement;
 mod pricing;
 mod regression;
 mod time;
-mod unmodelled;
 mod work;
 
 pub use flops::training_flops;
@@ -32,4 +31,3 @@ pub use kernels::kernels_needed;
 pub use model::FullModel;
 pub use parameters::typical_outside_bytes;
 pub use pricing::{FullStages, Pricing};
-pub use unmodelled::unmodelled_flags;

@@ -2,6 +2,7 @@
 
 use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::profile::median;
+use profile_agent_core::trainers::Relation;
 
 use super::calibrate::{PreparedRun, fit_blocks, fit_memory, fit_time};
 use super::calibrated::Calibrated;
@@ -37,7 +38,9 @@ impl FullModel {
 
         // Reversing an index's bits scrambles the order, so the first runs of a sorted table are a fair sample.
         let mut runs: Vec<(u32, &MeasuredRun)> = (0..).zip(&evidence.runs).collect();
-        runs.sort_by_key(|(index, run)| (run.workload.model != planned.model, index.reverse_bits()));
+        let is_of_another_model =
+            |run: &MeasuredRun| run.workload.model.relation_to(&planned.model) < Relation::SameModel;
+        runs.sort_by_cached_key(|(index, run)| (is_of_another_model(run), index.reverse_bits()));
         let runs: Vec<_> = runs.into_iter().filter_map(|(_, run)| PreparedRun::new(&machine, run)).collect();
         let outside_bytes = outside_bytes(evidence);
         let mut model = Self {

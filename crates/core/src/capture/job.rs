@@ -1,0 +1,88 @@
+//! The record of a capture that describes the job.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Arguments, Layout, ModelSizes, Trainers};
+use crate::trainers::{Flag, RunningJob, flag};
+
+/// The flags that move communication into compute kernels, by their names in a capture.
+const FUSED_COMMUNICATION: [(&str, Flag); 3] =
+    [("mc2", flag::USE_ASCEND_MC2), ("coc", flag::USE_ASCEND_COC), ("userbuffers", flag::TP_COMM_OVERLAP)];
+
+/// What the job says about itself. A later record replaces an earlier one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    pub model: ModelSizes,
+    /// An `mbs` of 0 is unknown.
+    pub layout: Option<Layout>,
+    pub global_batch_size: Option<u32>,
+    /// This rank's pipeline stage, from 0.
+    pub stage: u32,
+    /// `optimizer`, `train_step` or `explicit`.
+    pub step_source: Option<String>,
+    /// All parameters on this rank, shared ones counted once.
+    pub parameter_bytes: Option<u64>,
+    /// Communication that runs inside compute kernels (`mc2`, `coc`), and so has no time of its own.
+    pub fused_communication: Vec<String>,
+    /// The flags passed that bear on cost, as `--swap-optimizer` or `--stage=dpo`. A path or a secret is
+    /// left out, and so is the value of a flag that the table of flags lacks.
+    pub switches: Vec<String>,
+    /// Whether `switches` is from the whole command line.
+    pub has_command_line: bool,
+    /// In the same form, the flags that nobody passed and whose value the program has set in its own code.
+    pub implied_switches: Vec<String>,
+    /// The trainers that the job's packages may be of. None for a job that is not Megatron's.
+    pub trainers: Option<Trainers>,
+    pub versions: BTreeMap<String, String>,
+}
+
+impl Job {
+    /// The job's flags, passed or implied.
+    pub fn arguments(&self) -> Arguments {
+        let mut arguments: Arguments = self.implied_switches.iter().chain(&self.switches).collect();
+        for (name, flag) in FUSED_COMMUNICATION {
+            if self.fused_communication.iter().any(|fused| fused == name) {
+                arguments.set(flag, "");
+            }
+        }
+        if let Some(trainers) = self.trainers {
+            arguments.set_trainers(trainers);
+        }
+        arguments.is_whole = self.has_command_line;
+        arguments
+    }
+
+    /// The model's sizes. Where the job does not say how it pads its vocabulary, it is taken to do as
+    /// Megatron does.
+    pub fn sizes(&self) -> ModelSizes {
+        let mut sizes = self.model.clone();
+        let tp = self.layout.as_ref().map_or(1, |layout| layout.tp);
+        let may_be_padded = tp > 1 || self.versions.contains_key("megatron.core");
+        if self.trainers.is_none() && may_be_padded && sizes.vocab_multiple.is_none() {
+            sizes.vocab_multiple = self.arguments().vocabulary_multiple(tp);
+        }
+        sizes
+    }
+}
+
+impl From<RunningJob> for Job {
+    fn from(running: RunningJob) -> Self {
+        let passed = running.passed.as_ref();
+        let is_on = |flag: Flag| running.implied.has(flag) || passed.is_some_and(|passed| passed.has(flag));
+        let fused = FUSED_COMMUNICATION.into_iter().filter(|(_, flag)| is_on(*flag));
+        Self {
+            fused_communication: fused.map(|(name, _)| name.to_owned()).collect(),
+            switches: passed.map(Arguments::words).unwrap_or_default(),
+            has_command_line: passed.is_some(),
+            implied_switches: running.implied.words(),
+            trainers: Some(running.trainers),
+            model: running.model,
+            layout: Some(running.layout),
+            global_batch_size: running.global_batch_size,
+            ..Self::default()
+        }
+    }
+}
