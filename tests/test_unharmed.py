@@ -5,6 +5,7 @@ The jobs run on this Python, and on the older PyTorch that `scripts/setup-megatr
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from unharmed import JOBS, PRELUDE
 PYTHONS = {"usual": sys.executable, "older": OTHER_PYTHON}
 if "TEST_PYTHON" in os.environ:
     PYTHONS = {"named": os.environ["TEST_PYTHON"]}
+WITHOUT_TORCHSCRIPT = (2, 16)
 PRELOADED = {"LD_PRELOAD": LIBRARY, "PROFILE_AGENT_OUTPUT": "out"}
 
 
@@ -47,6 +49,8 @@ def test_the_job_is_unchanged_and_profiled(job, forked_python, torch_version, na
     case = JOBS[name]
     if torch_version < case.since:
         pytest.skip(f"needs PyTorch {case.since}")
+    if torch_version >= WITHOUT_TORCHSCRIPT and re.search(r"torch\.jit\.(trace|script)\(", case.source):
+        pytest.skip("needs TorchScript")
     job = job(PRELUDE, case.source, case.ending, python=forked_python)
     plain, profiled = job.plain(), job.preloaded()
 

@@ -79,6 +79,11 @@ class Agent:
         if optimizer is not None:
             self.steps.follow_compiled(optimizer)
 
+    def before_compiled_call(self) -> None:
+        # The graphs of an older PyTorch call the modules themselves, where the watcher cannot see them.
+        if not self.has_run_forward and not self.steps.depth and _is_evaluating():
+            self._models.hooks.switch(False)
+
     def after_compiled_call(self) -> None:
         self.steps.look_for_compiled_updates()
 

@@ -85,6 +85,8 @@ class Listener(Protocol):
     def on_trace(self, optimizer: Any) -> None:
         """A tracer begins. If it is about to compile an optimizer's step, this is the optimizer."""
 
+    def before_compiled_call(self) -> None: ...
+
     def after_compiled_call(self) -> None: ...
 
 
@@ -148,6 +150,7 @@ class Tracers:
         listener = self.listener
         if listener is None:
             return None
+        listener.before_compiled_call()
         hidden = listener.global_hooks()
         for hooks in hidden:
             hooks.hide(True)
