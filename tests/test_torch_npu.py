@@ -14,16 +14,16 @@ PRELUDE = """
     import profile_agent
 
     cann = ctypes.CDLL("libascendcl.so")
-    cann.standin_calls.restype = ctypes.c_long
     MIB = 1 << 20
 
     def allocate(size):
         return torch.empty(size, dtype=torch.uint8, device="npu:1")
 
-    def counters():
-        stats = torch.npu.memory_stats(1)
+    def counters(read=torch_npu._C._npu_memoryStats):
+        # The allocator's own, bound before the agent can put back the peaks that it has erased.
+        stats = read(1)
         pools, fields = ("allocated_bytes", "reserved_bytes"), ("current", "peak")
-        return [stats[f"{pool}.all.{field}"] for pool in pools for field in fields]
+        return [stats[pool]["all"][field] for pool in pools for field in fields]
 
     def model_of(*functions):
         model = nn.Sequential()
@@ -190,7 +190,8 @@ def test_the_job_reads_the_peak_that_it_would_have_read_without_a_window(npu, tm
             torch.npu.empty_cache()
             seen = results[way] = []
             if way == "unmeasured":
-                model(allocate(8)), model(allocate(8))
+                for _ in range(2):
+                    model(allocate(8))
             else:
                 measure(model, way, steps=2, backend=way)
             reading(None)
