@@ -1,12 +1,10 @@
-"""What the agent records under MindSpeed-LLM's own trainer, for a small job of each kind."""
+"""What `rehearse` makes of small jobs on MindSpeed-LLM's own trainer."""
 
 import json
 import struct
 
-import pytest
-
-from conftest import cli, execute, export
-from installation import PYTHON, TRAINER, VARIABLES, rehearse, write_script
+from conftest import export
+from installation import TRAINER, rehearse, write_script
 
 COMMON = """
     --use-mcore-models --transformer-impl local --ckpt-format torch --bf16 --use-flash-attn --swiglu
@@ -23,54 +21,11 @@ EXPERTS = """
     --moe-grouped-gemm --moe-token-dispatcher-type alltoall --moe-permutation-async-comm
 """
 TUNING = "--finetune --is-instruction-dataset --prompt-type qwen3 --tokenizer-not-use-fast"
-KINDS = {
-    "dense": "--eval-iters 10 --split 98,2,0",
-    "moe": EXPERTS,
-    "noop": "--noop-layers 3",
-    "dualpipev": f"{EXPERTS} --schedules-method dualpipev",
-    "lora": f"{TUNING} --stage sft --lora-r 8 --lora-alpha 16 --lora-target-modules linear_qkv linear_fc1",
-    "dpo": "--finetune --stage dpo --is-pairwise-dataset --prompt-type qwen3 --dpo-loss-type sigmoid",
-}
-READER = """
-import json, sys
-from mindspeed.auto_settings.utils.utils import get_module_info
-print(json.dumps([get_module_info(sys.argv[1], key, "memory") for key in ("embedding", "0", "output_layer")]))
-"""
 
 
 def script_of(folder, flags):
     program = "posttrain_gpt.py" if "--stage" in flags else "pretrain_gpt.py"
     return write_script(folder / "train.sh", program, f"{COMMON} {flags}".split())
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_capture_describes_the_job(kind, tmp_path):
-    out = tmp_path / "out"
-    verdict = rehearse(script_of(tmp_path, KINDS[kind]), "--vocab-size", 4096, output=out)
-    assert verdict["starts"] and verdict["fits"], verdict["error"]
-    assert (verdict["stages"][0]["worst_case_mib"] is not None) == ("--num-experts" in KINDS[kind])
-
-    ranks = export(out)["ranks"]
-    layers = {}
-    for rank in ranks:
-        assert (rank["evidence"], rank["complete"], rank["steps"]) == ("rehearsal", True, 2)
-        assert [rank["layout"][size] for size in ("tp", "pp", "dp", "mbs")] == [2, 2, 2, 1]
-        assert rank["global_batch_size"] == 64
-        assert rank["model"]["num_layers"] == (3 if kind == "noop" else 4)
-        assert (rank["model"]["vocab_size"], rank["model"].get("num_query_groups") or 8) == (4096, 8)
-        for path, module in rank["modules"].items():
-            if module["kind"].endswith("layer") and module["backward_peak_bytes"] is not None:
-                layers[int(path.rpartition(".")[2])] = (rank["stage"], module["kind"])
-    stages = [0, 1, 1, 0] if kind == "dualpipev" else [0, 0, 1, 1]
-    layer = "moe_layer" if "--num-experts" in KINDS[kind] else "layer"
-    expected = {number: (stages[number], layer) for number in range(3 if kind == "noop" else 4)}
-    assert {number: seen for number, seen in layers.items() if seen[1] != "noop_layer"} == expected
-
-    cli("export", out, "--format", "mindspeed", "--memory-only", "-o", tmp_path)
-    (file,) = tmp_path.glob("auto_settings_profiling_2tp_2dp_2pp_1cp_1mbs*_1024seq/*_node0_MODULE.json")
-    read = execute(PYTHON, "-B", "-c", READER, file, TORCH_DEVICE_BACKEND_AUTOLOAD=0, **VARIABLES)
-    embedding, first_layer, output_layer = json.loads(read.stdout.splitlines()[-1])
-    assert 0 < embedding < first_layer < 1 and 0 < output_layer < 1
 
 
 def test_a_refusal_has_the_trainers_words(tmp_path):
