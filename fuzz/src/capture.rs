@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     json::write(&runs[0], &mut sink()).unwrap();
     csv::write(&runs[0], &mut sink()).unwrap();
     let _ = report::run::show(&runs[0], None, true);
-    let _ = mindspeed::export(&runs[0]);
+    let _ = mindspeed::export(&runs[0], false);
     // It takes a hundred times as long as the rest.
     if bytes.len().is_multiple_of(8) {
         let _ = propose(&Sources { captures: &runs, ..Sources::default() }, &Space::default(), None);

@@ -6,7 +6,7 @@ use profile_agent_shell::{bytes_of, raw_byte};
 use super::Script;
 
 impl Script {
-    /// `text` from this script, decoded as the script seems to be saved. It is for showing only.
+    /// `text` from this script, decoded as the script seems to be saved. It is never written back.
     pub(super) fn readable(&self, text: &str) -> String {
         if text.chars().all(|c| raw_byte(c).is_none()) {
             return text.to_owned();

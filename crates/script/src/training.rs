@@ -77,7 +77,7 @@ impl Script {
             return Err(UnknownWord { shown: shown(text), place, cause: unknown.cause.clone() });
         }
         let start = Cell::placeholder(START_FOLDER).ch;
-        Ok(string(text).replace(start, &start_folder.to_string_lossy()))
+        Ok(self.readable(&string(text)).replace(start, &start_folder.to_string_lossy()))
     }
 
     /// Which of the trace's invocations start the training. There are several where a loop repeats it.

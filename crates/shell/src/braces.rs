@@ -6,6 +6,8 @@ use brush_parser::word::{self, BraceExpressionMember as Member, BraceExpressionO
 use crate::numbers::sequence;
 
 const MAX_WORDS: usize = 2000;
+/// The parser panics on a bound that overflows.
+const MAX_DIGITS: usize = 18;
 
 pub enum Braces {
     Absent,
@@ -18,6 +20,14 @@ pub enum Braces {
 pub fn expand_braces(word: &str) -> Braces {
     if !word.contains('{') || !(word.contains(',') || word.contains("..")) {
         return Braces::Absent;
+    }
+    let mut bounds = word
+        .split('{')
+        .skip(1)
+        .filter(|rest| rest.contains(".."))
+        .flat_map(|rest| rest.split(['.', '}', '-', '+']));
+    if bounds.any(|bound| bound.len() > MAX_DIGITS && bound.starts_with(|c: char| c.is_ascii_digit())) {
+        return Braces::Unknown;
     }
     let Ok(Some(pieces)) = word::parse_brace_expansions(word, &ParserOptions::default()) else {
         return Braces::Absent;

@@ -31,6 +31,7 @@ impl Shell<'_> {
         let inner = std::mem::replace(&mut self.state, saved);
         self.state.output = inner.output;
         self.state.input = inner.input;
+        self.state.last_code = inner.last_code;
         Ok(status)
     }
 

@@ -16,7 +16,8 @@ impl Shell<'_> {
         let words: Vec<String> = arguments.iter().map(|word| string(word)).collect();
         let count = words.first().and_then(|word| word.parse::<usize>().ok());
         match name {
-            ":" | "true" | "trap" | "ulimit" | "umask" | "shopt" => {}
+            ":" | "true" | "trap" | "ulimit" | "umask" => {}
+            "shopt" => self.set_shell_options(&words),
             "false" => return Ok(Some(FAILURE)),
             "test" => return Ok(Some(self.test(arguments))),
             "[" => return Ok(Some(self.test(&arguments[..arguments.len().saturating_sub(1)]))),
@@ -29,6 +30,7 @@ impl Shell<'_> {
             }
             "exit" | "return" => {
                 self.state.flow = if name == "exit" { Flow::Exit(self.place) } else { Flow::Return };
+                self.state.last_code = count;
                 return Ok(Some(match arguments.first().and_then(|code| first_unknown(code)) {
                     Some(unknown) => Status::Unknown(unknown),
                     None => count
@@ -134,6 +136,20 @@ impl Shell<'_> {
             }
             if long.as_deref() == Some("pipefail") {
                 self.state.pipe_fails = option.starts_with('-');
+            }
+        }
+    }
+
+    fn set_shell_options(&mut self, words: &[String]) {
+        let [switch, names @ ..] = words else { return };
+        if switch != "-s" && switch != "-u" {
+            return;
+        }
+        for name in names {
+            match name.as_str() {
+                "nocasematch" => self.state.ignores_case = switch == "-s",
+                "lastpipe" => self.state.runs_last_of_pipe = switch == "-s",
+                _ => {}
             }
         }
     }

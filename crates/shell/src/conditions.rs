@@ -78,6 +78,9 @@ impl Shell<'_> {
         Ok(match (Pattern::new(parts), first_unknown(subject)) {
             (Some(pattern), _) if pattern.matches_anything() => SUCCESS,
             (_, Some(unknown)) => Status::Unknown(self.derived(unknown)),
+            (Some(pattern), None) if self.state.ignores_case => {
+                Status::Known(pattern.matches_in_any_case(subject))
+            }
             (Some(pattern), None) => Status::Known(pattern.matches(subject)),
             (None, None) => Status::Unknown(self.unknown(format!("the pattern {}", string(pattern)))),
         })
@@ -97,7 +100,8 @@ impl Shell<'_> {
             }
         }
         let hidden_by = first_unknown(subject).or(first_unknown(&pattern));
-        let regex = Regex::new(&string(&pattern), Syntax::Extended, false).filter(|_| hidden_by.is_none());
+        let regex = Regex::new(&string(&pattern), Syntax::Extended, self.state.ignores_case)
+            .filter(|_| hidden_by.is_none());
         if let Some(matches) = regex.as_ref().and_then(|regex| regex.matches(subject, 1)) {
             let groups =
                 matches.iter().flatten().map(|group| subject[group.clone().unwrap_or_default()].to_vec());

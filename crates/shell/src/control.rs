@@ -14,6 +14,8 @@ use crate::trace::Feeder;
 
 /// A loop that goes on longer is taken to be endless, such as one that restarts a failed job.
 const MAX_ITERATIONS: usize = 2000;
+/// The same for `while true` around a program or an unknown `break`, which waits or tries again.
+const MAX_RETRIES: usize = 32;
 /// After this many rounds under an unknown condition, all that the loop changes is unknown.
 const UNDECIDED_ROUNDS: usize = 2;
 
@@ -77,7 +79,13 @@ impl Shell<'_> {
                 last_failure = status;
             }
         }
-        let status = self.fed(input, |shell| shell.command(source, last))?;
+        let status = self.fed(input, |shell| {
+            if shell.state.runs_last_of_pipe {
+                shell.command(source, last)
+            } else {
+                shell.isolated(|shell| shell.command(source, last))
+            }
+        })?;
         Ok(if status == SUCCESS && self.state.pipe_fails { last_failure } else { status })
     }
 
@@ -129,18 +137,23 @@ impl Shell<'_> {
             }
             CompoundCommand::ForClause(clause) => self.for_each(source, clause),
             CompoundCommand::WhileClause(clause) => {
-                self.repeat(source, &clause.1.list, |shell| shell.list(source, &clause.0))
+                let is_constant = matches!(clause.0.to_string().trim_end_matches(';'), "true" | ":");
+                let max_retries = if is_constant { MAX_RETRIES } else { MAX_ITERATIONS };
+                self.repeat_at_most(max_retries, source, &clause.1.list, |shell| {
+                    shell.list(source, &clause.0)
+                })
             }
             CompoundCommand::UntilClause(clause) => {
                 self.repeat(source, &clause.1.list, |shell| Ok(shell.list(source, &clause.0)?.negated()))
             }
             CompoundCommand::ArithmeticForClause(clause) => {
                 let mut step = &clause.initializer;
-                self.repeat(source, &clause.body.list, |shell| {
+                let condition = clause.condition.as_ref().filter(|test| !test.value.trim().is_empty());
+                let max_retries = if condition.is_none() { MAX_RETRIES } else { MAX_ITERATIONS };
+                self.repeat_at_most(max_retries, source, &clause.body.list, |shell| {
                     if let Some(step) = std::mem::replace(&mut step, &clause.updater) {
                         shell.arithmetic_test(&step.value)?;
                     }
-                    let condition = clause.condition.as_ref().filter(|test| !test.value.trim().is_empty());
                     condition.map_or(Ok(SUCCESS), |test| shell.arithmetic_test(&test.value))
                 })
             }
@@ -228,9 +241,20 @@ impl Shell<'_> {
         &mut self,
         source: &Rc<Source>,
         body: &ast::CompoundList,
+        goes_on: impl FnMut(&mut Self) -> Result<Status>,
+    ) -> Result<Status> {
+        self.repeat_at_most(MAX_ITERATIONS, source, body, goes_on)
+    }
+
+    fn repeat_at_most(
+        &mut self,
+        max_retries: usize,
+        source: &Rc<Source>,
+        body: &ast::CompoundList,
         mut goes_on: impl FnMut(&mut Self) -> Result<Status>,
     ) -> Result<Status> {
         let mark = self.departed.len();
+        let invocations = self.trace.invocations.len();
         let mut undecided = 0;
         for round in 1.. {
             let condition = goes_on(self)?;
@@ -244,7 +268,8 @@ impl Shell<'_> {
             if undecided >= UNDECIDED_ROUNDS || self.state.flow != Flow::Normal {
                 break;
             }
-            if round >= MAX_ITERATIONS {
+            let retries = self.departed.len() > mark || self.trace.invocations.len() > invocations;
+            if round >= if retries { max_retries } else { MAX_ITERATIONS } {
                 self.state.flow = Flow::Exit(self.place);
                 break;
             }

@@ -160,7 +160,8 @@ impl Shell<'_> {
             }
             Parameter::Special(SpecialParameter::LastExitStatus) => {
                 match self.state.last_status.unwrap_or(SUCCESS) {
-                    Status::Known(success) => single(computed(u8::from(!success))),
+                    Status::Known(true) => single(computed(0)),
+                    Status::Known(false) => single(computed(self.state.last_code.unwrap_or(1).max(1))),
                     Status::Unknown(unknown) => single(placeholder(unknown)),
                 }
             }

@@ -56,13 +56,24 @@ impl Pattern {
 
     /// The lengths of all starts of `text` that match, ascending.
     pub fn prefix_lengths(&self, text: &[Cell]) -> Vec<usize> {
+        self.ends_of_matches(text, |c| [c, c])
+    }
+
+    pub fn matches_in_any_case(&self, text: &[Cell]) -> bool {
+        self.ends_of_matches(text, |c| [c.to_ascii_lowercase(), c.to_ascii_uppercase()]).last()
+            == Some(&text.len())
+    }
+
+    /// `forms` gives what a character of the text may count as.
+    fn ends_of_matches(&self, text: &[Cell], forms: fn(char) -> [char; 2]) -> Vec<usize> {
         let mut ends = vec![0];
         for token in &self.0 {
             let Some(&shortest) = ends.first() else { break };
             let accepts = |c: char| match token {
-                Token::Char(wanted) => c == *wanted,
+                Token::Char(wanted) => forms(c).contains(wanted),
                 Token::Class { negated, ranges } => {
-                    ranges.iter().any(|(a, b)| (*a..=*b).contains(&c)) != *negated
+                    let is_listed = |c: &char| ranges.iter().any(|(first, last)| (first..=last).contains(&c));
+                    forms(c).iter().any(is_listed) != *negated
                 }
                 Token::AnyChar | Token::AnyText => true,
             };

@@ -113,14 +113,14 @@ impl Shell<'_> {
         Ok(status)
     }
 
-    /// Runs a subshell with `input` on its standard input.
+    /// Runs commands with `input` on their standard input.
     pub(crate) fn fed(
         &mut self,
         input: Option<Text>,
         run: impl FnOnce(&mut Self) -> Result<Status>,
     ) -> Result<Status> {
         let streams = Streams { replaces_input: true, input, discards_output: false };
-        self.with_streams(streams, |shell| shell.isolated(run))
+        self.with_streams(streams, run)
     }
 
     /// Runs a subshell, and returns what it prints.
@@ -143,7 +143,7 @@ impl Shell<'_> {
             IoRedirect::File(_, kind, Target::ProcessSubstitution(_, group))
                 if !matches!(kind, Kind::Read) =>
             {
-                self.fed(None, |shell| shell.list(source, &group.list))?;
+                self.fed(None, |shell| shell.isolated(|shell| shell.list(source, &group.list)))?;
             }
             IoRedirect::File(_, Kind::Read, Target::Filename(word)) if self.is_recording() => {
                 let path = self.expand_scalar(&source.word(word))?;

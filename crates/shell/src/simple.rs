@@ -96,6 +96,7 @@ impl Shell<'_> {
     pub(crate) fn dispatch(&mut self, words: &[Text]) -> Result<Status> {
         let [name, arguments @ ..] = words else { return Ok(SUCCESS) };
         let name = string(name);
+        self.state.last_code = None;
         if let Some((source, body)) = self.state.functions.get(&name).cloned() {
             let arguments = std::mem::replace(&mut self.state.arguments, arguments.to_vec());
             let mark = self.departed.len();

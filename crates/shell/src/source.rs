@@ -44,7 +44,10 @@ impl Source {
                 tokens.sort_by_key(start);
                 Ok(Self { text, parsed_chars: code.chars().collect(), tokens, program })
             }
-            Err(ParseError::ParsingNear(position)) => Err(error(position.index, "syntax error".into())),
+            Err(ParseError::ParsingNear(position)) => Err(error(
+                position.index,
+                format!("syntax error in `{}`", line_around(&text, position.index)),
+            )),
             Err(cause) => Err(error(usize::MAX, cause.to_string())),
         }
     }
@@ -106,6 +109,14 @@ impl Source {
     pub fn place(&self, span: &SourceSpan) -> Option<Span> {
         self.text.get(span.start.index..)?.iter().find_map(Cell::origin)
     }
+}
+
+fn line_around(text: &[Cell], at: usize) -> String {
+    const MAX_SHOWN_CHARS: usize = 80;
+    let start = text.iter().take(at).rposition(|cell| cell.ch == '\n').map_or(0, |end| end + 1);
+    let line = text[start..].iter().take_while(|cell| cell.ch != '\n').take(MAX_SHOWN_CHARS);
+    let shown: String = line.map(|cell| cell.unknown().map_or(cell.ch, |_| '…')).collect();
+    shown.trim().to_owned()
 }
 
 fn start(token: &Token) -> usize {

@@ -81,6 +81,8 @@ pub struct State {
     pub option_position: Option<(usize, usize)>,
     pub flow: Flow,
     pub last_status: Option<Status>,
+    /// The number that the last command gave to `return` or `exit`.
+    pub last_code: Option<usize>,
     /// What is left of standard input, where the script itself gives it.
     pub input: Option<Text>,
     /// Standard output, inside `$(...)` or before a pipe.
@@ -90,6 +92,10 @@ pub struct State {
     pub unset_is_error: bool,
     pub export_all: bool,
     pub pipe_fails: bool,
+    /// `shopt -s nocasematch`.
+    pub ignores_case: bool,
+    /// `shopt -s lastpipe`.
+    pub runs_last_of_pipe: bool,
 }
 
 pub const USUAL_SEPARATORS: &str = " \t\n";

@@ -11,7 +11,6 @@ use profile_agent_planner::cost::Links;
 use profile_agent_planner::search::Allowed;
 use profile_agent_planner::search::cut_down::tinker_run;
 use profile_agent_script::Script;
-use serde_json::Value;
 
 use super::outcome::captured;
 use super::progress::{Event, report};
@@ -71,19 +70,14 @@ pub fn profile(
     let runs: Vec<_> =
         runner.records.iter().filter(|r| r.is_evidence()).filter_map(|r| captured(&place(r))).collect();
     let has_layout: Vec<_> = runs.into_iter().filter(|run| run.layout().known_mbs().is_some()).collect();
-    let mut export = tinker::export(&has_layout, &links(folder, sweep.max_devices), &sweep.label)?;
+    let label = ModelLabel {
+        num_layers: job.model.num_layers,
+        script: Some(std::path::absolute(script.path())?),
+        ..sweep.label.clone()
+    };
+    let export = tinker::export(&has_layout, &links(folder, sweep.max_devices), &label)?;
     export.warnings.iter().for_each(|warning| report(Event::Remark(warning)));
-    for (name, content) in &mut export.files {
-        let path = std::path::absolute(script.path())?;
-        match name.as_str() {
-            name if name.starts_with("VERSION") => {
-                set(content, "pretrain_script_path", path.to_string_lossy().into())?
-            }
-            name if name.starts_with("model_info") => {
-                set(content, "num_layers", job.model.num_layers.into())?
-            }
-            _ => {}
-        }
+    for (name, content) in &export.files {
         write_whole(&folder.join(name), content.as_bytes(), DATA_MODE)?;
     }
     Ok(())
@@ -123,11 +117,4 @@ fn links(folder: &Path, devices: u32) -> Links {
         report(Event::Trouble(&cause.context("the links were not measured")));
         Links::default()
     })
-}
-
-fn set(json: &mut String, key: &str, value: Value) -> Result<()> {
-    let mut document: Value = serde_json::from_str(json)?;
-    document[key] = value;
-    *json = format!("{document:#}\n");
-    Ok(())
 }

@@ -70,6 +70,7 @@ fn filters_on_known_text_give_what_the_programs_do() {
         R=$(printf '1 2\n3 4\n' | awk 'NR == 2 {print $1 * $2}'; seq 4 | awk 'END {print NR}')
         R=$(cat <<END | tee /dev/null | tr '\n' ' '⏎--a 1⏎--b 2⏎END⏎)
         R=$(basename a/train.sh .sh; basename /a/b/; dirname /a/b/; dirname /a)
+        A=$'tp=4\npp=2'; R=$(awk -F= '$1 == "pp" {print $2}' <<< "$A"; awk '/^t/ {print}' <<< "$A"; grep -m1 p <<< "$A"; expr 4 \> 3)
         set -o pipefail; echo a | grep b | cat || R=failed
         "#,
     );
@@ -96,6 +97,8 @@ fn words_and_builtins_are_read_as_bash_reads_them() {
         declare -l A=ABC; declare -u B; B=x; declare -A M=([k]=1); M+=([k]=2); [[ -v M[k] ]] && R=$A$B${M[@]}
         A=7B; R=$(case $A in 7B) echo "it's";; *) echo 2;; esac)$(cat <<END⏎it's :) $(echo "$A")⏎END⏎)
         R=$( ( (echo a) ) ); for ((i = 0;; i++)); do ((i > 1)) && break; R+=$i; done
+        f() { return 3; }; f; R=$?; (exit 4); R+=$?; false; R+=$?
+        shopt -s nocasematch lastpipe; echo Ab | read A; [[ $A == [a-b]B && $A =~ ^aB ]] && R=1
         OLD=$IFS; IFS=,; IFS=$OLD; A="a b"; set -- $A; R=$#
         A=1,,3; IFS=,; set -- $A; R=$#
         for i in $(seq 1 $((2 * 1))) "a*"; do R+=$i; done

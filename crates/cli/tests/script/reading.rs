@@ -61,6 +61,8 @@ fn the_launch_is_found_behind_wrappers() {
         "export N=8; M=1\nsrun -l bash -c 'torchrun pretrain_gpt.py --num-layers $N$M'",
         "for try in 1 2; do torchrun pretrain_gpt.py --num-layers 8 && break; done",
         "while true; do torchrun pretrain_gpt.py --num-layers 8 || sleep 1; done",
+        "while true; do\nN=$(ray status | grep -c NPU | head -1); for i in {1..30}; do :; done\n\
+         if [ $N = 8 ]; then torchrun pretrain_gpt.py --num-layers 8; break; fi\ndone",
         "pkill -f pretrain_gpt.py\necho python train.py --num-layers 1\nX=1 numactl -N 0 python3 gpt.py --num-layers 8",
         "sbatch <<END\n#!/bin/bash\nsrun python pretrain_gpt.py \\\n --num-layers $((2 * 4))\nEND\n",
         "torchrun --nnodes 1 --no-python ./trainer --num-layers 8",
@@ -145,6 +147,7 @@ fn scripts_that_cannot_be_read_are_refused_with_the_line() {
     for (text, message) in [
         ("A=1\nB=\"open\nC=2", "train.sh:2: syntax error"),
         ("A=1\nfi\n", "train.sh:2: syntax error"),
+        ("\nDATA=<your path>\n", "train.sh:2: syntax error in `DATA=<your path>`"),
         ("echo hello", "no command starts a training program"),
         ("\n[ -z \"$1\" ] && exit 2\ntorchrun train.py", "train.sh:2: the script ends here"),
         (

@@ -36,6 +36,9 @@ pub(super) enum Reading {
 impl Reading {
     pub(super) fn of(cell: &str, numbers: Numbers) -> Self {
         use DecimalMark::{Comma, Point};
+        if cell.contains(|c| half_width(c) != c) {
+            return Self::of(&cell.chars().map(half_width).collect::<String>(), numbers);
+        }
         if !cell.contains(['.', ',']) {
             return Point.read(cell).map_or(Self::NoNumber, |value| Self::One(value, None));
         }
@@ -52,6 +55,12 @@ impl Reading {
             Numbers::Whole | Numbers::Any => Self::Either { mark, fraction, grouped },
         }
     }
+}
+
+/// Chinese input methods type digits and marks in a full-width form, which lies at a fixed distance from ASCII.
+fn half_width(c: char) -> char {
+    const DISTANCE: u32 = '０' as u32 - '0' as u32;
+    if ('！'..='～').contains(&c) { char::from_u32(u32::from(c) - DISTANCE).unwrap_or(c) } else { c }
 }
 
 /// A number that has no fraction unless it can be read in no other way: `1.024` is 1024, and `0.5` a half.

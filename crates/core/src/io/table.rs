@@ -381,6 +381,7 @@ mod tests {
             "step_ms,name\n\"1,234.5\",a\n# checked\n.25,b\n",
             "name,step_ms\na,\"1234,5\"\nb,\"0,25\"\n",
             "name,step_ms,x\na,1234.5,\n# c,7,\n#checked,,\n// d,8,\n#see above\n#\"e\",9,\nb,0.25,\n",
+            "name,step_ms\na,１２３４．５\nb,0.25\n",
             "# step_ms,name\nname,step_ms\na,1234.5\nb,0.25\n",
             "# name,step_ms\n#1,1234.5\n#2,0.25\n",
             "name,step_ms\n#N/A,1234.5\nb,0.25\n",

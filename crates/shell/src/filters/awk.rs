@@ -4,6 +4,7 @@ use super::formula::{Division, Formula, Value};
 use super::lines::{line, lines, words};
 use crate::options::Options;
 use crate::printf::formatted;
+use crate::regex::{Regex, Syntax};
 use crate::text::{Cell, Text, computed, string};
 
 /// The variables that change how awk itself works.
@@ -70,6 +71,10 @@ impl Record<'_> {
     }
 
     fn satisfies(&self, condition: &str) -> Option<bool> {
+        if let Some(pattern) = condition.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) {
+            let regex = Regex::new(pattern, Syntax::Extended, false).filter(|_| !pattern.contains('/'))?;
+            return Some(regex.is_match(&computed(&self.whole)));
+        }
         let variable = |name: &str| self.variable(name);
         let mut formula = Formula::new(condition, Division::Exact, &variable);
         let value = formula.comparison()?.number()?;

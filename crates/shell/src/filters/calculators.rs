@@ -22,8 +22,10 @@ pub fn seq(arguments: &[Text]) -> Option<Text> {
 }
 
 pub fn expr(arguments: &[Text]) -> Option<i64> {
-    let is_token =
-        |word: String| decimal(&word).is_some() || ["+", "-", "*", "/", "%", "(", ")"].contains(&&*word);
+    let is_token = |word: String| {
+        decimal(&word).is_some()
+            || ["+", "-", "*", "/", "%", "(", ")", "<", ">", "<=", ">="].contains(&&*word)
+    };
     if !arguments.iter().all(|word| is_token(string(word))) {
         return None;
     }

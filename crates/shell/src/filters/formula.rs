@@ -80,7 +80,13 @@ impl<'a> Formula<'a> {
     pub fn comparison(&mut self) -> Option<Value> {
         let left = self.concatenation()?;
         let Some(operator) = self.take_any(&["==", "!=", "<=", ">=", "<", ">"]) else { return Some(left) };
-        let order = left.number()?.partial_cmp(&self.concatenation()?.number()?)?;
+        let right = self.concatenation()?;
+        let order = match (left.number(), right.number()) {
+            (Some(left), Some(right)) => left.partial_cmp(&right)?,
+            // The order of text depends on the locale, and its equality does not.
+            _ if matches!(operator, "==" | "!=") => left.text()?.cmp(&right.text()?),
+            _ => return None,
+        };
         let holds = match operator {
             "==" => order.is_eq(),
             "!=" => order.is_ne(),

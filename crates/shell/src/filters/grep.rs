@@ -7,7 +7,7 @@ use crate::text::{Cell, Text, string};
 
 /// The output, and whether a line was found.
 pub fn grep(program: &str, arguments: &[Text], input: &[Cell]) -> Option<(Text, bool)> {
-    let options = Options::parse(arguments, "EFPcioqsve:")?;
+    let options = Options::parse(arguments, "EFPcioqsve:m:")?;
     let mut patterns: Vec<String> = options.values('e').map(str::to_owned).collect();
     patterns.extend(options.operands.iter().map(|word| string(word)));
     let [pattern] = patterns.as_slice() else { return None };
@@ -29,6 +29,9 @@ pub fn grep(program: &str, arguments: &[Text], input: &[Cell]) -> Option<(Text, 
     let regex = Regex::new(pattern, syntax, options.has('i'))?;
     let mut found = lines(input);
     found.retain(|line| regex.is_match(line) != options.has('v'));
+    if let Some(most) = options.value('m') {
+        found.truncate(most.parse().ok()?);
+    }
     let text = if options.has('q') {
         Text::new()
     } else if options.has('c') {
