@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use profile_agent_core::io::{InputError, read_json};
-use profile_agent_planner::device::{self, Device, DeviceDescription};
+use profile_agent_planner::device::{self, DeviceDescription, DeviceSpec};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct DeviceOption {
@@ -15,7 +15,7 @@ pub struct DeviceOption {
 
 impl DeviceOption {
     /// A name goes before a file that is called the same, so that no stray file changes an answer.
-    pub fn read(&self) -> Result<Option<Device>> {
+    pub fn read(&self) -> Result<Option<DeviceSpec>> {
         let Some(path) = &self.device else { return Ok(None) };
         match device::device_named(&path.to_string_lossy()) {
             Ok(named) => Ok(Some(named.clone())),
@@ -25,7 +25,7 @@ impl DeviceOption {
     }
 }
 
-fn read_file(path: &Path) -> Result<Device> {
+fn read_file(path: &Path) -> Result<DeviceSpec> {
     let mut description: DeviceDescription = read_json(path)?;
     if description.name.is_none() {
         description.name = path.file_stem().map(|stem| stem.to_string_lossy().into_owned());

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use profile_agent_core::io::{DATA_MODE, InputError, find_unit_slip, read_json, write_whole};
 use profile_agent_core::units::MIB;
-use profile_agent_planner::cost::{Bandwidths, Collective, CollectiveCurve, Links};
+use profile_agent_planner::cost::{Bandwidths, CollectiveCurve, CollectiveKind, Links};
 use serde::{Deserialize, Serialize};
 
 use crate::link_tables::{LINK_FILES, link_files, read_link_table};
@@ -175,9 +175,9 @@ fn read_collectives(folder: &Path) -> Result<Vec<CollectiveCurve>, InputError> {
     for (index, curve) in measurement.curves.iter().enumerate() {
         let collective = match curve.operation {
             Operation::P2p => continue,
-            Operation::AllReduce => Collective::AllReduce,
-            Operation::AllGather => Collective::AllGather,
-            Operation::AllToAll => Collective::AllToAll,
+            Operation::AllReduce => CollectiveKind::AllReduce,
+            Operation::AllGather => CollectiveKind::AllGather,
+            Operation::AllToAll => CollectiveKind::AllToAll,
         };
         let speeds = curve
             .checked_bandwidths()

@@ -22,6 +22,6 @@ pub use explanation::Explanation;
 pub use note::Note;
 pub use overview::{Overview, ShownLayout};
 pub use planner::Planner;
-pub use prediction::{Prediction, predict};
+pub use prediction::{TablePrediction, predict};
 pub use priced::PricedLayout;
 pub use problem::{CostModelKind, FoundOperators, OperatorSource, Problem, ScriptJob, Sources, Stated};

@@ -11,7 +11,7 @@ use crate::planner::Planner;
 use crate::priced::PricedLayout;
 use crate::problem::{Problem, Sources};
 
-pub struct Prediction {
+pub struct TablePrediction {
     /// In the order of the rows.
     pub results: Vec<(Estimate, PricedLayout)>,
     pub is_first_answer: bool,
@@ -22,7 +22,7 @@ pub struct Prediction {
 }
 
 /// Each model gets a planner of its own, which learns from that model's runs first.
-pub fn predict(sources: &Sources, rows: &[(Workload, Layout)]) -> Result<Prediction, Refusal> {
+pub fn predict(sources: &Sources, rows: &[(Workload, Layout)]) -> Result<TablePrediction, Refusal> {
     let mut planners: Vec<(Option<&ModelSizes>, Planner)> = Vec::new();
     let mut results = Vec::with_capacity(rows.len());
     let mut unmodelled = BTreeSet::new();
@@ -59,5 +59,5 @@ pub fn predict(sources: &Sources, rows: &[(Workload, Layout)]) -> Result<Predict
         notes.push(Note::UnrecognisedFlags(unrecognised_flags.clone()));
     }
     let is_first_answer = !sources.table.iter().any(|run| run.has_measurements());
-    Ok(Prediction { results, is_first_answer, unmodelled_flags, unrecognised_flags, notes })
+    Ok(TablePrediction { results, is_first_answer, unmodelled_flags, unrecognised_flags, notes })
 }

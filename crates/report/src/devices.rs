@@ -1,10 +1,10 @@
 //! The named devices as a table.
 
-use profile_agent_planner::device::{Device, Topology};
+use profile_agent_planner::device::{DeviceSpec, Topology};
 
 use crate::terminal::table;
 
-pub fn list(devices: &[Device]) -> String {
+pub fn list(devices: &[DeviceSpec]) -> String {
     let header = ["name", "chip", "memory", "bf16", "memory rate", "in a node", "fabric", "network"];
     let mut rows = table(&header, 2);
     let mut remarks = String::new();

@@ -56,8 +56,8 @@ pub fn doubts(run: &Run) -> Vec<String> {
             rank_list(ranks)
         ));
     }
-    type Change = fn(&RankProfile) -> Option<f64>;
-    let drifts: [(&str, Change); 2] =
+    type DriftOf = fn(&RankProfile) -> Option<f64>;
+    let drifts: [(&str, DriftOf); 2] =
         [("step time", |rank| rank.drift().step_time), ("memory", |rank| rank.drift().memory)];
     for (what, change) in drifts {
         if let ranks @ [first, ..] = those(&|rank| change(rank).is_some()).as_slice() {

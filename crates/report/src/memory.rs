@@ -10,7 +10,7 @@ use profile_agent_core::capture::{Call, Capture, Pass};
 use super::timeline::{StepView, end_ns, module_name, outermost};
 
 #[derive(Clone, Copy, Debug)]
-pub enum Place<'a> {
+pub enum PeakPlace<'a> {
     In(&'a Call),
     Before(&'a Call),
     Optimizer,
@@ -21,10 +21,10 @@ pub enum Place<'a> {
 pub struct Level<'a> {
     pub at_ns: u64,
     pub bytes: u64,
-    pub place: Place<'a>,
+    pub place: PeakPlace<'a>,
 }
 
-impl Place<'_> {
+impl PeakPlace<'_> {
     /// Such as `in layers.3 backward`.
     pub fn describe(&self, capture: &Capture) -> String {
         let name = |call: &Call| format!("{} {}", module_name(capture, call.module), call.pass.name());
@@ -48,7 +48,7 @@ pub fn curve<'a>(view: &StepView<'a>) -> Vec<Level<'a>> {
     calls.sort_by_key(|call| (call.start_ns, u64::MAX - call.duration_ns));
     for (index, &call) in calls.iter().enumerate() {
         let Some(entry) = call.entry_bytes else { continue };
-        let (start, end, place) = (call.start_ns, end_ns(call), Place::In(call));
+        let (start, end, place) = (call.start_ns, end_ns(call), PeakPlace::In(call));
         add(&mut levels, Level { at_ns: start, bytes: entry, place });
         if let Some(change) = call.change_bytes {
             add(&mut levels, Level { at_ns: end, bytes: entry.saturating_add_signed(change), place });
@@ -58,18 +58,30 @@ pub fn curve<'a>(view: &StepView<'a>) -> Vec<Level<'a>> {
         if let Some(previous) = index.checked_sub(1).map(|index| calls[index]) {
             let free_since = if end_ns(previous) <= start { end_ns(previous) } else { previous.start_ns };
             let at_ns = free_since.midpoint(start);
-            peaks.push((previous.start_ns, start, at_ns, above(call.prior_peak_bytes), Place::Before(call)));
+            peaks.push((
+                previous.start_ns,
+                start,
+                at_ns,
+                above(call.prior_peak_bytes),
+                PeakPlace::Before(call),
+            ));
         }
     }
     if let Some(step) = view.step {
         let (start, end) = view.span_ns();
         let updating = end.saturating_sub(step.optimizer_ns.unwrap_or(0)).max(start);
         if let Some(bytes) = step.allocated_bytes {
-            add(&mut levels, Level { at_ns: end, bytes, place: Place::Elsewhere });
+            add(&mut levels, Level { at_ns: end, bytes, place: PeakPlace::Elsewhere });
         }
-        peaks.push((updating, end, updating.midpoint(end), step.optimizer_peak_bytes, Place::Optimizer));
+        peaks.push((updating, end, updating.midpoint(end), step.optimizer_peak_bytes, PeakPlace::Optimizer));
         let last_call = view.calls().map(end_ns).max().unwrap_or(start);
-        peaks.push((start, end, last_call.midpoint(updating).min(end), step.peak_bytes, Place::Elsewhere));
+        peaks.push((
+            start,
+            end,
+            last_call.midpoint(updating).min(end),
+            step.peak_bytes,
+            PeakPlace::Elsewhere,
+        ));
     }
     // The narrowest span that reached a level places it best.
     peaks.sort_by_key(|peak| peak.1 - peak.0);
@@ -99,7 +111,7 @@ pub struct Live {
 pub fn live_at(view: &StepView<'_>, curve: &[Level<'_>], peak: &Level<'_>) -> Live {
     let blocks = outermost(view.capture);
     let (until_ns, below) = match peak.place {
-        Place::In(call) if blocks.contains(&call.module) => (call.start_ns, call.entry_bytes),
+        PeakPlace::In(call) if blocks.contains(&call.module) => (call.start_ns, call.entry_bytes),
         _ => (peak.at_ns, curve.iter().rfind(|level| level.at_ns < peak.at_ns).map(|level| level.bytes)),
     };
     // Where the job ended before any backward, no block shows that it has one.
@@ -125,7 +137,7 @@ pub fn live_at(view: &StepView<'_>, curve: &[Level<'_>], peak: &Level<'_>) -> Li
             _ => queue.push_back(kept),
         }
     }
-    waiting.retain(|_, _| !matches!(peak.place, Place::Optimizer));
+    waiting.retain(|_, _| !matches!(peak.place, PeakPlace::Optimizer));
 
     let mut left = below.unwrap_or(peak.bytes).min(peak.bytes);
     let working = peak.bytes - left;

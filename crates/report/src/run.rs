@@ -93,7 +93,7 @@ fn size(bytes: Option<f64>) -> String {
 }
 
 /// A header, whether the column is wanted, and its cell.
-type Column = (&'static str, bool, fn(&Merged<'_>) -> String);
+type ModuleColumn = (&'static str, bool, fn(&Merged<'_>) -> String);
 
 fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
     let mut modules = merge(ranks);
@@ -103,7 +103,7 @@ fn modules(ranks: &[&RankProfile], with_shapes: bool) -> Option<String> {
     // An expert layer's cost follows the data, so its worst call matters as much as its usual one.
     let has_experts = modules.iter().any(|module| module.kind == ModuleKind::MoeLayer);
     let is_timed = ranks[0].header.is_timed();
-    let columns: [Column; 11] = [
+    let columns: [ModuleColumn; 11] = [
         ("module", true, |m| printable(&m.paths[0].replace("<model>", "<whole model>"))),
         ("input", with_shapes, |m| {
             printable(&TensorShape::list(m.info.input_shapes.as_deref().unwrap_or(&[])))

@@ -19,7 +19,7 @@ struct Slice {
     arguments: Value,
 }
 
-struct Events<'a> {
+struct TraceWriter<'a> {
     out: &'a mut dyn Write,
     is_first: bool,
     /// Tracks so far. Numbered across ranks, since viewers take a thread's id to be unique.
@@ -31,7 +31,7 @@ pub fn write(run: &Run, wanted: &dyn Fn(u32) -> bool, out: &mut dyn Write) -> Re
     write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
     // Above every rank's process id.
     let tracks = run.ranks.iter().map(|rank| u64::from(rank.header.rank) + 1).max().unwrap_or(0);
-    let (mut events, origin_ns) = (Events { out, is_first: true, tracks }, run.started_unix_ns());
+    let (mut events, origin_ns) = (TraceWriter { out, is_first: true, tracks }, run.started_unix_ns());
     for rank in run.ranks.iter().filter(|rank| wanted(rank.header.rank)) {
         let offset_ns = if run.is_timed() { rank.header.started_unix_ns - origin_ns } else { 0 };
         events.rank(&Capture::read(&rank.path)?, offset_ns)?;
@@ -39,7 +39,7 @@ pub fn write(run: &Run, wanted: &dyn Fn(u32) -> bool, out: &mut dyn Write) -> Re
     Ok(writeln!(events.out, "\n]}}")?)
 }
 
-impl Events<'_> {
+impl TraceWriter<'_> {
     fn add(&mut self, event: &Value) -> Result<()> {
         let separator = if std::mem::take(&mut self.is_first) { "" } else { "," };
         Ok(write!(self.out, "{separator}\n{event}")?)

@@ -10,7 +10,7 @@ use profile_agent_formats::runs::read_layouts;
 use profile_agent_planner::predict;
 use profile_agent_report as report;
 
-use super::view::View;
+use super::view::ResultView;
 use crate::device_option::DeviceOption;
 use crate::output::{self, printable};
 use crate::plan::{self, Request, ResultsDocument};
@@ -35,7 +35,7 @@ pub struct Arguments {
     #[arg(long, value_name = "MIB", value_parser = parse_size)]
     memory_limit: Option<u64>,
     #[command(flatten)]
-    view: View,
+    view: ResultView,
 }
 
 pub fn run(Arguments { layouts, runs, device, memory_limit, view }: Arguments) -> Result<ExitCode> {

@@ -11,7 +11,7 @@ use profile_agent_planner::cost::Estimate;
 use profile_agent_planner::search::{Allowed, Outcome, Space};
 use profile_agent_report::{self as report, html};
 
-use super::view::View;
+use super::view::ResultView;
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, Gathered, Request, ResultsDocument};
 
@@ -46,7 +46,7 @@ pub struct Wanted {
     #[arg(long, value_name = "NAME=VALUE,...", value_parser = question)]
     pub why: Vec<WhyQuestion>,
     #[command(flatten)]
-    pub view: View,
+    pub view: ResultView,
 }
 
 fn top(text: &str) -> Result<usize, &'static str> {
@@ -153,7 +153,7 @@ impl SearchAnswer {
         Ok(Self { estimates, document, verdict })
     }
 
-    fn text(&self, view: View) -> String {
+    fn text(&self, view: ResultView) -> String {
         let document = &self.document;
         let mut parts = Vec::new();
         if !document.results.is_empty() {

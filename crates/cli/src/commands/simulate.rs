@@ -9,7 +9,7 @@ use profile_agent_planner::Planner;
 use profile_agent_report as report;
 
 use super::layout_flags::LayoutFlags;
-use super::view::View;
+use super::view::ResultView;
 use crate::output::{self, printable};
 use crate::plan::{self, Request, ResultsDocument};
 
@@ -33,7 +33,7 @@ pub struct Arguments {
     #[command(flatten, next_help_heading = "Layout")]
     layout: LayoutFlags,
     #[command(flatten, next_help_heading = "Output")]
-    view: View,
+    view: ResultView,
 }
 
 pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<ExitCode> {
@@ -41,7 +41,7 @@ pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<Exit
 }
 
 /// Without a layout, it prices the script's own.
-pub fn simulate(mut request: Request, layout: Option<Layout>, view: View) -> Result<ExitCode> {
+pub fn simulate(mut request: Request, layout: Option<Layout>, view: ResultView) -> Result<ExitCode> {
     let listed = layout.iter().flat_map(|layout| &layout.num_layer_list);
     request.listed_layers = listed.copied().reduce(u32::saturating_add);
     let planner = Planner::new(plan::gather(&request, &plan::load_captures(&request.profiles)?)?.problem);

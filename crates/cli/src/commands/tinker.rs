@@ -18,7 +18,7 @@ use serde_json::{Map, Value, json};
 
 use super::search::{Wanted, search};
 use super::simulate::simulate;
-use super::view::View;
+use super::view::ResultView;
 use crate::output;
 use crate::plan::{self, CostModelOption, Gathered, Request};
 use crate::script_options::InputOptions;
@@ -321,7 +321,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         cost_model: CostModelOption::Tinker,
         ..Request::default()
     };
-    let (view, simulated) = (View { detail: flags.detail, json: flags.json }, flags.layout);
+    let (view, simulated) = (ResultView { detail: flags.detail, json: flags.json }, flags.layout);
     if flags.mode == Mode::Search {
         let wanted = Wanted { top: 10, output: Some(flags.output_dir), view, ..Wanted::default() };
         return search(&request, &Space::default(), &wanted);

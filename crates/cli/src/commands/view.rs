@@ -4,7 +4,7 @@ use profile_agent_planner::cost::Estimate;
 use profile_agent_planner::{Planner, PricedLayout};
 
 #[derive(clap::Args, Clone, Copy, Default)]
-pub struct View {
+pub struct ResultView {
     /// Show each stage's time and memory, term by term.
     #[arg(long)]
     pub detail: bool,
@@ -13,7 +13,7 @@ pub struct View {
     pub json: bool,
 }
 
-impl View {
+impl ResultView {
     pub fn priced(self, planner: &Planner, estimate: &Estimate) -> PricedLayout {
         let priced = planner.priced(estimate);
         if self.detail { priced.with_terms(estimate) } else { priced }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use profile_agent_core::device::DeviceKind;
 use profile_agent_operators::{AttentionShape, DataType, Database, Environment, Operator, Source};
-use profile_agent_planner::cost::{AttentionCall, Kernel, KernelTime, OperatorTimes};
+use profile_agent_planner::cost::{AttentionCall, KernelTime, OperatorTimes, TimedKernel};
 use profile_agent_planner::{FoundOperators, OperatorSource};
 
 const NS_PER_US: f64 = 1e3;
@@ -32,7 +32,7 @@ impl OperatorSource for OperatorFile {
 
     fn look_up(
         &self,
-        kernels: BTreeSet<Kernel>,
+        kernels: BTreeSet<TimedKernel>,
         dtype: Option<&str>,
         kind: Option<DeviceKind>,
     ) -> Result<FoundOperators, String> {
@@ -51,7 +51,7 @@ impl OperatorSource for OperatorFile {
     }
 }
 
-fn operator(kernel: Kernel, data_type: DataType) -> Operator {
+fn operator(kernel: TimedKernel, data_type: DataType) -> Operator {
     let shape = |AttentionCall { batch, heads, key_value_heads, length, head_width }| AttentionShape {
         batch,
         heads,
@@ -61,8 +61,8 @@ fn operator(kernel: Kernel, data_type: DataType) -> Operator {
         head_width,
     };
     match kernel {
-        Kernel::MatMul { m, k, n } => Operator::matmul(m, k, n, data_type),
-        Kernel::Attention(call) => Operator::flash_attention(shape(call), data_type),
-        Kernel::AttentionBackward(call) => Operator::flash_attention_backward(shape(call), data_type),
+        TimedKernel::MatMul { m, k, n } => Operator::matmul(m, k, n, data_type),
+        TimedKernel::Attention(call) => Operator::flash_attention(shape(call), data_type),
+        TimedKernel::AttentionBackward(call) => Operator::flash_attention_backward(shape(call), data_type),
     }
 }

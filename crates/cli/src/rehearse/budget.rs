@@ -6,7 +6,7 @@ use profile_agent_core::units::MIB;
 
 use super::play::{Memory, Outcome};
 use super::verdict::{FirstStep, NeedParts, Place, Stage};
-use profile_agent_report::memory::{self, Place as Within};
+use profile_agent_report::memory::{self, PeakPlace as Within};
 use profile_agent_report::timeline::{StepView, module_name};
 
 /// For CANN's own context, streams and kernels. It is an allowance, not a measurement.

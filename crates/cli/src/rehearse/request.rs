@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use profile_agent_core::job::Cluster;
-use profile_agent_planner::device::Device;
+use profile_agent_planner::device::DeviceSpec;
 use profile_agent_script::Script;
 
 pub struct Request {
@@ -13,7 +13,7 @@ pub struct Request {
     /// Gets the captures, and a folder with the ranks' logs.
     pub output: PathBuf,
     /// It must be an NPU.
-    pub device: Device,
+    pub device: DeviceSpec,
     pub memory_limit_bytes: u64,
     pub vocab_size: Option<u32>,
     pub sample_length: Option<u32>,

@@ -8,6 +8,7 @@ mod next;
 mod operators;
 mod outputs;
 mod parity;
+mod tables;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -82,7 +82,7 @@ impl Bandwidths {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Collective {
+pub enum CollectiveKind {
     AllReduce,
     AllGather,
     AllToAll,
@@ -91,7 +91,7 @@ pub enum Collective {
 /// A collective's speed by the size of the whole buffer, in groups of one form.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CollectiveCurve {
-    pub collective: Collective,
+    pub collective: CollectiveKind,
     pub ranks: u32,
     /// A group's members on one node.
     pub ranks_per_node: u32,

@@ -3,7 +3,7 @@
 use profile_agent_core::job::{Layout, Workload};
 
 use super::{BlockProfile, OperatorTimes};
-use crate::device::{Device, Hardware};
+use crate::device::{DeviceSpec, Hardware};
 
 /// One whole run.
 #[derive(Clone, Debug, PartialEq)]
@@ -55,7 +55,7 @@ pub struct Evidence {
     /// What all this was measured on.
     pub hardware: Hardware,
     /// The device that the plan is for, where that is another. The times are then scaled to its rates.
-    pub planned_device: Option<Device>,
+    pub planned_device: Option<DeviceSpec>,
     pub operators: OperatorTimes,
 }
 
@@ -73,7 +73,7 @@ impl Evidence {
     }
 
     /// The device that the plan is for, where it is known.
-    pub fn device(&self) -> Option<&Device> {
+    pub fn device(&self) -> Option<&DeviceSpec> {
         self.planned_device.as_ref().or(self.hardware.device())
     }
 

@@ -13,7 +13,7 @@ pub mod schedule;
 mod shape;
 mod tinker;
 
-pub use block_profile::{Bandwidths, Block, BlockProfile, BlockSet, Collective, CollectiveCurve, Links};
+pub use block_profile::{Bandwidths, Block, BlockProfile, BlockSet, CollectiveCurve, CollectiveKind, Links};
 pub use estimate::{
     Basis, BlockEstimate, Confidence, Estimate, MemoryTerms, Spread, StageEstimate, TimeTerms,
 };
@@ -22,6 +22,6 @@ pub use from_runs::{block_profile, captured_hardware, evidence, is_rehearsal, wo
 pub use full::{FullModel, FullStages, Pricing, kernels_needed, training_flops, typical_outside_bytes};
 pub use interface::{CostModel, Refusal, StageCosts};
 pub use layers::{Layers, stage_ranges};
-pub use operators::{AttentionCall, Kernel, KernelTime, OperatorTimes};
+pub use operators::{AttentionCall, KernelTime, OperatorTimes, TimedKernel};
 pub use shape::BlockShape;
 pub use tinker::TinkerModel;

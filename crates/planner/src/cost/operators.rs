@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 /// An operator that the `full` model can take from a measurement in place of its formula.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kernel {
+pub enum TimedKernel {
     /// An `m` by `k` matrix times a `k` by `n` one.
     MatMul {
         m: u64,
@@ -32,4 +32,4 @@ pub struct KernelTime {
     pub is_measured: bool,
 }
 
-pub type OperatorTimes = BTreeMap<Kernel, KernelTime>;
+pub type OperatorTimes = BTreeMap<TimedKernel, KernelTime>;

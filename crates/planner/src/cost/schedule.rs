@@ -14,7 +14,7 @@ pub struct ChunkTimes {
 
 /// Chunks in model order: chunk `i` is on stage `i % stages`.
 #[derive(Clone, Copy, Debug)]
-pub struct Pipeline<'a> {
+pub struct PipelineSchedule<'a> {
     pub chunks: &'a [ChunkTimes],
     pub stages: usize,
 }
@@ -26,7 +26,7 @@ pub fn chunks_in_flight(stage: u32, stages: u32, chunks_a_stage: u32, micro_batc
     (warm_up + 1).min(micro_batches.saturating_mul(chunks_a_stage))
 }
 
-impl Pipeline<'_> {
+impl PipelineSchedule<'_> {
     fn chunks_a_stage(&self) -> usize {
         self.chunks.len() / self.stages
     }

@@ -3,9 +3,9 @@
 use std::sync::LazyLock;
 
 use super::description::{BadDescription, DeviceDescription};
-use super::specification::Device;
+use super::specification::DeviceSpec;
 
-static CATALOG: LazyLock<Vec<Device>> = LazyLock::new(|| {
+static CATALOG: LazyLock<Vec<DeviceSpec>> = LazyLock::new(|| {
     let descriptions: Vec<DeviceDescription> =
         serde_json::from_str(include_str!("catalog.json")).expect("the catalog is valid JSON");
     let mut devices = Vec::new();
@@ -25,27 +25,27 @@ fn names() -> String {
     names.join(", ")
 }
 
-pub fn all_devices() -> &'static [Device] {
+pub fn all_devices() -> &'static [DeviceSpec] {
     &CATALOG
 }
 
 /// The device with this name, alias or chip, in any letter case.
-pub fn device_named(name: &str) -> Result<&'static Device, UnknownDevice> {
+pub fn device_named(name: &str) -> Result<&'static DeviceSpec, UnknownDevice> {
     find(all_devices(), name).ok_or_else(|| UnknownDevice(name.to_owned()))
 }
 
 /// The device that torch calls so. The whole name must match, since a variant such as `NVIDIA H100 PCIe`
 /// has other rates, and `NVIDIA H200` begins with `NVIDIA H20`.
-pub fn device_with_chip(chip: &str) -> Option<&'static Device> {
+pub fn device_with_chip(chip: &str) -> Option<&'static DeviceSpec> {
     all_devices().iter().find(|device| device.chips.iter().any(|own| own.eq_ignore_ascii_case(chip.trim())))
 }
 
 /// The device that a user's file describes.
-pub fn resolve(description: DeviceDescription) -> Result<Device, BadDescription> {
+pub fn resolve(description: DeviceDescription) -> Result<DeviceSpec, BadDescription> {
     resolve_among(all_devices(), description)
 }
 
-fn resolve_among(known: &[Device], description: DeviceDescription) -> Result<Device, BadDescription> {
+fn resolve_among(known: &[DeviceSpec], description: DeviceDescription) -> Result<DeviceSpec, BadDescription> {
     let base = match &description.like {
         Some(name) => Some(find(known, name).ok_or_else(|| BadDescription::UnknownBase(name.clone()))?),
         None => None,
@@ -53,7 +53,7 @@ fn resolve_among(known: &[Device], description: DeviceDescription) -> Result<Dev
     description.over(base)
 }
 
-fn find<'a>(devices: &'a [Device], name: &str) -> Option<&'a Device> {
+fn find<'a>(devices: &'a [DeviceSpec], name: &str) -> Option<&'a DeviceSpec> {
     devices.iter().find(|device| {
         let mut names = [&device.name].into_iter().chain(&device.aliases).chain(&device.chips);
         names.any(|own| own.eq_ignore_ascii_case(name.trim()))

@@ -3,13 +3,13 @@
 use profile_agent_core::device::DeviceKind;
 use serde::{Deserialize, Deserializer};
 
-use super::specification::{Device, Fabric, Node};
+use super::specification::{DeviceSpec, Fabric, Node};
 
 /// No size or rate is taken outside this range, within which no formula overflows.
 const SMALLEST_FIGURE: f64 = 1e-3;
 const LARGEST_FIGURE: f64 = 1e9;
 
-/// The keys of [`Device`], each of which may be left to the device that `like` names.
+/// The keys of [`DeviceSpec`], each of which may be left to the device that `like` names.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeviceDescription {
@@ -49,11 +49,11 @@ pub enum BadDescription {
 
 impl DeviceDescription {
     /// The device, with `base`'s figures where this description has none.
-    pub(super) fn over(self, base: Option<&Device>) -> Result<Device, BadDescription> {
+    pub(super) fn over(self, base: Option<&DeviceSpec>) -> Result<DeviceSpec, BadDescription> {
         fn required<T>(key: &'static str, own: Option<T>, base: Option<T>) -> Result<T, BadDescription> {
             own.or(base).ok_or(BadDescription::Missing(key))
         }
-        let device = Device {
+        let device = DeviceSpec {
             name: required("name", self.name, base.map(|base| base.name.clone()))?,
             aliases: self.aliases,
             kind: required("kind", self.kind, base.map(|base| base.kind))?,
@@ -79,7 +79,7 @@ impl DeviceDescription {
     }
 }
 
-fn check(device: &Device) -> Result<(), BadDescription> {
+fn check(device: &DeviceSpec) -> Result<(), BadDescription> {
     let mut figures = vec![
         ("memory_mib", device.memory_mib),
         ("tflops", device.tflops),

@@ -4,13 +4,13 @@ use profile_agent_core::capture::DeviceInfo;
 use profile_agent_core::device::DeviceKind;
 
 use super::catalog::{device_named, device_with_chip};
-use super::specification::{Device, Fabric, Topology};
+use super::specification::{DeviceSpec, Fabric, Topology};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Hardware {
     /// Only the kind is known, so the rates are those of an Ascend 910B or an A100, within wide bounds.
     Typical(DeviceKind),
-    Known(Device),
+    Known(DeviceSpec),
 }
 
 impl Default for Hardware {
@@ -31,7 +31,7 @@ impl Hardware {
     }
 
     /// The named device that a typical one of this kind is most like.
-    pub fn typical_device(kind: DeviceKind) -> Option<&'static Device> {
+    pub fn typical_device(kind: DeviceKind) -> Option<&'static DeviceSpec> {
         match kind {
             DeviceKind::Npu => device_named("910b2").ok(),
             DeviceKind::Gpu => device_named("a100").ok(),
@@ -46,7 +46,7 @@ impl Hardware {
         }
     }
 
-    pub fn device(&self) -> Option<&Device> {
+    pub fn device(&self) -> Option<&DeviceSpec> {
         match self {
             Self::Typical(_) => None,
             Self::Known(device) => Some(device),
@@ -57,7 +57,7 @@ impl Hardware {
     pub fn mesh_links(&self) -> Option<u32> {
         match self {
             Self::Typical(DeviceKind::Npu) => Some(Self::TYPICAL_NODE_DEVICES - 1),
-            Self::Known(Device { node, .. }) if node.topology == Topology::Mesh => {
+            Self::Known(DeviceSpec { node, .. }) if node.topology == Topology::Mesh => {
                 Some(node.devices.max(2) - 1)
             }
             _ => None,

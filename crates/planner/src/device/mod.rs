@@ -8,4 +8,4 @@ mod specification;
 pub use catalog::{UnknownDevice, all_devices, device_named, device_with_chip, resolve};
 pub use description::{BadDescription, DeviceDescription};
 pub use hardware::Hardware;
-pub use specification::{Device, Fabric, Node, Topology};
+pub use specification::{DeviceSpec, Fabric, Node, Topology};

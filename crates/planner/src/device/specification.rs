@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// Rates are the maker's peaks. Those of links are for one device and one direction.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Device {
+pub struct DeviceSpec {
     pub name: String,
     pub aliases: Vec<String>,
     pub kind: DeviceKind,
@@ -25,7 +25,7 @@ pub struct Device {
     pub remark: Option<String>,
 }
 
-impl Device {
+impl DeviceSpec {
     /// The usual name of its chip, such as `Ascend910B2`.
     pub fn chip(&self) -> Option<&str> {
         self.chips.first().map(String::as_str)

@@ -7,14 +7,14 @@ use profile_agent_core::units::MIB;
 
 use super::sources::Sources;
 use crate::cost::{MeasuredRun, typical_outside_bytes};
-use crate::device::{Device, Hardware};
+use crate::device::{DeviceSpec, Hardware};
 
 /// Tinker's, which leaves room on a device of 64 GiB.
 const DEFAULT_LIMIT_BYTES: f64 = 57000.0 * MIB;
 
 impl Sources<'_> {
     pub fn memory_limit_bytes(&self) -> f64 {
-        let named = self.stated.device.as_ref().map(Device::memory_bytes);
+        let named = self.stated.device.as_ref().map(DeviceSpec::memory_bytes);
         let captured = self.captures.last().and_then(|run| {
             let header = &run.representative_rank().header;
             header.memory_limit_bytes.or(header.device.total_bytes)

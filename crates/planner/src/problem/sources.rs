@@ -8,8 +8,8 @@ use profile_agent_core::job::{Layout, ModelSizes, Switches};
 use profile_agent_core::profile::Run;
 use serde::Serialize;
 
-use crate::cost::{BlockProfile, Kernel, Links, MeasuredRun, OperatorTimes};
-use crate::device::Device;
+use crate::cost::{BlockProfile, Links, MeasuredRun, OperatorTimes, TimedKernel};
+use crate::device::DeviceSpec;
 use crate::note::Note;
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ pub struct Sources<'a> {
 /// What the user says outright. It goes before the script, as the script goes before the captures.
 #[derive(Clone, Debug, Default)]
 pub struct Stated {
-    pub device: Option<Device>,
+    pub device: Option<DeviceSpec>,
     pub memory_limit_bytes: Option<u64>,
     pub nodes: Option<u32>,
     pub devices_per_node: Option<u32>,
@@ -83,7 +83,7 @@ pub trait OperatorSource {
     /// The times of those `kernels` that it can tell, in the parameters' type `dtype`.
     fn look_up(
         &self,
-        kernels: BTreeSet<Kernel>,
+        kernels: BTreeSet<TimedKernel>,
         dtype: Option<&str>,
         kind: Option<DeviceKind>,
     ) -> Result<FoundOperators, String>;

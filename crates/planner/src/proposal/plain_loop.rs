@@ -7,7 +7,7 @@ use profile_agent_core::profile::{Run, same_model};
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes};
 
 use super::document::{Candidate, Price, PricedBlock, PricedSetting, Proposal};
-use crate::cost::blocks::{BlockModel, Setting};
+use crate::cost::blocks::{BlockModel, LoopSetting};
 use crate::cost::{Basis, Refusal, is_rehearsal};
 use crate::problem::Sources;
 use crate::search::Space;
@@ -71,12 +71,12 @@ fn without_setting(layout: &Layout) -> Layout {
     rest
 }
 
-fn setting_of(layout: &Layout) -> Setting {
-    Setting { mbs: layout.mbs, recompute: layout.recompute.is_whole() }
+fn setting_of(layout: &Layout) -> LoopSetting {
+    LoopSetting { mbs: layout.mbs, recompute: layout.recompute.is_whole() }
 }
 
 /// The settings whose newest run ran out of memory.
-fn failures(runs: &[&Run]) -> BTreeSet<Setting> {
+fn failures(runs: &[&Run]) -> BTreeSet<LoopSetting> {
     let mut failed = BTreeSet::new();
     for run in runs.iter().filter(|run| run.layout().known_mbs().is_some()) {
         let setting = setting_of(&run.layout());
@@ -111,11 +111,11 @@ struct PlainLoop {
     global_batch: Option<u32>,
     micro_batches: u32,
     tokens_per_sample: Option<u32>,
-    failed: BTreeSet<Setting>,
+    failed: BTreeSet<LoopSetting>,
 }
 
 impl PlainLoop {
-    fn layout(&self, setting: Setting) -> Layout {
+    fn layout(&self, setting: LoopSetting) -> Layout {
         let mut layout = Layout { mbs: setting.mbs, ..self.base.clone() };
         layout.set(Dimension::Recompute, setting.recompute.into());
         layout
@@ -131,11 +131,11 @@ impl PlainLoop {
     }
 
     /// Whether this setting, or one that needs no more memory, ran out of it.
-    fn has_failed(&self, setting: Setting) -> bool {
+    fn has_failed(&self, setting: LoopSetting) -> bool {
         self.failed.iter().any(|failed| failed.mbs <= setting.mbs && (failed.recompute || !setting.recompute))
     }
 
-    fn sizes(&self, measured: &[Setting], asked: &[u32]) -> Result<BTreeSet<u32>, Refusal> {
+    fn sizes(&self, measured: &[LoopSetting], asked: &[u32]) -> Result<BTreeSet<u32>, Refusal> {
         let indivisible = |what: &str| {
             let global = self.global_batch.unwrap_or(0);
             refusal(format!("the global batch of {global} cannot be cut into {what} on dp {}", self.base.dp))
@@ -158,7 +158,7 @@ impl PlainLoop {
         if sizes.is_empty() { Err(indivisible("micro-batches")) } else { Ok(sizes) }
     }
 
-    fn price(&self, model: &LoopModel, setting: Setting) -> Option<PricedSetting> {
+    fn price(&self, model: &LoopModel, setting: LoopSetting) -> Option<PricedSetting> {
         let micro_batches = self.micro_batches(setting.mbs)?;
         let cost = model.memory.predict(setting, micro_batches);
         let timed = model.time.as_ref().map(|time| time.predict(setting, micro_batches));
@@ -199,7 +199,7 @@ impl PlainLoop {
         let modes: &[bool] = if model.memory.has_layers() { &[false, true] } else { &[false] };
         let mut weighed = Vec::new();
         for &recompute in modes {
-            weighed.extend(sizes.iter().filter_map(|&mbs| self.price(model, Setting { mbs, recompute })));
+            weighed.extend(sizes.iter().filter_map(|&mbs| self.price(model, LoopSetting { mbs, recompute })));
         }
         let fastest = fastest_fitting(&weighed, |_| true);
         let fastest_measured = fastest_fitting(&weighed, |priced| priced.basis == Some(Basis::Measured));
@@ -221,7 +221,7 @@ impl PlainLoop {
     fn next_run<'a>(
         &self,
         weighed: &'a [PricedSetting],
-        measured: &[Setting],
+        measured: &[LoopSetting],
         fastest: &'a PricedSetting,
         fastest_measured: Option<&PricedSetting>,
     ) -> Option<(&'a PricedSetting, String)> {
@@ -263,8 +263,8 @@ impl PlainLoop {
         };
         let half = (failed.mbs / 2).min(LARGEST_RETREAT);
         let setting = match (1..=half).rev().find(|mbs| self.micro_batches(*mbs).is_some()) {
-            Some(mbs) => Setting { mbs, ..*failed },
-            None => Setting { recompute: true, ..*failed },
+            Some(mbs) => LoopSetting { mbs, ..*failed },
+            None => LoopSetting { recompute: true, ..*failed },
         };
         if self.has_failed(setting) {
             return Err(refusal(format!(

@@ -3,17 +3,20 @@
 use profile_agent_core::job::Layout;
 use profile_agent_core::units::format_ns;
 
-use crate::cost::{Basis, Estimate};
+use crate::cost::{Confidence, Estimate};
 
+// These were chosen by judgement, with the games of `scripts/score` in view.
 /// A run must promise this share of the step time, for the time that the best known layout would take.
 const WORTHWHILE_GAIN: f64 = 0.003;
 /// A run that fails wastes a launch and times nothing, so its chance to fit counts this many times over.
 const CAUTION: i32 = 8;
 /// Before anything is timed, a run is set against a layout this many times slower than the fastest seems.
-const UNTUNED: f64 = 3.0;
+const UNTUNED_SLOWDOWN: f64 = 3.0;
+/// That fastest one is sought among those with at least this share of the best chance to fit.
+const LIKELY_TO_FIT: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Choice {
+pub struct RunChoice {
     /// Among the estimates.
     pub index: usize,
     pub chance_to_fit: f64,
@@ -21,7 +24,7 @@ pub struct Choice {
     pub chance_to_win: Option<f64>,
 }
 
-impl Choice {
+impl RunChoice {
     /// Why `layout` was chosen, after runs in the `finished` layouts.
     pub fn reason(self, layout: &Layout, finished: &[Layout], best_known_ns: Option<f64>) -> String {
         // Nothing that has not run is certain.
@@ -29,7 +32,7 @@ impl Choice {
         let fit = percent(self.chance_to_fit);
         let Some((chance, best)) = self.chance_to_win.zip(best_known_ns) else {
             return format!(
-                "no layout is timed yet within the limit, and this one best joins speed with its chance to fit, {fit}"
+                "no layout is timed yet within the limit; this is the fastest predicted that is likely to fit ({fit})"
             );
         };
         let lesson = match layout.techniques_beyond(finished)[..] {
@@ -64,32 +67,58 @@ pub fn choose_run(
     best_known_ns: Option<f64>,
     limit_bytes: f64,
     chance_to_start: impl Fn(&Estimate) -> f64,
-) -> Option<Choice> {
-    let untried = || {
-        let all = estimates
-            .iter()
-            .enumerate()
-            .filter_map(|(index, estimate)| Some((index, estimate, estimate.confidence?)));
-        all.filter(|(_, estimate, confidence)| {
-            confidence.basis != Basis::Measured && chance_to_start(estimate) > 0.0
-        })
-    };
-    let safest = untried().map(|(_, estimate, _)| chance_to_fit(estimate, limit_bytes)).fold(0.0, f64::max);
-    let likely = untried().filter(|(_, estimate, _)| chance_to_fit(estimate, limit_bytes) >= 0.9 * safest);
-    let fastest = likely.map(|(_, estimate, _)| estimate.step_ns()).fold(f64::INFINITY, f64::min);
-    let valued = untried().map(|(index, estimate, confidence)| {
-        let (ns, chance_to_fit) = (estimate.step_ns(), chance_to_fit(estimate, limit_bytes));
-        // Until a run is timed, the uncertainty is mostly the device's speed, which all layouts share.
+) -> Option<RunChoice> {
+    let mut untried = Vec::new();
+    for (index, estimate) in estimates.iter().enumerate() {
+        let chance_to_start = chance_to_start(estimate);
+        if let Some(confidence) =
+            estimate.confidence.filter(|_| !estimate.is_timed() && chance_to_start > 0.0)
+        {
+            let chance_to_fit = chance_to_fit(estimate, limit_bytes);
+            untried.push(Untried {
+                index,
+                step_ns: estimate.step_ns(),
+                confidence,
+                chance_to_start,
+                chance_to_fit,
+            });
+        }
+    }
+    let safest = untried.iter().map(|run| run.chance_to_fit).fold(0.0, f64::max);
+    let likely = untried.iter().filter(|run| run.chance_to_fit >= LIKELY_TO_FIT * safest);
+    let fastest_likely_ns = likely.map(|run| run.step_ns).fold(f64::INFINITY, f64::min);
+
+    let mut chosen = None;
+    let mut value_to_beat = if best_known_ns.is_some() { WORTHWHILE_GAIN } else { 0.0 };
+    for run in &untried {
         let gain = match best_known_ns {
-            Some(best) => confidence.learnable_time.expected_shortfall(ns, best) * (best / ns).min(1.0),
-            None => (UNTUNED * fastest / ns).ln(),
+            Some(best_ns) => {
+                let expected_improvement =
+                    run.confidence.learnable_time.expected_shortfall(run.step_ns, best_ns);
+                // A slower layout's run takes longer, and so costs more.
+                expected_improvement * (best_ns / run.step_ns).min(1.0)
+            }
+            // Until a run is timed, the uncertainty is mostly the device's speed, which all layouts share.
+            None => (UNTUNED_SLOWDOWN * fastest_likely_ns / run.step_ns).ln(),
         };
-        let chance_to_win = best_known_ns.map(|best| confidence.time.chance_below(ns, best));
-        (
-            gain * chance_to_start(estimate) * chance_to_fit.powi(CAUTION),
-            Choice { index, chance_to_fit, chance_to_win },
-        )
-    });
-    let (value, choice) = valued.reduce(|best, other| if other.0 > best.0 { other } else { best })?;
-    (value > if best_known_ns.is_some() { WORTHWHILE_GAIN } else { 0.0 }).then_some(choice)
+        let value = gain * run.chance_to_start * run.chance_to_fit.powi(CAUTION);
+        if value > value_to_beat {
+            value_to_beat = value;
+            chosen = Some(run);
+        }
+    }
+    chosen.map(|run| RunChoice {
+        index: run.index,
+        chance_to_fit: run.chance_to_fit,
+        chance_to_win: best_known_ns.map(|best_ns| run.confidence.time.chance_below(run.step_ns, best_ns)),
+    })
+}
+
+/// A layout that has not been timed, and may start.
+struct Untried {
+    index: usize,
+    step_ns: f64,
+    confidence: Confidence,
+    chance_to_start: f64,
+    chance_to_fit: f64,
 }

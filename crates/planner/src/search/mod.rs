@@ -12,7 +12,7 @@ mod split;
 mod tinker;
 
 pub use advice::{Advice, Excluded, NextRun, advise, advise_among};
-pub use choice::{Choice, chance_to_fit, choose_run};
+pub use choice::{RunChoice, chance_to_fit, choose_run};
 pub use full::search_full;
 pub use outcome::{Found, Outcome};
 pub use re_profile::{MAX_RE_PROFILES, ReProfile};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use profile_agent_core::job::{Layout, Workload};
 
-use crate::cost::{Estimate, FullModel, Kernel};
+use crate::cost::{Estimate, FullModel, TimedKernel};
 
 /// MindSpeed's limit.
 pub const MAX_RE_PROFILES: usize = 9;
@@ -35,7 +35,7 @@ pub(super) fn re_profiles(
             .map(|pricing| pricing.missing_operators())
             .unwrap_or_default()
     };
-    let gaps: Vec<Vec<(Kernel, f64)>> = contenders.iter().map(|estimate| missing(estimate)).collect();
+    let gaps: Vec<Vec<(TimedKernel, f64)>> = contenders.iter().map(|estimate| missing(estimate)).collect();
     let doubt = |place: usize| DOUBT * gaps[place].iter().map(|(_, share)| share).sum::<f64>();
     let may_win = |place: usize| {
         (contenders[place].step_ns() / contenders[0].step_ns()).ln() < doubt(place).hypot(doubt(0))

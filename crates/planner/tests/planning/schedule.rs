@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use profile_agent_planner::cost::schedule::{ChunkTimes, Pipeline, chunks_in_flight};
+use profile_agent_planner::cost::schedule::{ChunkTimes, PipelineSchedule, chunks_in_flight};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use serde_json::Value;
@@ -71,7 +71,7 @@ proptest! {
             flight_ns: if depth > 1 { flight.into() } else { 0.0 },
         };
         let chunks: Vec<_> = times[..stages * depth].iter().map(chunk).collect();
-        let pipeline = Pipeline { chunks: &chunks, stages };
+        let pipeline = PipelineSchedule { chunks: &chunks, stages };
         let finish = pipeline.finish_ns(micro_batches as u32);
         prop_assert!(pipeline.least_finish_ns(micro_batches as u32) <= finish[0]);
         prop_assert_eq!(finish, simulate(&chunks, stages, micro_batches));
@@ -82,10 +82,10 @@ proptest! {
 fn equal_stages_have_the_textbook_bubble() {
     let chunks = [ChunkTimes { forward_ns: 1.0, backward_ns: 2.0, flight_ns: 0.0 }; 8];
     assert_eq!(
-        Pipeline { chunks: &chunks[..4], stages: 4 }.finish_ns(1 << 24)[0],
+        PipelineSchedule { chunks: &chunks[..4], stages: 4 }.finish_ns(1 << 24)[0],
         3.0 * (f64::from(1 << 24) + 3.0)
     );
-    assert_eq!(Pipeline { chunks: &chunks, stages: 4 }.finish_ns(8)[0], 6.0 * (8.0 + 3.0 / 2.0));
+    assert_eq!(PipelineSchedule { chunks: &chunks, stages: 4 }.finish_ns(8)[0], 6.0 * (8.0 + 3.0 / 2.0));
 }
 
 /// The cases are the answers of MindSpeed's `auto_settings`.

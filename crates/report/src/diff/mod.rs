@@ -9,7 +9,7 @@ use profile_agent_core::trainers::FlagDifference;
 use profile_agent_core::units::{format_bytes, format_ns};
 use serde::Serialize;
 
-use self::samples::{Key, Samples, Series};
+use self::samples::{Key, Series, StepSamples};
 use super::{findings, run as words};
 use crate::terminal::{self, Style, printable};
 
@@ -128,7 +128,7 @@ fn judge(metric: Metric, before: &Series, after: &Series, thresholds: Thresholds
 pub fn compare(before: &[Run], after: &[Run], thresholds: Thresholds) -> Result<Comparison> {
     let is_timed = |run: &Run| run.ranks.iter().any(|rank| rank.step_ns(StepKind::Timed).is_some());
     let kind = if before.iter().chain(after).all(is_timed) { StepKind::Timed } else { StepKind::Module };
-    let (old, new) = (Samples::of(before, kind)?, Samples::of(after, kind)?);
+    let (old, new) = (StepSamples::of(before, kind)?, StepSamples::of(after, kind)?);
     let unrest = old.unrest().max(new.unrest());
     let change = |key: &Key| {
         let (before, after, metric) = (old.series(key)?, new.series(key)?, key.1);

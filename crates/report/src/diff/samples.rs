@@ -13,12 +13,12 @@ pub type Key = (Option<String>, Metric);
 
 /// For each figure one sample a step: that of the rank where it is worst, since the others wait for it.
 #[derive(Default)]
-pub struct Samples {
+pub struct StepSamples {
     pub order: Vec<Key>,
     steps: HashMap<Key, HashMap<(usize, u64), f64>>,
 }
 
-impl Samples {
+impl StepSamples {
     pub fn of(runs: &[Run], step_kind: StepKind) -> Result<Self> {
         let mut samples = Self::default();
         for (number, run) in runs.iter().enumerate() {

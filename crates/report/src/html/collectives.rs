@@ -18,7 +18,7 @@ pub struct Alike {
 
 /// For one step of the median rank.
 #[derive(Serialize)]
-pub struct Row {
+pub struct CollectiveRow {
     #[serde(flatten)]
     pub alike: Alike,
     pub calls: f64,
@@ -37,7 +37,7 @@ pub fn without_numbers(path: &str) -> String {
 }
 
 /// Longest first.
-pub fn rows(run: &Run) -> Vec<Row> {
+pub fn rows(run: &Run) -> Vec<CollectiveRow> {
     type Figures = [Option<f64>; 3];
     let mut ranks = BTreeMap::<Alike, Vec<Figures>>::new();
     for rank in &run.ranks {
@@ -67,7 +67,7 @@ pub fn rows(run: &Run) -> Vec<Row> {
     let row = |(alike, ranks): (Alike, Vec<Figures>)| {
         let [calls, ns, transfer_ns] =
             [0, 1, 2].map(|index| median(ranks.iter().filter_map(|rank| rank[index])));
-        Row { alike, calls: calls.unwrap_or(0.0), ns, transfer_ns }
+        CollectiveRow { alike, calls: calls.unwrap_or(0.0), ns, transfer_ns }
     };
     let mut rows: Vec<_> = ranks.into_iter().map(row).collect();
     rows.sort_by(|a, b| b.ns.unwrap_or(0.0).total_cmp(&a.ns.unwrap_or(0.0)));

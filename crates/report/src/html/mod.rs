@@ -42,7 +42,7 @@ impl Finding {
     }
 }
 
-pub struct Figure {
+pub struct KeyFigure {
     pub name: &'static str,
     pub value: String,
     pub remark: String,
@@ -54,7 +54,7 @@ pub struct Page {
     pub title: String,
     pub subtitle: String,
     pub findings: Vec<Finding>,
-    pub figures: Vec<Figure>,
+    pub figures: Vec<KeyFigure>,
     pub notes: Vec<String>,
     pub script: &'static str,
     pub data: Value,

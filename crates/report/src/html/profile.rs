@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::collectives::{self, module_steps};
 use super::step_memory::StepMemory;
-use super::{Figure, Page, count, percent, profile_findings};
+use super::{KeyFigure, Page, count, percent, profile_findings};
 use crate::timeline::{Breakdown, StepView};
 use crate::{findings, run as words};
 
@@ -20,7 +20,7 @@ const DETAILED_RANKS: usize = 16;
 const COLLECTIVES_LISTED: usize = 500;
 
 #[derive(Serialize)]
-pub struct Rank {
+pub struct RankRow {
     pub rank: u32,
     stage: u32,
     host: String,
@@ -32,7 +32,7 @@ pub struct Rank {
 
 /// One call, and how many a step has.
 #[derive(Serialize)]
-pub struct Module {
+pub struct ModuleRow {
     pub path: String,
     class: String,
     stage: u32,
@@ -50,21 +50,21 @@ pub struct Module {
 
 #[derive(Serialize)]
 pub struct Detail {
-    modules: Vec<Module>,
+    modules: Vec<ModuleRow>,
     pub memory: Option<StepMemory>,
 }
 
 #[derive(Serialize)]
 pub struct Data {
-    pub ranks: Vec<Rank>,
-    pub modules: Vec<Module>,
+    pub ranks: Vec<RankRow>,
+    pub modules: Vec<ModuleRow>,
     pub details: BTreeMap<u32, Detail>,
     /// The rank that ran out of memory, or else the one that held most.
     pub fullest: u32,
     /// Worst first.
     pub slow: Vec<SlowPeer>,
     pub limit_bytes: Option<u64>,
-    pub collectives: Vec<collectives::Row>,
+    pub collectives: Vec<collectives::CollectiveRow>,
     is_timed: bool,
 }
 
@@ -88,7 +88,7 @@ pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<
     for profile in &run.ranks {
         // Statistics have dropped the single calls, and all ranks' at once could outgrow memory.
         let (capture, rank) = (Capture::read(&profile.path)?, profile.header.rank);
-        data.ranks.push(Rank {
+        data.ranks.push(RankRow {
             rank,
             stage: profile.job.stage,
             host: profile.header.host.clone(),
@@ -149,7 +149,7 @@ fn detailed_ranks(run: &Run, fullest: u32, slow: &[u32]) -> BTreeSet<u32> {
     chosen
 }
 
-fn modules(ranks: &[&RankProfile]) -> Vec<Module> {
+fn modules(ranks: &[&RankProfile]) -> Vec<ModuleRow> {
     let mut firsts = HashMap::new();
     for rank in ranks {
         for module in &rank.modules {
@@ -167,7 +167,7 @@ fn modules(ranks: &[&RankProfile]) -> Vec<Module> {
     let rows = merged.iter().map(|module| {
         let (stage, calls) = firsts[module.paths[0]];
         let each = [module.forward_ns, module.backward_ns, module.recompute_ns];
-        Module {
+        ModuleRow {
             path: module.paths[0].into(),
             class: module.info.class.clone(),
             stage,
@@ -185,14 +185,14 @@ fn modules(ranks: &[&RankProfile]) -> Vec<Module> {
     rows.collect()
 }
 
-fn figures(run: &Run, data: &Data) -> Vec<Figure> {
+fn figures(run: &Run, data: &Data) -> Vec<KeyFigure> {
     let mut figures = Vec::new();
     let across = |kind| Summary::merge(run.ranks.iter().map(|rank| rank.step_ns(kind)));
     let timed = across(StepKind::Timed);
     if let Some(ns) = timed.or_else(|| across(StepKind::Module)) {
         let hooks = if timed.is_some() { "" } else { ", with module hooks on" };
         let remark = format!("{} to {}{hooks}", format_ns(ns.min), format_ns(ns.max));
-        figures.push(Figure { name: "Step", value: format_ns(ns.median), remark });
+        figures.push(KeyFigure { name: "Step", value: format_ns(ns.median), remark });
         let (representative, layout) = (run.representative_rank(), run.layout());
         let from_layout =
             || Some(f64::from(representative.micro_batches?) * f64::from(layout.mbs) * f64::from(layout.dp));
@@ -207,22 +207,26 @@ fn figures(run: &Run, data: &Data) -> Vec<Figure> {
             };
             let rate = rate * samples * 1e9 / ns.median;
             let value = format!("{rate:.*}", usize::from(rate < 100.0));
-            figures.push(Figure { name: "Throughput", value, remark: remark.into() });
+            figures.push(KeyFigure { name: "Throughput", value, remark: remark.into() });
         }
     }
     if let Some(peak) = data.ranks.iter().filter_map(|rank| rank.peak_bytes).max() {
         let share =
             |limit: u64| format!("{} of {}", percent(peak as f64 / limit as f64), format_bytes(limit as f64));
         let remark = data.limit_bytes.map_or("on the fullest rank".into(), share);
-        figures.push(Figure { name: "Peak memory", value: format_bytes(peak as f64), remark });
+        figures.push(KeyFigure { name: "Peak memory", value: format_bytes(peak as f64), remark });
     }
     let resting = |step: &Step| step.allocated_bytes;
     if let Some(bytes) = run.ranks.iter().filter_map(|rank| rank.highest(resting)).max() {
         let value = format_bytes(bytes as f64);
-        figures.push(Figure { name: "Between steps", value, remark: "allocated on the fullest rank".into() });
+        figures.push(KeyFigure {
+            name: "Between steps",
+            value,
+            remark: "allocated on the fullest rank".into(),
+        });
     }
     if let Some(share) = data.share(Breakdown::computing).filter(|&share| share > 0.0) {
-        figures.push(Figure {
+        figures.push(KeyFigure {
             name: "Computing",
             value: percent(share),
             remark: "of a step, in modules".into(),

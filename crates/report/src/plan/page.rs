@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::findings;
 use super::schedule::Schedule;
 use super::subject::{PlanSubject, ReportedTrial, TrialResult};
-use crate::html::{Figure, Page, count, percent};
+use crate::html::{KeyFigure, Page, count, percent};
 
 const SCRIPT: &str = include_str!("../../templates/plan.js");
 /// All the schedules of a page together have at most this many passes, which bounds its size.
@@ -82,10 +82,10 @@ fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) ->
     })
 }
 
-fn figures(subject: PlanSubject) -> Vec<Figure> {
+fn figures(subject: PlanSubject) -> Vec<KeyFigure> {
     let PlanSubject { overview, trials } = subject;
     let mut figures = overview.best.as_ref().map(|best| figures_of_best(subject, best)).unwrap_or_default();
-    figures.push(Figure {
+    figures.push(KeyFigure {
         name: "Layouts that fit",
         value: overview.fitting.to_string(),
         remark: format!("in {}", format_bytes(overview.limit_bytes)),
@@ -93,12 +93,12 @@ fn figures(subject: PlanSubject) -> Vec<Figure> {
     if !trials.is_empty() {
         let failures = trials.iter().filter(|trial| matches!(trial.result, TrialResult::OutOfMemory)).count();
         let remark = format!("{failures} out of memory");
-        figures.push(Figure { name: "Trials", value: trials.len().to_string(), remark });
+        figures.push(KeyFigure { name: "Trials", value: trials.len().to_string(), remark });
     }
     figures
 }
 
-fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<Figure> {
+fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<KeyFigure> {
     let overview = subject.overview;
     let measured = subject.measured_ns(&best.layout);
     let step_ns = measured.unwrap_or(best.step_ns());
@@ -110,7 +110,7 @@ fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<Figure> {
         }
         (None, None) => "predicted".into(),
     };
-    let mut figures = vec![Figure { name: "Step", value: format_ns(step_ns), remark }];
+    let mut figures = vec![KeyFigure { name: "Step", value: format_ns(step_ns), remark }];
     let speed_up = best.step_ns() / step_ns;
     let priced = overview.shown.iter().find(|shown| shown.estimate == *best).map(|shown| &shown.priced);
     if let Some(rate) = best.tokens_per_device_per_s(&overview.workload) {
@@ -118,15 +118,15 @@ fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<Figure> {
         if let Some(mfu) = priced.and_then(|priced| priced.mfu) {
             remark += &format!("; MFU {}", percent(mfu * speed_up));
         }
-        figures.push(Figure { name: "Throughput", value: format!("{:.0}", rate * speed_up), remark });
+        figures.push(KeyFigure { name: "Throughput", value: format!("{:.0}", rate * speed_up), remark });
     }
     if let Some(days) = priced.and_then(|priced| priced.days).map(|days| days / speed_up) {
         let device_hours = days * 24.0 * f64::from(overview.workload.cluster.devices);
         let remark = format!("{device_hours:.0} device-hours");
-        figures.push(Figure { name: "Training", value: format!("{days:.2} days"), remark });
+        figures.push(KeyFigure { name: "Training", value: format!("{days:.2} days"), remark });
     }
     let share = percent(best.needed_bytes() / overview.limit_bytes);
-    figures.push(Figure {
+    figures.push(KeyFigure {
         name: "Memory needed",
         value: format_bytes(best.needed_bytes()),
         remark: format!("{share} of {}", format_bytes(overview.limit_bytes)),

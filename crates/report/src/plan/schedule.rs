@@ -1,7 +1,7 @@
 //! The pipeline schedule of a priced layout, pass by pass.
 
 use profile_agent_planner::cost::Estimate;
-use profile_agent_planner::cost::schedule::{ChunkTimes, Pipeline};
+use profile_agent_planner::cost::schedule::{ChunkTimes, PipelineSchedule};
 use serde::Serialize;
 
 /// More micro-batches than this, or than two rounds of the stages, only repeat the steady state.
@@ -42,7 +42,7 @@ impl Schedule {
         let mut rows = vec![Vec::new(); stages];
         // For each chunk, its forward and backward passes so far.
         let mut counts = vec![[0; 2]; chunks.len()];
-        Pipeline { chunks: &chunks, stages }.play_each(drawn, |chunk, is_backward, end_ns| {
+        PipelineSchedule { chunks: &chunks, stages }.play_each(drawn, |chunk, is_backward, end_ns| {
             let ns = if is_backward { chunks[chunk].backward_ns } else { chunks[chunk].forward_ns };
             let number = &mut counts[chunk][usize::from(is_backward)];
             *number += 1;

@@ -2,9 +2,9 @@
 
 /// Points in rising order of size, one a size.
 #[derive(Default)]
-pub(super) struct Curve(Vec<(f64, f64)>);
+pub(super) struct MbsCurve(Vec<(f64, f64)>);
 
-impl Curve {
+impl MbsCurve {
     pub fn add(&mut self, mbs: u32, value: f64) {
         self.0.push((f64::from(mbs), value));
     }
@@ -67,21 +67,21 @@ mod tests {
 
     #[test]
     fn one_point_scales_all_but_the_fixed_part() {
-        let curve = Curve(vec![(2.0, 140.0)]);
+        let curve = MbsCurve(vec![(2.0, 140.0)]);
         assert_eq!(curve.size(8, 100.0), Some(260.0));
         assert_eq!(curve.time(4), 280.0);
     }
 
     #[test]
     fn two_points_find_the_fixed_part_themselves() {
-        let curve = Curve(vec![(1.0, 110.0), (2.0, 120.0)]);
+        let curve = MbsCurve(vec![(1.0, 110.0), (2.0, 120.0)]);
         assert_eq!(curve.size(8, 0.0), Some(180.0));
         assert_eq!(curve.time(8), 180.0);
     }
 
     #[test]
     fn noisy_times_never_fall_with_size_or_outgrow_it() {
-        assert_eq!(Curve(vec![(1.0, 100.0), (2.0, 90.0)]).time(8), 90.0);
-        assert_eq!(Curve(vec![(1.0, 100.0), (2.0, 300.0)]).time(4), 600.0);
+        assert_eq!(MbsCurve(vec![(1.0, 100.0), (2.0, 90.0)]).time(8), 90.0);
+        assert_eq!(MbsCurve(vec![(1.0, 100.0), (2.0, 300.0)]).time(4), 600.0);
     }
 }

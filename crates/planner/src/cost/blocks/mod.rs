@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use profile_agent_core::profile::Run;
 
 use super::{Basis, BlockEstimate};
-use curve::Curve;
-pub use observation::Setting;
+use curve::MbsCurve;
+pub use observation::LoopSetting;
 use observation::{Moment, Observation};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,16 +40,16 @@ impl StepCost {
 
 pub struct BlockModel {
     /// For each captured stage, the newest observation of each setting.
-    stages: Vec<BTreeMap<Setting, Observation>>,
+    stages: Vec<BTreeMap<LoopSetting, Observation>>,
     pp: u32,
     vpp: u32,
 }
 
 impl BlockModel {
-    /// Fits runs, oldest first, that differ only in their [`Setting`]. `None` when none has a
+    /// Fits runs, oldest first, that differ only in their [`LoopSetting`]. `None` when none has a
     /// finished step and a known micro-batch size.
     pub fn fit(runs: &[&Run]) -> Option<Self> {
-        let mut stages: BTreeMap<u32, BTreeMap<Setting, Observation>> = BTreeMap::new();
+        let mut stages: BTreeMap<u32, BTreeMap<LoopSetting, Observation>> = BTreeMap::new();
         for run in runs.iter().filter(|run| run.out_of_memory().is_none()) {
             for (stage, ranks) in run.stages() {
                 let busiest = ranks.iter().max_by_key(|rank| (rank.steps.len(), rank.peak_bytes()));
@@ -66,7 +66,7 @@ impl BlockModel {
         (!stages.is_empty()).then(|| Self { stages, pp: layout.pp.max(1), vpp: layout.vpp.max(1) })
     }
 
-    pub fn measured(&self) -> Vec<Setting> {
+    pub fn measured(&self) -> Vec<LoopSetting> {
         self.stages[0].keys().copied().collect()
     }
 
@@ -75,12 +75,12 @@ impl BlockModel {
         self.stages.iter().flat_map(BTreeMap::values).any(|seen| seen.has_layers)
     }
 
-    pub fn predict(&self, setting: Setting, micro_batches: u32) -> StepCost {
+    pub fn predict(&self, setting: LoopSetting, micro_batches: u32) -> StepCost {
         let evidence: Vec<_> = self.stages.iter().map(|known| evidence(known, setting)).collect();
         let stages: Vec<_> = evidence.iter().map(|seen| stage_cost(seen, setting)).collect();
         // Module steps synchronize, and miss what happens between micro-batches. Whole timed steps
         // correct for both.
-        let mut correction = Curve::default();
+        let mut correction = MbsCurve::default();
         for seen in &evidence[0] {
             let stages: Vec<_> = evidence.iter().map(|known| stage_cost(known, seen.setting)).collect();
             let summed = self.step_ns(&stages, seen.micro_batches);
@@ -106,17 +106,17 @@ impl BlockModel {
 
 /// One observation for each micro-batch size. Those of the other recompute setting serve only until
 /// the wanted one has two.
-fn evidence(known: &BTreeMap<Setting, Observation>, wanted: Setting) -> Vec<&Observation> {
+fn evidence(known: &BTreeMap<LoopSetting, Observation>, wanted: LoopSetting) -> Vec<&Observation> {
     let alike = |seen: &&Observation| seen.setting.recompute == wanted.recompute;
     let enough = known.values().filter(alike).count() >= 2;
-    let has_twin = |seen: &Observation| known.contains_key(&Setting { mbs: seen.setting.mbs, ..wanted });
+    let has_twin = |seen: &Observation| known.contains_key(&LoopSetting { mbs: seen.setting.mbs, ..wanted });
     known.values().filter(|seen| alike(seen) || !(enough || has_twin(seen))).collect()
 }
 
-fn stage_cost(evidence: &[&Observation], setting: Setting) -> StageCost {
-    let Setting { mbs, recompute } = setting;
+fn stage_cost(evidence: &[&Observation], setting: LoopSetting) -> StageCost {
+    let LoopSetting { mbs, recompute } = setting;
     let curve = |value: &dyn Fn(&Observation) -> Option<f64>| {
-        let mut curve = Curve::default();
+        let mut curve = MbsCurve::default();
         evidence.iter().for_each(|seen| value(seen).into_iter().for_each(|v| curve.add(seen.setting.mbs, v)));
         curve
     };
@@ -138,11 +138,11 @@ fn stage_cost(evidence: &[&Observation], setting: Setting) -> StageCost {
 /// Memory at each moment of a step is linear in the micro-batch size, but which moment is the worst
 /// changes: the optimizer at small sizes, the end of forward at large ones. So each moment has its
 /// own line, and the peak is their maximum.
-fn peak_bytes(evidence: &[&Observation], nearest: &Observation, setting: Setting) -> Option<f64> {
-    let mut lines: BTreeMap<&Moment, (Curve, f64)> = BTreeMap::new();
+fn peak_bytes(evidence: &[&Observation], nearest: &Observation, setting: LoopSetting) -> Option<f64> {
+    let mut lines: BTreeMap<&Moment, (MbsCurve, f64)> = BTreeMap::new();
     for seen in evidence {
         for (moment, level) in &seen.levels {
-            let (curve, _) = lines.entry(moment).or_insert((Curve::default(), level.fixed));
+            let (curve, _) = lines.entry(moment).or_insert((MbsCurve::default(), level.fixed));
             curve.add(seen.setting.mbs, level.under(setting.recompute));
         }
     }

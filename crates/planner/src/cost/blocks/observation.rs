@@ -8,29 +8,25 @@ use crate::cost::from_runs::{allocator_peak_bytes, rank_outside_bytes};
 
 /// What the model of a plain loop varies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Setting {
+pub struct LoopSetting {
     pub mbs: u32,
     pub recompute: bool,
 }
 
-/// A point in a step, named alike in every run.
+/// A point in a step, named alike in every run. Those in the passes have their module's path.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Moment {
-    Before(String, Direction),
-    Within(String, Direction),
+    BeforeForward(String),
+    InForward(String),
+    BeforeBackward(String),
+    InBackward(String),
     Optimizer,
     /// Stands in where no module was measured.
     Passes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Direction {
-    Forward,
-    Backward,
-}
-
 /// Allocated bytes at a moment.
-pub(super) struct Level {
+pub(super) struct MomentBytes {
     /// With every activation kept, whether or not the run recomputed.
     kept: f64,
     /// How much of that recompute frees.
@@ -39,14 +35,14 @@ pub(super) struct Level {
     pub fixed: f64,
 }
 
-impl Level {
+impl MomentBytes {
     pub fn under(&self, recompute: bool) -> f64 {
         if recompute { self.kept - self.freeable } else { self.kept }
     }
 }
 
 pub(super) struct Observation {
-    pub setting: Setting,
+    pub setting: LoopSetting,
     pub complete: bool,
     /// Whether there are layers that recompute would apply to.
     pub has_layers: bool,
@@ -54,7 +50,7 @@ pub(super) struct Observation {
     pub step_ns: f64,
     pub optimizer_ns: f64,
     pub blocks: Vec<BlockEstimate>,
-    pub levels: Vec<(Moment, Level)>,
+    pub levels: Vec<(Moment, MomentBytes)>,
     /// What the device held beyond the worst moment: the allocator's cache, and memory outside it.
     pub unexplained_bytes: f64,
     /// One micro-batch without recompute, and what recompute adds to it.
@@ -65,7 +61,7 @@ pub(super) struct Observation {
 impl Observation {
     pub fn of(rank: &RankProfile) -> Option<Self> {
         let layout = rank.layout();
-        let setting = Setting { mbs: layout.known_mbs()?, recompute: layout.recompute.is_whole() };
+        let setting = LoopSetting { mbs: layout.known_mbs()?, recompute: layout.recompute.is_whole() };
         // A rehearsed step has no time, and serves for memory alone.
         let step_ns = rank.best_step_ns().or((!rank.steps.is_empty()).then_some(0.0))?;
         let optimizer_ns = rank.optimizer_ns().map_or(0.0, |ns| ns.median);
@@ -138,7 +134,7 @@ fn freeable(block: &ModuleProfile) -> f64 {
     if block.kind().is_layer() { (kept - output).max(0.0) } else { 0.0 }
 }
 
-fn levels(rank: &RankProfile, recomputed: bool, in_flight: f64) -> Vec<(Moment, Level)> {
+fn levels(rank: &RankProfile, recomputed: bool, in_flight: f64) -> Vec<(Moment, MomentBytes)> {
     let bytes = |level: Option<u64>| level.map(|bytes| bytes as f64);
     let between_steps = bytes(rank.highest(|step| step.allocated_bytes)).unwrap_or(0.0);
     let first = rank.modules.first();
@@ -159,38 +155,30 @@ fn levels(rank: &RankProfile, recomputed: bool, in_flight: f64) -> Vec<(Moment, 
     let mut add = |moment, level: Option<f64>, stack: f64, fixed| {
         let freeable = stack + (in_flight - 1.0) * whole_stack;
         let kept = level.map(|level| if recomputed { level + freeable } else { level });
-        levels.extend(kept.map(|kept| (moment, Level { kept, freeable, fixed })));
+        levels.extend(kept.map(|kept| (moment, MomentBytes { kept, freeable, fixed })));
     };
 
     let (mut below, mut parameters_below) = (0.0, 0.0);
     for module in rank.modules.iter().filter(|module| module.forward.calls > 0) {
         let (forward, backward, path) = (&module.forward, &module.backward, || module.info.path.clone());
         if module.kind() == ModuleKind::Root {
-            add(
-                Moment::Before(path(), Direction::Backward),
-                bytes(backward.level_before),
-                whole_stack,
-                resident,
-            );
+            add(Moment::BeforeBackward(path()), bytes(backward.level_before), whole_stack, resident);
             continue;
         }
         let gradients = new_gradients * (1.0 - parameters_below / all_parameters.max(1.0));
-        add(Moment::Before(path(), Direction::Forward), bytes(forward.level_before), below, resident);
-        add(Moment::Within(path(), Direction::Forward), bytes(forward.level_within), below, resident);
+        add(Moment::BeforeForward(path()), bytes(forward.level_before), below, resident);
+        add(Moment::InForward(path()), bytes(forward.level_within), below, resident);
         let within = bytes(backward.level_within.max(module.recompute.level_within));
-        add(Moment::Within(path(), Direction::Backward), within, below, resident + gradients);
+        add(Moment::InBackward(path()), within, below, resident + gradients);
         below += counted(module);
-        add(
-            Moment::Before(path(), Direction::Backward),
-            bytes(backward.level_before),
-            below,
-            resident + gradients,
-        );
+        add(Moment::BeforeBackward(path()), bytes(backward.level_before), below, resident + gradients);
         parameters_below += parameters(module);
     }
     let no_modules = levels.is_empty();
     let mut add_fixed = |moment, kept: Option<f64>, fixed: Option<f64>| {
-        levels.extend(kept.map(|kept| (moment, Level { kept, freeable: 0.0, fixed: fixed.unwrap_or(kept) })));
+        levels.extend(
+            kept.map(|kept| (moment, MomentBytes { kept, freeable: 0.0, fixed: fixed.unwrap_or(kept) })),
+        );
     };
     add_fixed(Moment::Optimizer, bytes(rank.highest(|step| step.optimizer_peak_bytes)), None);
     if no_modules {

@@ -1,7 +1,7 @@
 //! A model's blocks at one shape: the formulas, scaled to the blocks that were measured.
 
 use super::architecture::Architecture;
-use super::work::{Work, WorkCounter};
+use super::work::{BlockWork, WorkCounter};
 use crate::cost::{Block, BlockSet, BlockShape, Layers, OperatorTimes};
 
 /// A measured shape counts with the inverse of its distance to this power, so the nearest ones decide.
@@ -88,7 +88,7 @@ pub(super) struct MeasuredShape {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct ScaledWork {
-    pub work: Work,
+    pub work: BlockWork,
     pub scale: BlockScale,
 }
 

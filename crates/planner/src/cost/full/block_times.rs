@@ -3,7 +3,7 @@
 use super::block_costs::{BlockCosts, BlockScale, PerBlock, ScaledWork};
 use super::network::{Network, RankGroup};
 use super::parameters::Speeds;
-use super::work::{PassPair, Work};
+use super::work::{BlockWork, PassPair};
 use crate::cost::Block;
 
 /// The share of tensor-parallel communication that overlap with the products leaves exposed. It is assumed:
@@ -45,7 +45,7 @@ impl BlockCosts {
     /// What turns the formulas' figures into the measured ones. A figure of zero was not measured.
     pub fn scales(&self, measured: &PerBlock<Block>, network: &Network) -> PerBlock<BlockScale> {
         let ratio = |seen: f64, formula: f64| if seen > 0.0 && formula > 0.0 { seen / formula } else { 1.0 };
-        let weight_bytes = |work: &Work| work.all_parameters() * self.model.element;
+        let weight_bytes = |work: &BlockWork| work.all_parameters() * self.model.element;
         let formulas = self.blocks.zip(&self.times(network), |block, times| (block.work, *times));
         let mut scales = measured.zip(&formulas, |block, (work, times)| BlockScale {
             forward: ratio(block.forward_ns, times.forward),
@@ -90,7 +90,7 @@ impl BlockCosts {
         }
     }
 
-    fn attention_ns(&self, work: &Work, speeds: &Speeds) -> PassPair {
+    fn attention_ns(&self, work: &BlockWork, speeds: &Speeds) -> PassPair {
         if let Some(looked_up) = work.attention_ns {
             return looked_up.times(speeds.operators);
         }
@@ -102,7 +102,7 @@ impl BlockCosts {
     }
 
     /// The products, and all that only moves memory.
-    fn other_kernels_ns(&self, work: &Work, speeds: &Speeds) -> PassPair {
+    fn other_kernels_ns(&self, work: &BlockWork, speeds: &Speeds) -> PassPair {
         let looked_up = work.matmul_ns.times(speeds.operators);
         let products = (work.matmul_flops - work.looked_up_flops) / (speeds.matmul_flops * speeds.generation);
         let by_formula = products + speeds.memory_ns(work.traffic) + work.launches * speeds.kernels_ns;
@@ -115,7 +115,7 @@ impl BlockCosts {
     }
 
     /// What stays exposed of tensor, context and expert communication.
-    fn collectives_ns(&self, work: &Work, network: &Network, attention: PassPair) -> PassPair {
+    fn collectives_ns(&self, work: &BlockWork, network: &Network, attention: PassPair) -> PassPair {
         let (shape, options) = (self.shape, &self.model.options);
         let tensor = RankGroup { size: shape.tp(), stride: 1 };
         let ulysses = RankGroup { size: options.context.ulysses_size(shape.cp()), stride: shape.tp() };
@@ -136,7 +136,7 @@ impl BlockCosts {
     }
 
     /// The host's time to launch a block's forward pass.
-    fn launch_ns(&self, work: &Work, speeds: &Speeds) -> f64 {
+    fn launch_ns(&self, work: &BlockWork, speeds: &Speeds) -> f64 {
         let tp = self.shape.tp();
         let exchanges = if tp > 1 { EXCHANGE_LAUNCHES * work.forward_exchanges } else { 0.0 };
         let waiting_for_peers = speeds.straggling * f64::from(tp - 1);

@@ -6,7 +6,7 @@ use profile_agent_core::profile::median;
 use super::block_costs::{BlockCosts, MeasuredShape, PerBlock};
 use super::calibrated::Calibrated;
 use super::covariance::LayoutPoint;
-use super::machine::Machine;
+use super::machine::MeasuredMachine;
 use super::parameters::{Footprints, Parameters, Prior, Speeds};
 use super::placement::{StageChunks, StagePlacement};
 use super::regression::{ExpectedErrors, Fittable, Posterior, Precision, Scatter};
@@ -94,7 +94,7 @@ pub(super) struct PreparedRun<'a> {
 
 impl<'a> PreparedRun<'a> {
     /// `None` for a run that cannot be priced.
-    pub fn new(machine: &Machine, run: &'a MeasuredRun) -> Option<Self> {
+    pub fn new(machine: &MeasuredMachine, run: &'a MeasuredRun) -> Option<Self> {
         let MeasuredRun { workload, layout, .. } = run;
         workload.check_arithmetic(layout).ok()?;
         let costs = machine.block_costs(workload, layout).ok()?;
@@ -106,7 +106,7 @@ impl<'a> PreparedRun<'a> {
         StagePlacement { costs: &self.costs, workload: &self.run.workload, layout: &self.run.layout }
     }
 
-    fn timed<'t>(&'t self, machine: &'t Machine, speeds: &'t Speeds) -> TimedLayout<'t> {
+    fn timed<'t>(&'t self, machine: &'t MeasuredMachine, speeds: &'t Speeds) -> TimedLayout<'t> {
         TimedLayout::new(self.placement(), machine.network(speeds, &self.run.workload))
     }
 
@@ -132,7 +132,7 @@ impl<'a> PreparedRun<'a> {
 
 /// Fits the speeds to the profiled blocks, and notes in `machine` what the formulas then still miss.
 /// Returns the speeds, unless no block was timed.
-pub(super) fn fit_blocks(machine: &mut Machine, profiled: &Workload) -> Option<Speeds> {
+pub(super) fn fit_blocks(machine: &mut MeasuredMachine, profiled: &Workload) -> Option<Speeds> {
     let mut sets = Vec::new();
     for set in machine.profile.sets.iter().filter(|set| !set.out_of_memory) {
         sets.push((machine.block_costs(profiled, &set.shape.layout()).ok()?, set));
@@ -158,7 +158,7 @@ pub(super) fn fit_blocks(machine: &mut Machine, profiled: &Workload) -> Option<S
 }
 
 pub(super) fn fit_time(
-    machine: &Machine,
+    machine: &MeasuredMachine,
     mut prior: Prior<Speeds>,
     runs: &[PreparedRun],
 ) -> Calibrated<Speeds> {
@@ -186,7 +186,7 @@ pub(super) fn fit_time(
 }
 
 /// The peaks of stages, each known by its run and its number.
-type Peaks<'a, 'r> = Measurements<'a, Footprints, (&'r PreparedRun<'r>, u32)>;
+type StagePeaks<'a, 'r> = Measurements<'a, Footprints, (&'r PreparedRun<'r>, u32)>;
 
 pub(super) fn fit_memory(
     prior: Prior<Footprints>,
@@ -230,7 +230,7 @@ pub(super) fn fit_memory(
 
 /// Nothing need say how a trainer splits its layers, or what it does with the inputs that it gathers. So each
 /// habit that the peaks could show is fitted, and `peaks` keeps the prior of the likeliest.
-fn fit_likeliest_trainer(peaks: &mut Peaks) -> Calibrated<Footprints> {
+fn fit_likeliest_trainer(peaks: &mut StagePeaks) -> Calibrated<Footprints> {
     let any_run =
         |holds: fn(&Layout) -> bool| peaks.subjects.iter().any(|(prepared, _)| holds(&prepared.run.layout));
     let usual = peaks.prior;

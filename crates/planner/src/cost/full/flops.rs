@@ -3,7 +3,7 @@
 use profile_agent_core::job::{Layout, Workload};
 
 use super::architecture::Architecture;
-use super::work::{Work, WorkCounter};
+use super::work::{BlockWork, WorkCounter};
 use crate::cost::{BlockProfile, BlockShape};
 
 /// A backward pass computes two products for each one of the forward pass.
@@ -15,7 +15,7 @@ pub fn training_flops(workload: &Workload, profile: &BlockProfile) -> Option<f64
     // Only fused attention skips the masked half, and the count must not depend on the kernel.
     let model = Architecture { flash: true, ..Architecture::of(workload, profile).ok()? };
     let counter = WorkCounter::new(&model, BlockShape::of(&Layout::default()), 1, &|_, _| None);
-    let flops = |work: Work| work.matmul_flops + work.attention_flops;
+    let flops = |work: BlockWork| work.matmul_flops + work.attention_flops;
     let layers = model.is_expert_layer.map(|_, &has_experts| flops(counter.layer(has_experts)));
     let output = flops(counter.tail());
     let predictions = model.prediction_layers * (layers.get(model.layers.saturating_sub(1)) + output);

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use profile_agent_core::job::{Layout, Workload, divisors};
 
 use super::architecture::Architecture;
-use super::work::{Work, WorkCounter};
-use crate::cost::{BlockShape, Evidence, Kernel};
+use super::work::{BlockWork, WorkCounter};
+use crate::cost::{BlockShape, Evidence, TimedKernel};
 
 /// No device holds the activations of a micro-batch with more tokens.
 const MAX_TOKENS: f64 = (1 << 22) as f64;
@@ -15,10 +15,10 @@ const MAX_TOKENS: f64 = (1 << 22) as f64;
 const MAX_SIZE: u32 = 1024;
 
 /// How often one micro-batch calls each kernel on its way through the whole model.
-pub(super) fn calls(model: &Architecture, shape: BlockShape) -> BTreeMap<Kernel, f64> {
+pub(super) fn calls(model: &Architecture, shape: BlockShape) -> BTreeMap<TimedKernel, f64> {
     let calls = RefCell::new(BTreeMap::new());
     // The counter asks for the time of each kernel that it meets, which is how they are noted.
-    let count = |blocks: f64, block: &dyn Fn(&WorkCounter) -> Work| {
+    let count = |blocks: f64, block: &dyn Fn(&WorkCounter) -> BlockWork| {
         let note = |kernel, times: f64| {
             *calls.borrow_mut().entry(kernel).or_default() += times * blocks;
             None
@@ -34,7 +34,7 @@ pub(super) fn calls(model: &Architecture, shape: BlockShape) -> BTreeMap<Kernel,
 }
 
 /// The kernels of every shape that `workload` can take, and of those that the evidence has.
-pub fn kernels_needed(workload: &Workload, evidence: &Evidence) -> BTreeSet<Kernel> {
+pub fn kernels_needed(workload: &Workload, evidence: &Evidence) -> BTreeSet<TimedKernel> {
     let mut kernels = BTreeSet::new();
     let mut add = |job: &Workload, shapes: Vec<BlockShape>| {
         let Ok(model) = Architecture::of(job, &evidence.profile) else { return };

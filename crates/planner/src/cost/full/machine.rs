@@ -10,7 +10,7 @@ use crate::cost::{BlockProfile, BlockShape, Evidence, OperatorTimes, Refusal};
 use crate::device::Hardware;
 
 #[derive(Clone, Debug)]
-pub(super) struct Machine {
+pub(super) struct MeasuredMachine {
     pub hardware: Hardware,
     pub profile: BlockProfile,
     /// Empty until the blocks of the profile have been fitted.
@@ -18,7 +18,7 @@ pub(super) struct Machine {
     pub operators: OperatorTimes,
 }
 
-impl Machine {
+impl MeasuredMachine {
     pub fn new(evidence: &Evidence) -> Self {
         Self {
             hardware: evidence.hardware.clone(),

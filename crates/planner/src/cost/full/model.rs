@@ -7,14 +7,14 @@ use profile_agent_core::trainers::Relation;
 use super::calibrate::{PreparedRun, fit_blocks, fit_memory, fit_time};
 use super::calibrated::Calibrated;
 use super::history::History;
-use super::machine::Machine;
+use super::machine::MeasuredMachine;
 use super::parameters::{Footprints, Parameters, Speeds, typical_outside_bytes};
 use crate::cost::{BlockShape, Evidence, Links, MeasuredRun};
-use crate::device::{Device, Hardware};
+use crate::device::{DeviceSpec, Hardware};
 
 #[derive(Clone, Debug)]
 pub struct FullModel {
-    pub(super) machine: Machine,
+    pub(super) machine: MeasuredMachine,
     pub(super) time: Calibrated<Speeds>,
     pub(super) memory: Calibrated<Footprints>,
     pub(super) history: History,
@@ -26,7 +26,7 @@ pub struct FullModel {
 impl FullModel {
     /// Learns from the evidence. Where there is more than the fit can take, runs of `planned`'s model go first.
     pub fn fit(evidence: &Evidence, planned: &Workload) -> Self {
-        let mut machine = Machine::new(evidence);
+        let mut machine = MeasuredMachine::new(evidence);
         let mut speeds = Speeds::prior(&evidence.hardware);
         let mut footprints = Footprints::prior(evidence.hardware.kind());
         if let Some(fitted) = fit_blocks(&mut machine, evidence.profiled.as_ref().unwrap_or(planned)) {
@@ -58,7 +58,7 @@ impl FullModel {
     }
 
     /// Keeps the shares of the peak rates that the job was seen to reach, and gives it another device's peaks.
-    fn move_to(&mut self, device: &Device) {
+    fn move_to(&mut self, device: &DeviceSpec) {
         let from = Speeds::prior(&self.machine.hardware).centre;
         self.machine.hardware = Hardware::Known(device.clone());
         self.machine.profile.links = Links::default();

@@ -1,7 +1,7 @@
 //! The time of transfers and collectives, by the links that a group crosses.
 
 use super::parameters::Speeds;
-use crate::cost::{Bandwidths, Collective, Links};
+use crate::cost::{Bandwidths, CollectiveKind, Links};
 use crate::device::Hardware;
 
 const NS_PER_US: f64 = 1e3;
@@ -128,8 +128,8 @@ impl<'a> Network<'a> {
             return 0.0;
         }
         // Gathers and scatters come in pairs, so half an all-reduce is their mean.
-        let half_ns = self.collective_ns(Collective::AllReduce, bytes, group).map(|ns| ns / 2.0);
-        let measured_ns = half_ns.or_else(|| self.collective_ns(Collective::AllGather, bytes, group));
+        let half_ns = self.collective_ns(CollectiveKind::AllReduce, bytes, group).map(|ns| ns / 2.0);
+        let measured_ns = half_ns.or_else(|| self.collective_ns(CollectiveKind::AllGather, bytes, group));
         measured_ns.unwrap_or_else(|| self.ring_ns(bytes, group))
     }
 
@@ -144,7 +144,7 @@ impl<'a> Network<'a> {
     }
 
     /// The measured time, where groups of just this form were measured.
-    fn collective_ns(&self, collective: Collective, bytes: f64, group: RankGroup) -> Option<f64> {
+    fn collective_ns(&self, collective: CollectiveKind, bytes: f64, group: RankGroup) -> Option<f64> {
         let form = (collective, group.size, self.node.neighbours(group));
         let mut curves = self.links.collectives.iter();
         let curve = curves.find(|curve| (curve.collective, curve.ranks, curve.ranks_per_node) == form)?;
@@ -156,7 +156,7 @@ impl<'a> Network<'a> {
         if group.size <= 1 || bytes <= 0.0 {
             return 0.0;
         }
-        if let Some(ns) = self.collective_ns(Collective::AllToAll, bytes, group) {
+        if let Some(ns) = self.collective_ns(CollectiveKind::AllToAll, bytes, group) {
             return ns;
         }
         let island = self.island(group);

@@ -3,7 +3,7 @@
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::units::{GIB, MIB};
 
-use crate::device::{Device, Hardware};
+use crate::device::{DeviceSpec, Hardware};
 
 /// Positive numbers with a log-normal prior.
 pub(super) trait Parameters: Copy {
@@ -181,7 +181,7 @@ impl Speeds {
         }
     }
 
-    fn prior_of(device: &Device) -> Prior<Self> {
+    fn prior_of(device: &DeviceSpec) -> Prior<Self> {
         let Prior { centre, spread } = Self::ACCELERATOR;
         let centre = Self {
             matmul_flops: MATMUL_EFFICIENCY * device.tflops * GFLOPS_PER_TFLOPS,

@@ -14,8 +14,8 @@ use super::parameters::{Footprints, Speeds};
 use super::placement::{StageChunks, StagePlacement};
 use super::time::TimedLayout;
 use crate::cost::{
-    Basis, BlockEstimate, BlockSet, Confidence, CostModel, Estimate, Kernel, MemoryTerms, Refusal, Spread,
-    StageCosts, StageEstimate,
+    Basis, BlockEstimate, BlockSet, Confidence, CostModel, Estimate, MemoryTerms, Refusal, Spread,
+    StageCosts, StageEstimate, TimedKernel,
 };
 
 /// A layout fits when this many standard deviations of its peak are left free, up to a share of the peak. On the
@@ -111,7 +111,7 @@ impl<'a> Pricing<'a> {
 
     /// The operators whose times the database only estimates, each with its share of the blocks' time.
     /// None for a shape whose blocks were timed whole.
-    pub fn missing_operators(&self) -> Vec<(Kernel, f64)> {
+    pub fn missing_operators(&self) -> Vec<(TimedKernel, f64)> {
         let (machine, shape) = (&self.model.machine, self.costs.shape);
         if machine.operators.is_empty() || machine.profile.find(shape).is_some_and(BlockSet::is_timed) {
             return Vec::new();

@@ -7,7 +7,7 @@ use super::block_times::BlockTimes;
 use super::network::{Network, RankGroup};
 use super::placement::{StageChunks, StagePlacement};
 use crate::cost::TimeTerms;
-use crate::cost::schedule::{ChunkTimes, Pipeline};
+use crate::cost::schedule::{ChunkTimes, PipelineSchedule};
 
 /// The share of gradient communication that overlap leaves exposed at least: the last bucket, and the slowing
 /// of the compute beside it. It is assumed.
@@ -188,7 +188,7 @@ impl<'a> TimedLayout<'a> {
         let micro_batches = self.placement.micro_batches();
         let costs = self.chunk_costs(chunks);
         let times: Vec<_> = costs.iter().map(|cost| cost.times).collect();
-        let pipeline = Pipeline { chunks: &times, stages: self.placement.layout.pp as usize };
+        let pipeline = PipelineSchedule { chunks: &times, stages: self.placement.layout.pp as usize };
         let mut stages = Vec::with_capacity(pipeline.stages);
         for (stage, finish_ns) in (0..).zip(pipeline.finish_ns(micro_batches)) {
             let in_a_step = |figure| f64::from(micro_batches) * self.stage_sum(stage, &costs, figure);
@@ -221,10 +221,10 @@ impl<'a> TimedLayout<'a> {
         self.first_stage_ns(chunks, |pipeline, count| pipeline.least_finish_ns(count))
     }
 
-    fn first_stage_ns(&self, chunks: &StageChunks, finish_ns: fn(Pipeline, u32) -> f64) -> f64 {
+    fn first_stage_ns(&self, chunks: &StageChunks, finish_ns: fn(PipelineSchedule, u32) -> f64) -> f64 {
         let costs = self.chunk_costs(chunks);
         let times: Vec<_> = costs.iter().map(|cost| cost.times).collect();
-        let pipeline = Pipeline { chunks: &times, stages: self.placement.layout.pp as usize };
+        let pipeline = PipelineSchedule { chunks: &times, stages: self.placement.layout.pp as usize };
         finish_ns(pipeline, self.placement.micro_batches())
             + self.sync_ns(0, chunks, &costs)
             + self.optimizer_ns(0, chunks)

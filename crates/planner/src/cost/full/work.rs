@@ -1,7 +1,7 @@
 //! What a block does and keeps for one micro-batch on one device, counted from the model's sizes.
 
 use super::architecture::{Architecture, Experts, Latent};
-use crate::cost::{AttentionCall, BlockShape, Kernel};
+use crate::cost::{AttentionCall, BlockShape, TimedKernel};
 
 /// How much the loads of single experts differ, relative to their mean. It is assumed.
 const EXPERT_LOAD_SPREAD: f64 = 0.3;
@@ -43,7 +43,7 @@ impl PassPair {
 
 /// Counts are of the forward pass; sizes are bytes unless named otherwise.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Work {
+pub(super) struct BlockWork {
     pub matmul_flops: f64,
     pub attention_flops: f64,
     /// The part of the products that an operator database times, and its time forward and backward.
@@ -78,7 +78,7 @@ pub(super) struct Work {
     pub working: f64,
 }
 
-impl Work {
+impl BlockWork {
     pub fn all_parameters(&self) -> f64 {
         self.parameters + self.expert_parameters
     }
@@ -89,7 +89,7 @@ impl Work {
 }
 
 /// The time of so many calls of a kernel, where a database tells it.
-pub(super) type LookUp<'a> = &'a dyn Fn(Kernel, f64) -> Option<f64>;
+pub(super) type LookUp<'a> = &'a dyn Fn(TimedKernel, f64) -> Option<f64>;
 
 /// Counts the work of an architecture's blocks at one shape.
 #[derive(Clone, Copy)]
@@ -128,11 +128,11 @@ impl<'a> WorkCounter<'a> {
     }
 
     /// Adds a linear layer's work, and returns its parameters.
-    fn linear(&self, work: &mut Work, tokens: f64, inputs: f64, outputs: f64) -> f64 {
+    fn linear(&self, work: &mut BlockWork, tokens: f64, inputs: f64, outputs: f64) -> f64 {
         let flops = FLOPS_A_WEIGHT * tokens * inputs * outputs;
         work.matmul_flops += flops;
         let product = |m: f64, k: f64, n: f64| {
-            (self.look_up)(Kernel::MatMul { m: m as u64, k: k as u64, n: n as u64 }, 1.0)
+            (self.look_up)(TimedKernel::MatMul { m: m as u64, k: k as u64, n: n as u64 }, 1.0)
         };
         match (
             product(tokens, inputs, outputs),
@@ -149,9 +149,9 @@ impl<'a> WorkCounter<'a> {
         inputs * outputs
     }
 
-    pub fn head(&self) -> Work {
+    pub fn head(&self) -> BlockWork {
         let parameters = self.vocabulary() * self.model.hidden;
-        Work {
+        BlockWork {
             traffic: EMBEDDING_TOUCHES * self.whole_hidden_bytes(),
             launches: EMBEDDING_LAUNCHES,
             forward_exchanges: if self.shape.sp() { 1.0 } else { 2.0 },
@@ -160,15 +160,15 @@ impl<'a> WorkCounter<'a> {
             kept_hidden: self.hidden_bytes() + self.mask_bytes(),
             // The lookup's gradient is dense.
             working: parameters * self.model.element + self.whole_hidden_bytes(),
-            ..Work::default()
+            ..BlockWork::default()
         }
     }
 
     /// The final norm, the output layer and the loss.
-    pub fn tail(&self) -> Work {
+    pub fn tail(&self) -> BlockWork {
         let model = self.model;
         let logits = self.tokens * self.vocabulary();
-        let mut work = Work {
+        let mut work = BlockWork {
             // The norm reads and writes the hidden state, and the loss converts the logits to fp32.
             traffic: 2.0 * self.hidden_bytes() + logits * (model.element + FP32_BYTES * LOGIT_TOUCHES),
             launches: OUTPUT_LAUNCHES,
@@ -177,7 +177,7 @@ impl<'a> WorkCounter<'a> {
             kept_hidden: 2.0 * self.hidden_bytes(),
             kept_split: FP32_BYTES * logits,
             working: model.element * logits,
-            ..Work::default()
+            ..BlockWork::default()
         };
         work.parameters = self.linear(&mut work, self.tokens, model.hidden, self.vocabulary());
         work
@@ -188,10 +188,10 @@ impl<'a> WorkCounter<'a> {
         (self.model.vocabulary / (VOCABULARY_MULTIPLE * self.tp)).ceil() * VOCABULARY_MULTIPLE
     }
 
-    pub fn layer(&self, has_experts: bool) -> Work {
+    pub fn layer(&self, has_experts: bool) -> BlockWork {
         let (model, hidden) = (self.model, self.hidden_bytes());
         let norm_outputs = if model.options.recompute_norm { 0.0 } else { 2.0 };
-        let mut work = Work {
+        let mut work = BlockWork {
             // Attention and the MLP each have a norm, a residual sum and a dropout mask.
             traffic: HIDDEN_STATE_TOUCHES * hidden + 2.0 * self.mask_bytes(),
             launches: 1.0,
@@ -202,7 +202,7 @@ impl<'a> WorkCounter<'a> {
             kept_hidden: (2.0 + norm_outputs) * hidden + 2.0 * self.mask_bytes(),
             gathered: if self.shape.sp() { 2.0 * self.whole_hidden_bytes() } else { 0.0 },
             working: 2.0 * self.whole_hidden_bytes(),
-            ..Work::default()
+            ..BlockWork::default()
         };
         self.attention(&mut work);
         if model.options.swap_attention {
@@ -220,7 +220,7 @@ impl<'a> WorkCounter<'a> {
         work
     }
 
-    fn attention(&self, work: &mut Work) {
+    fn attention(&self, work: &mut BlockWork) {
         let (model, tokens, element) = (self.model, self.tokens, self.model.element);
         let (heads, kv_heads) = (model.heads / self.tp, (model.kv_heads / self.tp).max(1.0));
         let (queries, outputs) = (heads * model.key_width, heads * model.value_width);
@@ -260,7 +260,7 @@ impl<'a> WorkCounter<'a> {
     }
 
     /// Adds the work of projecting down to the latent widths and up to the heads. Returns their parameters.
-    fn latent_projections(&self, work: &mut Work, latent: Latent, queries: f64, key_values: f64) -> f64 {
+    fn latent_projections(&self, work: &mut BlockWork, latent: Latent, queries: f64, key_values: f64) -> f64 {
         let model = self.model;
         let narrow = latent.query_rank.unwrap_or(0.0) + latent.key_value_rank + latent.rotary_width;
         // The narrow tensors are kept before and after their norms.
@@ -283,13 +283,13 @@ impl<'a> WorkCounter<'a> {
             length: (self.model.sequence / ring) as u64,
             head_width: self.model.key_width as u64,
         };
-        let [forward, backward] = [Kernel::Attention(call), Kernel::AttentionBackward(call)]
+        let [forward, backward] = [TimedKernel::Attention(call), TimedKernel::AttentionBackward(call)]
             .map(|kernel| (self.look_up)(kernel, ring));
         Some(PassPair { forward: forward?, backward: backward? })
     }
 
     /// Adds an MLP's work, and returns its parameters.
-    fn mlp(&self, work: &mut Work, tokens: f64, width: f64) -> f64 {
+    fn mlp(&self, work: &mut BlockWork, tokens: f64, width: f64) -> f64 {
         let model = self.model;
         let inner = tokens * width * model.element;
         // A gated MLP's first product makes two such tensors, of which the activation function makes one.
@@ -306,7 +306,7 @@ impl<'a> WorkCounter<'a> {
             + self.linear(work, tokens, width, model.hidden)
     }
 
-    fn experts(&self, work: &mut Work, experts: Experts) {
+    fn experts(&self, work: &mut BlockWork, experts: Experts) {
         let (model, ep) = (self.model, f64::from(self.shape.ep()));
         let local = (experts.count / ep).max(1.0);
         // The busiest rank sets the pace. Its excess is that expected of the largest of `ep` sums of `local` loads.
