@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
-use crate::capture::{Evidence, MAX_BYTES, Timing};
+use crate::capture::{EvidenceKind, MAX_BYTES, Timing};
 use crate::units::parse_size;
 
 /// A setting `module_steps` is the variable `PROFILE_AGENT_MODULE_STEPS`.
@@ -68,7 +68,7 @@ pub struct Settings {
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
     /// `rehearse` sets it.
-    pub evidence: Evidence,
+    pub evidence: EvidenceKind,
 }
 
 impl Default for Settings {
@@ -90,7 +90,7 @@ impl Default for Settings {
             log: "warn".into(),
             rank: None,
             world_size: None,
-            evidence: Evidence::Trial,
+            evidence: EvidenceKind::Trial,
         }
     }
 }
@@ -155,7 +155,7 @@ impl Settings {
             "rank" => self.rank = Some(count(text)?),
             "world_size" => self.world_size = Some(count(text)?),
             "evidence" => {
-                use Evidence::*;
+                use EvidenceKind::*;
                 self.evidence = choice(text, &[("trial", Trial), ("solo", Solo), ("rehearsal", Rehearsal)])?;
             }
             _ => return Err(format!("there is no setting {key:?}")),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use profile_agent_core::capture::{
-    DeviceInfo, Evidence, FORMAT_VERSION, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
-    TensorShape, Timing,
+    DeviceInfo, EvidenceKind, FORMAT_VERSION, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step,
+    StepKind, TensorShape, Timing,
 };
 use profile_agent_core::job::ModelSizes;
 use profile_agent_core::profile::{Communication, ModuleProfile, RankProfile, Run, Summary};
@@ -41,7 +41,7 @@ impl Serialize for Ranks<'_> {
 struct Rank<'a> {
     rank: u32,
     backend: &'a str,
-    evidence: Evidence,
+    evidence: EvidenceKind,
     complete: bool,
     steps: usize,
     host: &'a str,

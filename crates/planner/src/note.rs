@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 
 use profile_agent_core::device::DeviceKind;
+use profile_agent_core::trainers::Change;
 use profile_agent_core::units::MIB;
 use serde::{Serialize, Serializer};
 
@@ -48,6 +49,8 @@ pub enum Note {
         needed_bytes: f64,
         limit_bytes: f64,
     },
+    /// Of the layout that is recommended.
+    Effect(Change),
     /// A job that states its model is treated as a plain loop, since its layouts cannot be searched.
     LayoutsUnsearched {
         cause: String,
@@ -114,6 +117,7 @@ impl Display for Note {
                 needed_bytes / MIB,
                 limit_bytes / MIB
             ),
+            Self::Effect(change) => write!(out, "with the best layout: {change}"),
             Self::LayoutsUnsearched { cause } => {
                 write!(out, "only the micro-batch size and recompute vary, since {cause}")
             }

@@ -90,6 +90,7 @@ impl Planner {
             show(estimate.clone(), place < OVER_LIMIT_DETAILED);
         }
 
+        let effects = best_layout.map(|layout| self.effects_on_training(layout)).unwrap_or_default();
         let best_form = best_layout.map(|layout| workload.usual_form(layout));
         Ok(Overview {
             label: problem.label.clone(),
@@ -97,7 +98,7 @@ impl Planner {
             cost_model: problem.cost_model,
             limit_bytes: problem.limit_bytes,
             is_first_answer: self.is_first_answer(),
-            notes: problem.notes.clone(),
+            notes: problem.notes.iter().cloned().chain(effects).collect(),
             fitting: results.len(),
             best,
             runner_up: results

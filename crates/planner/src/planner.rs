@@ -3,14 +3,16 @@
 use std::cell::OnceCell;
 
 use profile_agent_core::job::{Cluster, Illegal, Layout, Workload};
-use profile_agent_core::trainers::{Settled, settle};
+use profile_agent_core::trainers::{Change, Settled, settle};
 
 use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel};
 use crate::note::Note;
 use crate::priced::PricedLayout;
 use crate::problem::{CostModelKind, Problem};
 use crate::search::cut_down::SmallRun;
-use crate::search::{Advice, Excluded, Outcome, Space, advise, advise_among, search_full, search_tinker};
+use crate::search::{
+    Advice, Excluded, SearchOutcome, Space, advise, advise_among, search_full, search_tinker,
+};
 
 /// Many layouts cut down to the same run. Each round looks past those that the last one found.
 const CUT_DOWN_ROUNDS: usize = 4;
@@ -99,11 +101,6 @@ impl Planner {
         Ok(Settled { job: job.clone(), layout, changes: Vec::new(), variables: Vec::new() })
     }
 
-    /// The layout that the trainer would run when asked for this one.
-    pub fn complete(&self, layout: Layout) -> Layout {
-        self.settle(&layout).map_or_else(|_| self.problem.workload.fill(layout), |settled| settled.layout)
-    }
-
     pub fn check(&self, layout: &Layout) -> Result<(), Illegal> {
         self.settle(layout).map(drop)
     }
@@ -141,12 +138,18 @@ impl Planner {
         self.simulate(script.layout.clone().map_err(Refusal::Unknown)?)
     }
 
+    /// What moving the script to this layout does to the model, the routing, the loss or the checkpoint.
+    pub fn effects_on_training(&self, layout: &Layout) -> Vec<Note> {
+        let changes = self.settle(layout).map(|settled| settled.changes).unwrap_or_default();
+        changes.into_iter().filter(Change::affects_training).map(Note::Effect).collect()
+    }
+
     pub fn priced(&self, estimate: &Estimate) -> PricedLayout {
         PricedLayout::new(estimate, &self.problem.workload, &self.problem)
     }
 
     /// At least the `top` best layouts, where so many fit.
-    pub fn search(&self, space: &Space, top: usize) -> Result<Outcome, Refusal> {
+    pub fn search(&self, space: &Space, top: usize) -> Result<SearchOutcome, Refusal> {
         self.search_within(space, self.problem.limit_bytes, top)
     }
 
@@ -156,7 +159,7 @@ impl Planner {
         space: &Space,
         limit_bytes: f64,
         top: usize,
-    ) -> Result<Outcome, Refusal> {
+    ) -> Result<SearchOutcome, Refusal> {
         let workload = &self.problem.workload;
         match self.problem.cost_model {
             CostModelKind::Full => search_full(self.full_model(), workload, space, limit_bytes, top),

@@ -8,7 +8,7 @@ use clap::Args;
 use profile_agent_core::job::{Dimension, Layout};
 use profile_agent_planner::Planner;
 use profile_agent_planner::cost::Estimate;
-use profile_agent_planner::search::{Allowed, Outcome, Space};
+use profile_agent_planner::search::{Allowed, SearchOutcome, Space};
 use profile_agent_report::{self as report, html};
 
 use super::view::ResultView;
@@ -130,7 +130,7 @@ struct SearchAnswer {
 }
 
 impl SearchAnswer {
-    fn new(planner: &Planner, outcome: &Outcome, wanted: &Wanted) -> Result<Self> {
+    fn new(planner: &Planner, outcome: &SearchOutcome, wanted: &Wanted) -> Result<Self> {
         let limit_bytes = planner.problem.limit_bytes;
         let priced = |estimate: &Estimate| wanted.view.priced(planner, estimate);
         let mut estimates = Vec::new();

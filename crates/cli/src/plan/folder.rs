@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use profile_agent_core::io::DATA_MODE;
+use profile_agent_core::trainers::flag;
 use profile_agent_formats::tinker::ResultFolder;
 use profile_agent_planner::search::Found;
 use profile_agent_planner::{CostModelKind, Planner};
@@ -28,7 +29,7 @@ pub fn write_results(
         global_batch_size: Some(workload.global_batch_size),
         devices: Some(workload.cluster.devices),
         // Without a script, the estimates count on the overlap that Tinker's flags ask for.
-        like_tinker: like_tinker || (script.is_none() && workload.switches.has("--overlap-grad-reduce")),
+        like_tinker: like_tinker || (script.is_none() && workload.switches.has(flag::OVERLAP_GRAD_REDUCE)),
         ..ApplyOptions::default()
     };
     // Each note, with the ranks that it is about.

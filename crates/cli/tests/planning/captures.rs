@@ -1,7 +1,7 @@
 //! Planning from captures: their devices, and what a rehearsal may teach. The captures are made up.
 
 use profile_agent_core::capture::{
-    Call, DeviceInfo, Evidence, Header, Job, Module, ModuleKind, Need, OutOfMemory, Pass, Record, Step,
+    Call, DeviceInfo, EvidenceKind, Header, Job, Module, ModuleKind, Need, OutOfMemory, Pass, Record, Step,
     StepKind, Writer, append_rehearsal,
 };
 use profile_agent_core::job::{Layout, ModelSizes};
@@ -21,7 +21,7 @@ const NEED: Need = Need {
 /// One rank of a job of four layers on two devices. A layer keeps 1,000 MiB, about twice what the formulas say.
 #[derive(Clone, Copy)]
 struct Captured {
-    evidence: Evidence,
+    evidence: EvidenceKind,
     backend: &'static str,
     chip: &'static str,
     /// Of each pass through each module.
@@ -31,14 +31,14 @@ struct Captured {
 }
 
 const TRIAL: Captured = Captured {
-    evidence: Evidence::Trial,
+    evidence: EvidenceKind::Trial,
     backend: "torch-npu",
     chip: "Ascend910B2",
     call_ms: 10,
     states_its_model: true,
     runs_out_of_memory: false,
 };
-const REHEARSAL: Captured = Captured { evidence: Evidence::Rehearsal, ..TRIAL };
+const REHEARSAL: Captured = Captured { evidence: EvidenceKind::Rehearsal, ..TRIAL };
 
 impl Captured {
     fn write(self, desk: &Desk, folder: &str) {
@@ -108,7 +108,7 @@ impl Captured {
                 .unwrap();
         }
         writer.flush().unwrap();
-        if self.evidence != Evidence::Trial {
+        if self.evidence != EvidenceKind::Trial {
             let mut bytes = fs::read(writer.path()).unwrap();
             append_rehearsal(&mut bytes, Some(NEED), &[]).unwrap();
             fs::write(writer.path(), bytes).unwrap();
@@ -139,7 +139,7 @@ fn a_rehearsals_memory_counts_and_its_times_never_do() {
     let desk = Desk::new();
     REHEARSAL.write(&desk, "rehearsal");
     Captured { call_ms: 900, ..REHEARSAL }.write(&desk, "slow");
-    Captured { evidence: Evidence::Solo, call_ms: 900, ..REHEARSAL }.write(&desk, "solo");
+    Captured { evidence: EvidenceKind::Solo, call_ms: 900, ..REHEARSAL }.write(&desk, "solo");
     let document = desk.json(&format!("simulate rehearsal {AS_RUN}"));
     let result = &document["results"][0];
     assert_close(&result["needed_mib"], &(NEED.total_bytes() / MIB).into());

@@ -30,20 +30,20 @@ pub struct Header {
     pub module_steps: u64,
     pub timed_steps: u64,
     pub memory_limit_bytes: Option<u64>,
-    pub evidence: Evidence,
+    pub evidence: EvidenceKind,
 }
 
 impl Header {
     /// Whether the capture's times were measured. A rehearsal's only put its events in order.
     pub fn is_timed(&self) -> bool {
-        self.evidence != Evidence::Rehearsal
+        self.evidence != EvidenceKind::Rehearsal
     }
 }
 
 /// How much of the job was real.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Evidence {
+pub enum EvidenceKind {
     /// Every rank ran on its device.
     #[default]
     Trial,

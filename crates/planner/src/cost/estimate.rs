@@ -118,14 +118,20 @@ pub struct Confidence {
 pub struct Spread(pub f64);
 
 impl Spread {
+    /// The 95th percentile of that distribution.
+    const T_95: f64 = 2.132;
+    /// No chance changes beyond this many scales, and an infinite one would give no number.
+    const FARTHEST_T: f64 = 1e6;
+
     /// The 90% interval around a predicted figure.
     pub fn interval(self, predicted: f64) -> [f64; 2] {
-        [-2.132, 2.132].map(|side| predicted * (side * self.0).exp())
+        [-Self::T_95, Self::T_95].map(|side| predicted * (side * self.0).exp())
     }
 
     /// The chance that the real figure is below `bound`.
     pub fn chance_below(self, predicted: f64, bound: f64) -> f64 {
-        let t = ((bound.max(0.0) / predicted).ln() / self.0).clamp(-1e6, 1e6);
+        let t = ((bound.max(0.0) / predicted).ln() / self.0).clamp(-Self::FARTHEST_T, Self::FARTHEST_T);
+        // With four degrees of freedom, the distribution function has this closed form.
         let x = t / (4.0 + t * t).sqrt();
         0.5 + 0.25 * x * (3.0 - x * x)
     }
@@ -133,7 +139,9 @@ impl Spread {
     /// The expected amount by which the real figure's logarithm is below that of `bound`.
     pub fn expected_shortfall(self, predicted: f64, bound: f64) -> f64 {
         let t = (bound / predicted).ln() / self.0;
-        self.0 * (t * self.chance_below(predicted, bound) + 0.5 * (1.0 + t * t / 4.0).powf(-1.5))
+        // This is the integral of x times the density, from `t` upwards.
+        let tail_moment = 0.5 * (1.0 + t * t / 4.0).powf(-1.5);
+        self.0 * (t * self.chance_below(predicted, bound) + tail_moment)
     }
 }
 

@@ -63,7 +63,7 @@ fn profile_with_rehearsals(runs: &[Run]) -> BlockProfile {
 
 /// A solo run counts as one too. Its kernels are real, but its times lack all communication.
 pub fn is_rehearsal(run: &Run) -> bool {
-    run.ranks.iter().any(|rank| rank.header.evidence != capture::Evidence::Trial)
+    run.ranks.iter().any(|rank| rank.header.evidence != capture::EvidenceKind::Trial)
 }
 
 /// The device of the newest of `runs` that tells one.

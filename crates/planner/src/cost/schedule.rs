@@ -2,6 +2,13 @@
 
 /// A longer schedule is not played to its end: its steady state is extended.
 const MAX_PASSES: usize = 1 << 22;
+/// Looking for the steady state plays the schedule several times, each time twice as long. It is tried for a
+/// step of over this many times the first play's micro-batches, and goes on while the step has over this many
+/// times the last play's.
+const WORTH_A_SHORTCUT: usize = 6;
+const WORTH_ANOTHER_PLAY: usize = 4;
+/// Two paces are the same when they differ by no more than this share, which is rounding.
+const SAME_PACE: f64 = 1e-12;
 
 /// One model chunk's times for one micro-batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -72,15 +79,16 @@ impl PipelineSchedule<'_> {
         }
         // Once the slowest stage sets the pace, every further micro-batch adds just its load.
         let mut played = 2 * stages + count % stages;
-        if 6 * played < count {
+        if WORTH_A_SHORTCUT * played < count {
             let mut finish = self.play(played);
-            while 4 * played < count {
+            while WORTH_ANOTHER_PLAY * played < count {
                 let more = played - count % stages;
                 let next = self.play(played + more);
                 let pace = |stage: usize| (next[stage] - finish[stage]) / more as f64;
-                let settled = (0..stages).all(|stage| (pace(stage) - slowest).abs() <= 1e-12 * slowest);
+                let settled = (0..stages).all(|stage| (pace(stage) - slowest).abs() <= SAME_PACE * slowest);
                 played += more;
-                if settled || 4 * played * self.chunks.len() > MAX_PASSES {
+                // The next play would be twice as long, with two passes for each chunk and micro-batch.
+                if settled || 2 * played * 2 * self.chunks.len() > MAX_PASSES {
                     let rest = (count - played) as f64 * pace(0).max(slowest);
                     return extended(next, rest);
                 }
@@ -105,6 +113,7 @@ impl PipelineSchedule<'_> {
         let mut forwards = vec![Vec::with_capacity(passes); stages];
         let mut backwards = forwards.clone();
         let mut clocks = vec![0.0f64; stages];
+        // Runs a stage until it has to wait for another, and tells whether it has finished.
         let mut advance = |stage: usize| {
             let held =
                 chunks_in_flight(stage as u32, stages as u32, depth as u32, micro_batches as u32) as usize;
@@ -140,8 +149,14 @@ impl PipelineSchedule<'_> {
                 }
             }
         };
-        // Down the pipeline and up again, as the work flows.
-        while (0..stages).chain((0..stages).rev()).filter(|&stage| advance(stage)).count() < 2 * stages {}
+        // The stages take turns down the pipeline and up again, as the work flows.
+        let mut all_are_done = false;
+        while !all_are_done {
+            all_are_done = true;
+            for stage in (0..stages).chain((0..stages).rev()) {
+                all_are_done &= advance(stage);
+            }
+        }
         clocks
     }
 }

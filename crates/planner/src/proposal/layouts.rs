@@ -26,6 +26,10 @@ pub(super) fn propose(
             None => (planner.next(space, &[])?, None),
         };
     let mut proposal = document(&planner, &advice, sources.captures);
+    // Without a script there is nothing that a layout would change.
+    if let Some(best) = advice.best.as_ref().filter(|_| problem.script.is_some()) {
+        proposal.notes.extend(planner.effects_on_training(&best.layout));
+    }
     if let Some(next) = &mut proposal.next {
         next.cut_down = small_run.map(CutDown::from);
     }

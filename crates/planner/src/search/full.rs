@@ -10,7 +10,7 @@ use typed_arena::Arena;
 
 use super::grids::Grids;
 use super::split::{Goal, best_of, splits_with_equal_middle};
-use super::{Found, Outcome, Space};
+use super::{Found, SearchOutcome, Space};
 use crate::cost::{BlockShape, CostModel, Estimate, FullModel, Pricing, Refusal};
 
 /// Before splits and recompute.
@@ -33,7 +33,7 @@ pub fn search_full(
     space: &Space,
     limit_bytes: f64,
     top: usize,
-) -> Result<Outcome, Refusal> {
+) -> Result<SearchOutcome, Refusal> {
     let (rules, jobs) = (Rulebook::of(workload), Arena::new());
     let search = Search {
         model,
@@ -119,7 +119,7 @@ fn found(estimate: &Estimate) -> Found {
 }
 
 impl<'a> Search<'a> {
-    fn run(&self, widest: u32, top: usize) -> Result<Outcome, Refusal> {
+    fn run(&self, widest: u32, top: usize) -> Result<SearchOutcome, Refusal> {
         let bases = self.bases(widest)?;
         let least_ns = |base: &Candidate| {
             BOUND_SLACK
@@ -152,7 +152,7 @@ impl<'a> Search<'a> {
                 best.pop();
             }
         }
-        Ok(Outcome::new(results, || self.closest(&bases)))
+        Ok(SearchOutcome::new(results, || self.closest(&bases)))
     }
 
     /// A layout that ran is offered as it ran, whatever split the formulas would choose.

@@ -14,7 +14,7 @@ mod tinker;
 pub use advice::{Advice, Excluded, NextRun, advise, advise_among};
 pub use choice::{RunChoice, chance_to_fit, choose_run};
 pub use full::search_full;
-pub use outcome::{Found, Outcome};
+pub use outcome::{Found, SearchOutcome};
 pub use re_profile::{MAX_RE_PROFILES, ReProfile};
 pub use space::{Allowed, Space};
 pub use split::{fastest_split, smallest_split};

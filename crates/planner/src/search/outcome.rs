@@ -11,14 +11,14 @@ pub struct Found {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outcome {
+pub struct SearchOutcome {
     /// Fastest first, and of equally fast ones the smallest.
     pub results: Vec<Found>,
     /// When nothing fits, the legal layout that needs least memory.
     pub closest: Option<Found>,
 }
 
-impl Outcome {
+impl SearchOutcome {
     pub(super) fn new(mut results: Vec<Found>, closest: impl FnOnce() -> Option<Found>) -> Self {
         // Whole nanoseconds, so that the order of a sum does not decide a tie.
         results.sort_by(|a, b| {

@@ -2,7 +2,7 @@
 
 use profile_agent_core::job::{Layout, Recompute, Workload, divisors, even_split};
 
-use super::{Found, Outcome, Space, fastest_split, smallest_split};
+use super::{Found, SearchOutcome, Space, fastest_split, smallest_split};
 use crate::cost::{StageCosts, TinkerModel, stage_ranges};
 
 const RESULTS_A_LAYOUT: usize = 5;
@@ -14,7 +14,7 @@ pub fn search_tinker(
     space: &Space,
     limit_bytes: f64,
     top: usize,
-) -> Outcome {
+) -> SearchOutcome {
     let layouts = layouts(model, workload, space);
     let priced = || layouts.iter().filter_map(|layout| Some((layout, model.stages(workload, layout).ok()?)));
     let bounded = priced().map(|(layout, costs)| (least_step_ns(workload, layout, &costs), layout, costs));
@@ -40,7 +40,7 @@ pub fn search_tinker(
     }
     let smallest = priced()
         .filter_map(|(layout, costs)| Some(summarize(workload, layout, &costs, smallest_split(&costs)?)));
-    Outcome::new(found, || smallest.min_by(|a, b| a.memory_bytes.total_cmp(&b.memory_bytes)))
+    SearchOutcome::new(found, || smallest.min_by(|a, b| a.memory_bytes.total_cmp(&b.memory_bytes)))
 }
 
 fn layouts(model: &TinkerModel, workload: &Workload, space: &Space) -> Vec<Layout> {

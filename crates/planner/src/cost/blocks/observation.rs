@@ -66,19 +66,16 @@ impl Observation {
         let step_ns = rank.best_step_ns().or((!rank.steps.is_empty()).then_some(0.0))?;
         let optimizer_ns = rank.optimizer_ns().map_or(0.0, |ns| ns.median);
         let micro_batches = rank.micro_batches.unwrap_or(1);
-        let per_micro_batch = |module: &ModuleProfile, pass: &PassProfile| {
-            let first_calls = rank.modules.iter().map(|m| m.forward.calls).find(|calls| *calls > 0);
-            let repeats = (module.forward.calls as f64 / first_calls.unwrap_or(1) as f64).round();
-            repeats * time(pass)
-        };
-        let both = |m: &ModuleProfile| per_micro_batch(m, &m.forward) + per_micro_batch(m, &m.backward);
         let layers = || rank.blocks().filter(|block| block.kind().is_layer());
-        let recomputed_ns: f64 = layers().map(|layer| per_micro_batch(layer, &layer.recompute)).sum();
-        let whole: f64 = rank.of_kind(ModuleKind::Root).map(both).sum();
-        let passes_ns = [whole - recomputed_ns, rank.blocks().map(both).sum()]
-            .into_iter()
-            .find(|ns| *ns > 0.0)
-            .unwrap_or((step_ns - optimizer_ns).max(0.0) / f64::from(micro_batches));
+        let recomputed_ns: f64 = layers().map(|layer| micro_batch_ns(rank, layer, &layer.recompute)).sum();
+        let both_passes = |module: &ModuleProfile| {
+            micro_batch_ns(rank, module, &module.forward) + micro_batch_ns(rank, module, &module.backward)
+        };
+        // The whole model's time is best, since it holds what happens between the blocks.
+        let from_roots = rank.of_kind(ModuleKind::Root).map(both_passes).sum::<f64>() - recomputed_ns;
+        let from_blocks = rank.blocks().map(both_passes).sum();
+        let from_step = (step_ns - optimizer_ns).max(0.0) / f64::from(micro_batches);
+        let passes_ns = [from_roots, from_blocks].into_iter().find(|ns| *ns > 0.0).unwrap_or(from_step);
         let in_flight = layout.pp.saturating_sub(rank.job.stage).clamp(1, micro_batches);
         let levels = levels(rank, setting.recompute, f64::from(in_flight));
         let worst = levels.iter().map(|(_, level)| level.under(setting.recompute)).fold(0.0, f64::max);
@@ -95,7 +92,7 @@ impl Observation {
             passes_ns,
             repeated_ns: match setting.recompute {
                 true => recomputed_ns,
-                false => layers().map(|layer| per_micro_batch(layer, &layer.forward)).sum(),
+                false => layers().map(|layer| micro_batch_ns(rank, layer, &layer.forward)).sum(),
             },
         })
     }
@@ -111,6 +108,13 @@ impl Observation {
 
 fn time(pass: &PassProfile) -> f64 {
     pass.ns.map_or(0.0, |ns| ns.median)
+}
+
+/// One micro-batch's time in one of a module's passes. A module may be called several times for each.
+fn micro_batch_ns(rank: &RankProfile, module: &ModuleProfile, pass: &PassProfile) -> f64 {
+    let calls_of_first = rank.modules.iter().map(|module| module.forward.calls).find(|calls| *calls > 0);
+    let repeats = (module.forward.calls as f64 / calls_of_first.unwrap_or(1) as f64).round();
+    repeats * time(pass)
 }
 
 fn block_cost(block: &ModuleProfile) -> BlockEstimate {
@@ -134,56 +138,94 @@ fn freeable(block: &ModuleProfile) -> f64 {
     if block.kind().is_layer() { (kept - output).max(0.0) } else { 0.0 }
 }
 
-fn levels(rank: &RankProfile, recomputed: bool, in_flight: f64) -> Vec<(Moment, MomentBytes)> {
-    let bytes = |level: Option<u64>| level.map(|bytes| bytes as f64);
-    let between_steps = bytes(rank.highest(|step| step.allocated_bytes)).unwrap_or(0.0);
-    let first = rank.modules.first();
-    // Within a pipeline, earlier micro-batches are still held when a later one enters.
-    let at_entry = first.filter(|_| in_flight == 1.0).and_then(|m| bytes(m.forward.level_at_entry));
-    let resident = at_entry.unwrap_or(between_steps);
-    let after_backward = first.filter(|_| at_entry.is_some()).and_then(|m| bytes(m.backward.level_at_end));
-    let parameters = |block: &ModuleProfile| block.info.parameter_bytes.unwrap_or(0) as f64;
-    let all_parameters: f64 = rank.blocks().map(parameters).sum();
-    let new_gradients = after_backward.map_or(0.0, |level| (level - resident).clamp(0.0, all_parameters));
+fn bytes(level: Option<u64>) -> Option<f64> {
+    level.map(|bytes| bytes as f64)
+}
 
-    // Under recompute the measured levels lack what the recomputed layers freed.
-    let freed =
-        |block: &ModuleProfile| if recomputed && block.recompute.calls > 0 { freeable(block) } else { 0.0 };
-    let counted = |block: &ModuleProfile| if recomputed { freed(block) } else { freeable(block) };
-    let whole_stack: f64 = rank.blocks().map(counted).sum();
+fn parameter_bytes(block: &ModuleProfile) -> f64 {
+    block.info.parameter_bytes.unwrap_or(0) as f64
+}
+
+/// What a rank holds whatever its micro-batch size.
+struct LastingBytes {
+    between_steps: f64,
+    /// When a forward pass begins.
+    resident: f64,
+    /// The gradients that a backward pass allocates, where they are not resident.
+    new_gradients: f64,
+    parameters: f64,
+}
+
+impl LastingBytes {
+    fn of(rank: &RankProfile, in_flight: f64) -> Self {
+        let between_steps = bytes(rank.highest(|step| step.allocated_bytes)).unwrap_or(0.0);
+        let parameters = rank.blocks().map(parameter_bytes).sum();
+        // Within a pipeline, earlier micro-batches are still held when a later one enters.
+        let first = rank.modules.first().filter(|_| in_flight == 1.0);
+        let Some((first, resident)) =
+            first.and_then(|first| Some((first, bytes(first.forward.level_at_entry)?)))
+        else {
+            return Self { between_steps, resident: between_steps, new_gradients: 0.0, parameters };
+        };
+        let after_backward = bytes(first.backward.level_at_end).unwrap_or(resident);
+        let new_gradients = (after_backward - resident).clamp(0.0, parameters);
+        Self { between_steps, resident, new_gradients, parameters }
+    }
+}
+
+/// What is allocated at each moment of a step. `in_flight` counts the micro-batches that the stage holds at once.
+fn levels(rank: &RankProfile, recomputed: bool, in_flight: f64) -> Vec<(Moment, MomentBytes)> {
+    let lasting = LastingBytes::of(rank, in_flight);
+    let mut levels = levels_in_passes(rank, recomputed, in_flight, &lasting);
+    if levels.is_empty()
+        && let Some(kept) = bytes(rank.highest(|step| step.passes_peak_bytes.or(step.peak_bytes)))
+    {
+        levels.push((Moment::Passes, MomentBytes { kept, freeable: 0.0, fixed: lasting.between_steps }));
+    }
+    if let Some(kept) = bytes(rank.highest(|step| step.optimizer_peak_bytes)) {
+        levels.push((Moment::Optimizer, MomentBytes { kept, freeable: 0.0, fixed: kept }));
+    }
+    levels
+}
+
+fn levels_in_passes(
+    rank: &RankProfile,
+    recomputed: bool,
+    in_flight: f64,
+    lasting: &LastingBytes,
+) -> Vec<(Moment, MomentBytes)> {
+    // In a run that recomputed only some layers, the setting frees nothing of the others.
+    let freeable_of =
+        |block: &ModuleProfile| if recomputed && block.recompute.calls == 0 { 0.0 } else { freeable(block) };
+    let freeable_in_all: f64 = rank.blocks().map(freeable_of).sum();
     let mut levels = Vec::new();
-    let mut add = |moment, level: Option<f64>, stack: f64, fixed| {
-        let freeable = stack + (in_flight - 1.0) * whole_stack;
-        let kept = level.map(|level| if recomputed { level + freeable } else { level });
-        levels.extend(kept.map(|kept| (moment, MomentBytes { kept, freeable, fixed })));
+    let mut add = |moment, measured: Option<u64>, freeable_so_far: f64, fixed: f64| {
+        let Some(measured) = bytes(measured) else { return };
+        let freeable = freeable_so_far + (in_flight - 1.0) * freeable_in_all;
+        // Under recompute the measured level lacks what the recomputed layers freed.
+        let kept = if recomputed { measured + freeable } else { measured };
+        levels.push((moment, MomentBytes { kept, freeable, fixed }));
     };
 
-    let (mut below, mut parameters_below) = (0.0, 0.0);
+    let mut freeable_so_far = 0.0;
+    let mut parameters_so_far = 0.0;
     for module in rank.modules.iter().filter(|module| module.forward.calls > 0) {
-        let (forward, backward, path) = (&module.forward, &module.backward, || module.info.path.clone());
+        let ModuleProfile { forward, backward, recompute, info, .. } = module;
+        let path = || info.path.clone();
         if module.kind() == ModuleKind::Root {
-            add(Moment::BeforeBackward(path()), bytes(backward.level_before), whole_stack, resident);
+            add(Moment::BeforeBackward(path()), backward.level_before, freeable_in_all, lasting.resident);
             continue;
         }
-        let gradients = new_gradients * (1.0 - parameters_below / all_parameters.max(1.0));
-        add(Moment::BeforeForward(path()), bytes(forward.level_before), below, resident);
-        add(Moment::InForward(path()), bytes(forward.level_within), below, resident);
-        let within = bytes(backward.level_within.max(module.recompute.level_within));
-        add(Moment::InBackward(path()), within, below, resident + gradients);
-        below += counted(module);
-        add(Moment::BeforeBackward(path()), bytes(backward.level_before), below, resident + gradients);
-        parameters_below += parameters(module);
-    }
-    let no_modules = levels.is_empty();
-    let mut add_fixed = |moment, kept: Option<f64>, fixed: Option<f64>| {
-        levels.extend(
-            kept.map(|kept| (moment, MomentBytes { kept, freeable: 0.0, fixed: fixed.unwrap_or(kept) })),
-        );
-    };
-    add_fixed(Moment::Optimizer, bytes(rank.highest(|step| step.optimizer_peak_bytes)), None);
-    if no_modules {
-        let passes = rank.highest(|step| step.passes_peak_bytes.or(step.peak_bytes));
-        add_fixed(Moment::Passes, bytes(passes), Some(between_steps));
+        // When backward reaches a module, it and those after it have their gradients.
+        let share_with_gradients = 1.0 - parameters_so_far / lasting.parameters.max(1.0);
+        let fixed_in_backward = lasting.resident + share_with_gradients * lasting.new_gradients;
+        let in_backward = backward.level_within.max(recompute.level_within);
+        add(Moment::BeforeForward(path()), forward.level_before, freeable_so_far, lasting.resident);
+        add(Moment::InForward(path()), forward.level_within, freeable_so_far, lasting.resident);
+        add(Moment::InBackward(path()), in_backward, freeable_so_far, fixed_in_backward);
+        freeable_so_far += freeable_of(module);
+        add(Moment::BeforeBackward(path()), backward.level_before, freeable_so_far, fixed_in_backward);
+        parameters_so_far += parameter_bytes(module);
     }
     levels
 }
