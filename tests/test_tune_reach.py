@@ -100,6 +100,12 @@ def test_the_scripts_own_preload_stays_first(tmp_path, script):
     assert project.seen_with_agent()["environment"]["LD_PRELOAD"].startswith("libm.so.6:")
 
 
+def test_outside_an_allocation_a_batch_script_gets_what_slurm_would_set(tmp_path):
+    project = Project(tmp_path, "#!/bin/bash\n#SBATCH --nodes=1\npython TRAIN --hosts $SLURM_NNODES")
+    project.tune()
+    assert project.seen_with_agent()["arguments"][-2:] == ["--hosts", "1"]
+
+
 def test_deepspeeds_ranks_get_the_agent_and_their_own_arguments(tmp_path):
     project = Project(tmp_path, "deepspeed --hostfile=hosts TRAIN")
     project.tune()
@@ -120,7 +126,7 @@ def test_a_rank_on_another_node_is_measured_and_the_returned_script_is_the_users
         ("docker run image python TRAIN", "runs in a container (docker)"),
         ("apptainer exec image.sif bash -c 'python TRAIN'", "runs in a container (apptainer)"),
         ("srun --container-image=a/b python TRAIN", "runs in a container (--container-image)"),
-        ("podman exec trainer /workspace/run.sh", "follows podman into its container"),
+        ("podman exec trainer bash /workspace/run.sh", "follows podman into its container"),
         ('for host in a b; do ssh $host "python TRAIN" & done', "follows ssh to other nodes"),
         ("timeout 9 pdsh -w a,b python TRAIN", "follows pdsh to other nodes"),
         ("sudo -u trainer python TRAIN", "as another user"),

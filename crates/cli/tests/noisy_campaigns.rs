@@ -2,6 +2,7 @@
 //! planner, the judging of captures and the verdict. Only the trials are made up.
 //!
 //! `CAMPAIGNS=1000 cargo test --release --test noisy_campaigns -- --nocapture` runs more, and prints the counts.
+//! `RECOMPUTE=1` adds the layouts that recompute, and `FIRST_SEED` moves on to other campaigns.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -23,6 +24,7 @@ const MICRO_BATCHES: [u32; 4] = [1, 2, 4, 8];
 const GLOBAL_BATCH: u32 = 8;
 /// Every run is off by up to this share, either way.
 const JITTER: f64 = 0.02;
+const RECOMPUTE_COST: f64 = 1.33;
 const SLOWED_SHARE: f64 = 0.25;
 const MOST_SLOWED: f64 = 0.6;
 
@@ -53,6 +55,7 @@ impl Random {
 }
 
 struct Tuned {
+    /// The micro-batch, or 0 for a layout that recomputes.
     best: u32,
     verdict: Verdict,
     records: Vec<TrialRecord>,
@@ -67,7 +70,8 @@ fn tune(own: u32, true_ms: &BTreeMap<u32, f64>, budget: usize, random: &mut Rand
          --seq-length 32 --vocab-size 64 --micro-batch-size {own} --global-batch-size {GLOBAL_BATCH}"
     );
     fs::write(&script, command).unwrap();
-    let bounds = ["--recompute", "0", "--selective-recompute", "0", "--dist-opt", "0"];
+    let recompute = if std::env::var_os("RECOMPUTE").is_some() { "0,1" } else { "0" };
+    let bounds = ["--recompute", recompute, "--selective-recompute", "0", "--dist-opt", "0"];
     let options = Options::parse_from(["tune", "--script", script.to_str().unwrap()].iter().chain(&bounds));
     let policy = TrialPolicy {
         request: options.request,
@@ -86,7 +90,8 @@ fn tune(own: u32, true_ms: &BTreeMap<u32, f64>, budget: usize, random: &mut Rand
         let mut record = next.record;
         let slowed = if random.share() < SLOWED_SHARE { MOST_SLOWED * random.share() } else { 0.0 };
         let jitter = JITTER * (2.0 * random.share() - 1.0);
-        let step_ms = true_ms[&record.layout.mbs] * (1.0 + slowed) * (1.0 + jitter);
+        let recomputing = if record.layout.recompute.is_whole() { RECOMPUTE_COST } else { 1.0 };
+        let step_ms = true_ms[&record.layout.mbs] * recomputing * (1.0 + slowed) * (1.0 + jitter);
         let place = Store::place(folder.path(), &record);
         write_capture(&place, &record, step_ms * NS_PER_MS).unwrap();
         record.outcome = Some(judge(&record, &place, ""));
@@ -95,7 +100,8 @@ fn tune(own: u32, true_ms: &BTreeMap<u32, f64>, budget: usize, random: &mut Rand
     }
     let advice = findings.planner.next(&policy.space, &[]).unwrap();
     let best = choices(&findings, &advice, &records).unwrap().remove(0);
-    Tuned { best: best.layout.mbs, verdict: Verdict::new(&findings, &records, &best), records }
+    let plain_mbs = if best.layout.recompute.is_whole() { 0 } else { best.layout.mbs };
+    Tuned { best: plain_mbs, verdict: Verdict::new(&findings, &records, &best), records }
 }
 
 /// Two module steps and two timed ones, in which four blocks share the time.
@@ -176,17 +182,20 @@ fn shown(records: &[TrialRecord]) -> String {
         .collect()
 }
 
-fn campaigns(usual: u64) -> u64 {
-    std::env::var("CAMPAIGNS").map_or(usual, |count| count.parse().unwrap())
+fn seeds(usual_count: u64) -> std::ops::Range<u64> {
+    let number = |name: &str, usual: u64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
+    let first = number("FIRST_SEED", 0);
+    first..first + number("CAMPAIGNS", usual_count)
 }
 
 /// Which layout is best is drawn anew each time, so the cost model cannot know it. The second is 10% behind,
 /// the others by up to 50%, and the script's own is any of them.
 #[test]
 fn the_best_layout_is_returned_in_95_of_100_campaigns() {
-    let count = campaigns(100);
+    let seeds = seeds(100);
+    let count = seeds.end - seeds.start;
     let (mut right, mut gains, mut covered, mut runs) = (0, 0, 0, 0);
-    for seed in 0..count {
+    for seed in seeds {
         let mut random = Random(seed);
         let own = random.take(&mut MICRO_BATCHES.to_vec());
         let mut unplaced = MICRO_BATCHES.to_vec();
@@ -200,8 +209,11 @@ fn the_best_layout_is_returned_in_95_of_100_campaigns() {
         if tuned.best != best {
             println!("seed {seed}, from {own} with {true_ms:.0?}: {}", shown(&tuned.records));
         }
-        if let Some(gain) = tuned.verdict.gain {
-            let own_was_timed = tuned.records.iter().any(|record| record.layout.mbs == own);
+        if let Some(gain) = tuned.verdict.gain.filter(|_| tuned.best > 0) {
+            let own_was_timed = tuned
+                .records
+                .iter()
+                .any(|record| record.layout.mbs == own && !record.layout.recompute.is_whole());
             assert_eq!(gain.basis == Source::Measured, own_was_timed, "seed {seed}");
             let [low, high] = gain.speed.interval;
             gains += 1;
@@ -216,10 +228,11 @@ fn the_best_layout_is_returned_in_95_of_100_campaigns() {
 
 #[test]
 fn layouts_that_are_equally_fast_tie_and_the_script_keeps_its_own() {
-    let count = campaigns(20);
+    let seeds = seeds(20);
+    let count = seeds.end - seeds.start;
     let true_ms = MICRO_BATCHES.map(|mbs| (mbs, 100.0)).into();
     let mut kept = 0;
-    for seed in 0..count {
+    for seed in seeds {
         let mut random = Random(seed);
         let own = random.take(&mut MICRO_BATCHES.to_vec());
         let Tuned { best, verdict, records } = tune(own, &true_ms, BUDGET, &mut random);

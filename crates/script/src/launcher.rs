@@ -6,6 +6,7 @@ use profile_agent_shell::Text;
 
 use super::Script;
 use super::launch::{flag_name, shown};
+use super::slurm;
 
 /// A trial's script finds these in its environment.
 pub const NODE_RANK_VARIABLE: &str = "PROFILE_AGENT_NODE_RANK";
@@ -18,6 +19,13 @@ impl Script {
     /// Whether the script reaches its other nodes itself, and is not started once on each.
     pub fn starts_its_nodes(&self) -> bool {
         ["srun", "mpirun", "mpiexec", "deepspeed", "horovodrun"].iter().any(|name| self.launch.uses(name))
+    }
+
+    /// The variables that the script reads, and that Slurm would set from its `#SBATCH` lines.
+    pub fn scheduler_variables(&self) -> Vec<(String, String)> {
+        let mut variables = slurm::job_variables(&self.trace.document().whole(), &[]);
+        variables.retain(|(name, _)| self.trace.files.iter().any(|(_, file)| file.whole().contains(name)));
+        variables
     }
 
     fn uses_torchrun(&self) -> bool {

@@ -35,7 +35,15 @@ impl Shell<'_> {
         let runs_code =
             |word: &Text| ["bash", "sh", self.conventions.submitter].contains(&base_name(word).as_str());
         match words.iter().position(runs_code) {
-            Some(at) if at == 0 || starts_programs => self.child_shell(words, at)?,
+            Some(at) if at == 0 || starts_programs => {
+                let files = self.trace.files.len();
+                self.child_shell(words, at)?;
+                // A wrapper's script that is not here may lie in a container, or on another host.
+                let names_script = words.get(at + 1).is_some_and(|word| string(word).ends_with(".sh"));
+                if at > 0 && names_script && self.trace.files.len() == files {
+                    self.note_invocation(words);
+                }
+            }
             _ if starts_programs => self.note_invocation(words),
             _ if string(&words[0]).starts_with("--") => {
                 let warning = format!("{name} is run as a command: the `\\` chain above it is broken");

@@ -54,6 +54,7 @@ pub fn run(trial: &Path) -> Result<ExitCode> {
 
     let mut command = Command::new("bash");
     command.arg(trial.join(SCRIPT)).args(&orders.arguments).current_dir(&orders.working_folder);
+    command.envs(orders.scheduler_variables.iter().filter(|(name, _)| env::var_os(name).is_none()).cloned());
     command.envs(orders.variables.clone()).env(COMMAND_VARIABLE, own_program);
     command.env(NODE_RANK_VARIABLE, rank.to_string());
     command.env(MASTER_VARIABLE, master_address(trial, rank, &orders, &family)?);

@@ -35,6 +35,8 @@ pub struct Orders {
     pub arguments: Vec<String>,
     /// Those that the user gave for the script.
     pub variables: Vec<(String, String)>,
+    /// Those that the script was read with, for a node on which no scheduler has set them.
+    pub scheduler_variables: Vec<(String, String)>,
     /// The agent's, by their keys.
     pub settings: Vec<(String, String)>,
     /// `profile-agent` itself.

@@ -3,12 +3,12 @@
 use std::env;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use profile_agent_core::io::read_json;
 use profile_agent_core::job::Workload;
 use profile_agent_planner::search::cut_down::SmallRun;
 use profile_agent_script::{Conditions, Inputs, Script};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::orders::{Orders, SCRIPT};
 use super::record::TrialRecord;
@@ -78,18 +78,19 @@ pub fn require_same_job(
 }
 
 fn require_same_sizes(then: &Identity, now: &Identity, folder: &Path) -> Result<()> {
-    // A size that only one side states is a flag's coming or going, which the trials' conditions show.
-    let stated =
-        |identity: &'_ Identity, name: &str| identity.get(name).filter(|value| !value.is_null()).cloned();
-    for name in now.keys() {
-        let values: Option<(Value, Value)> = stated(then, name).zip(stated(now, name));
-        if let Some((old, new)) = values.filter(|(old, new)| old != new) {
-            bail!(
-                "{} holds the trials of another job: {name} was {old} and is now {new}. Choose another folder",
-                folder.display()
-            );
+    let mut changes = Vec::new();
+    for (name, new) in now {
+        // A size that only one side states is a flag's coming or going, which the trials' conditions show.
+        if let Some(old) = then.get(name).filter(|old| *old != new && !old.is_null() && !new.is_null()) {
+            changes.push(format!("{name} was {old} and is now {new}"));
         }
     }
+    ensure!(
+        changes.is_empty(),
+        "{} holds the trials of another job: {}. Choose another folder",
+        folder.display(),
+        changes.join("; ")
+    );
     Ok(())
 }
 

@@ -128,6 +128,7 @@ impl TrialSettings {
             program: script.program(),
             arguments: self.inputs.arguments.clone(),
             variables: self.inputs.variables.clone(),
+            scheduler_variables: script.scheduler_variables(),
             settings: settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
             own_program: env::current_exe()?,
             library: preload::library()?,

@@ -1,10 +1,11 @@
 //! Points into the trial's folder whatever the training command is told to write to.
 //!
-//! Trainers have options of their own, so this goes by the words in an option's name and value.
+//! Trainers have options that the table of flags lacks, and those go by the words in their name and value.
 
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use profile_agent_core::trainers::{Flag, Kind};
 use profile_agent_shell::{Span, Text, is_stream, string, trail_of};
 
 use super::{Action, Confinement};
@@ -60,6 +61,11 @@ fn has_output_name(words: &[String]) -> bool {
 pub fn is_output_option(name: &str, value: &str) -> bool {
     let words = words_of(name);
     let Some(last) = words.last().filter(|_| may_be_path(value)) else { return false };
+    match Flag::named(name).map(Flag::kind) {
+        Some(Kind::Output) => return true,
+        Some(Kind::Input | Kind::Inputs) => return false,
+        _ => {}
+    }
     let looks_like_path = value.contains('/');
     if has_output_name(&words) {
         let names_place = lists(PLACE_WORDS, last) || lists(WRITING_WORDS, last) || words.len() == 1;
@@ -286,6 +292,7 @@ mod tests {
             ("--keep-best", "./checkpoints/best"),
             ("--model-dir", "/home/me/output/7b"),
             ("--journal", "train.log"),
+            ("--embedding-path", "a"),
         ] {
             assert!(is_output_option(name, value), "{name} {value}");
         }
