@@ -14,6 +14,7 @@ COMMON = """
     --num-layers 8 --hidden-size 256 --num-attention-heads 8 --seq-length 64 --max-position-embeddings 64
     --global-batch-size 64 --train-iters 10 --lr 0.01 --tokenizer-type NullTokenizer --vocab-size 1000
     --disable-bias-linear --no-rope-fusion --no-persist-layer-norm --no-gradient-accumulation-fusion
+    --rope-type rope
     --transformer-impl local --load /home/me/ckpt --data-path /home/me/text --split 9,1,0 --wandb-project mine
 """
 PIPELINE = "--pipeline-model-parallel-size 2"
@@ -33,7 +34,7 @@ CHOICES = [
         "",
         "--num-query-groups 4",
         "--group-query-attention --num-query-groups 4 --kv-channels 16",
-        "--multi-latent-attention --q-lora-rank 48 --qk-head-dim 24 --v-head-dim 16 --rope-type rope",
+        "--multi-latent-attention --q-lora-rank 48 --qk-head-dim 24 --v-head-dim 16",
     ],
     ["", "--swiglu", "--quick-geglu --no-bias-gelu-fusion --ffn-hidden-size 512", "--squared-relu"],
     [

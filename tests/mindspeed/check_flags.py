@@ -27,7 +27,7 @@ KINDS = {
         --moe-token-dispatcher-type alltoall --moe-intermediate-size 256 --n-shared-experts 2
         --first-k-dense-replace 1 --moe-layer-freq 1 --multi-latent-attention --qk-layernorm
         --spec mindspeed_llm.tasks.models.spec.deepseek_spec layer_spec
-        --q-lora-rank 128 --kv-lora-rank 64 --qk-rope-head-dim 32 --qk-nope-head-dim 64 --v-head-dim 64
+        --q-lora-rank 128 --kv-lora-rank 64 --qk-rope-head-dim 64 --qk-nope-head-dim 64 --v-head-dim 64
     """,
 }
 

@@ -1,6 +1,7 @@
 //! Sends a trial's logs to its own folder, so that it overwrites none of the real job's.
 
 use anyhow::{Result, bail};
+use profile_agent_core::trainers::{self, flag};
 use profile_agent_shell::{Feeder, Sink, Span, Text, string, trail_of};
 
 use super::Script;
@@ -12,29 +13,29 @@ use super::launch::shown;
 pub const FOLDER_VARIABLE: &str = "PROFILE_AGENT_TRIAL";
 
 /// The trainer's flags that name a place for logs, and the name of that place in a trial.
-const LOG_FLAGS: [(&str, &str); 15] = [
-    ("--tensorboard-dir", "tensorboard"),
-    ("--wandb-save-dir", "wandb"),
-    ("--swanlab-save-dir", "swanlab"),
-    ("--log-dir", "logs"),
-    ("--logging-dir", "logs"),
-    ("--log-file", "trainer.log"),
-    ("--output-dir", "output"),
-    ("--config-logger-dir", "config"),
-    ("--profile-save-path", "profile"),
-    ("--logits-save-dir", "logits"),
-    ("--ttp-dump-dir", "dumps"),
-    ("--flight-recorder-dump-path", "flight-recorder"),
-    ("--moe-routing-trace-path", "routing"),
-    ("--save-config-filepath", "config.yaml"),
-    ("--memory-snapshot-path", "snapshot.pickle"),
+const LOG_FLAGS: [(trainers::Flag, &str); 15] = [
+    (flag::TENSORBOARD_DIR, "tensorboard"),
+    (flag::WANDB_SAVE_DIR, "wandb"),
+    (flag::SWANLAB_SAVE_DIR, "swanlab"),
+    (flag::LOG_DIR, "logs"),
+    (flag::LOGGING_DIR, "logs"),
+    (flag::LOG_FILE, "trainer.log"),
+    (flag::OUTPUT_DIR, "output"),
+    (flag::CONFIG_LOGGER_DIR, "config"),
+    (flag::PROFILE_SAVE_PATH, "profile"),
+    (flag::LOGITS_SAVE_DIR, "logits"),
+    (flag::TTP_DUMP_DIR, "dumps"),
+    (flag::FLIGHT_RECORDER_DUMP_PATH, "flight-recorder"),
+    (flag::MOE_ROUTING_TRACE_PATH, "routing"),
+    (flag::SAVE_CONFIG_FILEPATH, "config.yaml"),
+    (flag::MEMORY_SNAPSHOT_PATH, "snapshot.pickle"),
 ];
 const LOG_OPTIONS: [(&str, &str); 3] =
     [("--log-dir", "launcher-logs"), ("--output", "launcher.out"), ("--error", "launcher.err")];
 
 /// Whether a trainer's flag is known to name a place for logs.
 pub fn is_log_option(name: &str) -> bool {
-    LOG_FLAGS.iter().any(|(flag, _)| *flag == name)
+    LOG_FLAGS.iter().any(|(flag, _)| flag.name() == name)
 }
 
 impl Script {
@@ -46,8 +47,8 @@ impl Script {
             let (code, path) = self.in_folder(file);
             script = script.with_option(name, &code, &path)?;
         }
-        for (name, file) in LOG_FLAGS {
-            script = script.with_log_flag(name, file)?;
+        for (flag, file) in LOG_FLAGS {
+            script = script.with_log_flag(flag.name(), file)?;
         }
         script.with_place_for_wandb()
     }
@@ -58,8 +59,9 @@ impl Script {
             let (at, _) = self.option(name).filter(|(_, path)| !self.is_in_folder(path))?;
             Some((*name, *trail_of(&self.launch.launcher[at]).first()?))
         });
-        let flags =
-            LOG_FLAGS.iter().filter_map(|(name, _)| Some((*name, self.log_flag_outside(name)?.place()?)));
+        let flags = LOG_FLAGS
+            .iter()
+            .filter_map(|(flag, _)| Some((flag.name(), self.log_flag_outside(flag.name())?.place()?)));
         options.chain(flags).collect()
     }
 
@@ -153,15 +155,15 @@ impl Script {
 
     /// Without a folder of its own, Megatron puts this tracker's files under `--save`, and fails without that.
     fn with_place_for_wandb(self) -> Result<Self> {
-        const FOLDER: &str = "--wandb-save-dir";
-        if self.flags.get("--wandb-project").is_none() || self.flags.get(FOLDER).is_some() {
+        let (folder, project) = (flag::WANDB_SAVE_DIR.name(), flag::WANDB_PROJECT.name());
+        if self.flags.get(project).is_none() || self.flags.get(folder).is_some() {
             return Ok(self);
         }
         let (code, path) = self.in_folder("wandb");
-        let right = |after: &Self| after.is_with(&self, FOLDER, &path);
-        match self.append(&self.launch.program, &format!("{FOLDER}={code}"), right) {
+        let right = |after: &Self| after.is_with(&self, folder, &path);
+        match self.append(&self.launch.program, &format!("{folder}={code}"), right) {
             Some(script) => Ok(script),
-            None => self.without_flag("--wandb-project"),
+            None => self.without_flag(project),
         }
     }
 

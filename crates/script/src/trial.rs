@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use profile_agent_core::job::{Layout, ModelSizes, Workload};
-use profile_agent_core::trainers::flag;
+use profile_agent_core::trainers::{Flag, flag};
 use profile_agent_shell::base_name;
 
 use super::conditions::Conditions;
@@ -18,34 +18,34 @@ use super::resize::resized;
 use super::{ApplyOptions, Dialect, Rewrite, Script, rewrite};
 
 /// Flags that read or write checkpoints, or need one.
-const CHECKPOINT_FLAGS: [&str; 17] = [
-    "--load",
-    "--save",
-    "--pretrained-checkpoint",
-    "--lora-load",
-    "--ref-model",
-    "--moe-use-upcycling",
-    "--use-mp-args-from-checkpoint-args",
-    "--ckpt-step",
-    "--use-checkpoint-args",
-    "--exit-on-missing-checkpoint",
-    "--ckpt-convert-format",
-    "--ckpt-convert-save",
-    "--mg-save-dir",
-    "--hf-save-dir",
-    "--only-convert-last-checkpoint",
-    "--log-progress",
-    "--async-save",
+const CHECKPOINT_FLAGS: [Flag; 17] = [
+    flag::LOAD,
+    flag::SAVE,
+    flag::PRETRAINED_CHECKPOINT,
+    flag::LORA_LOAD,
+    flag::REF_MODEL,
+    flag::MOE_USE_UPCYCLING,
+    flag::USE_MP_ARGS_FROM_CHECKPOINT_ARGS,
+    flag::CKPT_STEP,
+    flag::USE_CHECKPOINT_ARGS,
+    flag::EXIT_ON_MISSING_CHECKPOINT,
+    flag::CKPT_CONVERT_FORMAT,
+    flag::CKPT_CONVERT_SAVE,
+    flag::MG_SAVE_DIR,
+    flag::HF_SAVE_DIR,
+    flag::ONLY_CONVERT_LAST_CHECKPOINT,
+    flag::LOG_PROGRESS,
+    flag::ASYNC_SAVE,
 ];
 /// Flags that would end the job early, or make its first steps unlike the rest.
-const DISTURBING_FLAGS: [&str; 7] = [
-    "--exit-interval",
-    "--exit-duration-in-mins",
-    "--rampup-batch-size",
-    "--auto-settings",
-    "--profile",
-    "--use-pytorch-profiler",
-    "--record-memory-history",
+const DISTURBING_FLAGS: [Flag; 7] = [
+    flag::EXIT_INTERVAL,
+    flag::EXIT_DURATION_IN_MINS,
+    flag::RAMPUP_BATCH_SIZE,
+    flag::AUTO_SETTINGS,
+    flag::PROFILE,
+    flag::USE_PYTORCH_PROFILER,
+    flag::RECORD_MEMORY_HISTORY,
 ];
 
 /// One run of the job, or of a cut-down one.
@@ -270,10 +270,9 @@ impl Confinement<'_> {
 
 /// Whether a flag reads or writes checkpoints, or would disturb a short run.
 pub fn is_left_out_of_trials(name: &str) -> bool {
-    CHECKPOINT_FLAGS.contains(&name)
-        || DISTURBING_FLAGS.contains(&name)
+    CHECKPOINT_FLAGS.iter().chain(&DISTURBING_FLAGS).any(|flag| flag.name() == name)
         // Dumps of activations and gradients go beside the checkpoint.
-        || (name.starts_with("--save-") && name.ends_with("-interval") && name != "--save-interval")
+        || (name.starts_with("--save-") && name.ends_with("-interval") && name != flag::SAVE_INTERVAL.name())
         || name.starts_with("--non-persistent-")
         || (name.starts_with("--enable-") && name.ends_with("-convert"))
 }

@@ -1,6 +1,7 @@
 //! The job to plan, from what the user states, the script and what was measured, in that order.
 
 use profile_agent_core::job::{Cluster, ModelSizes, Size, Switches, Workload};
+use profile_agent_core::trainers::flag;
 
 use super::measured::Measured;
 use super::sources::{CostModelKind, Sources};
@@ -108,6 +109,6 @@ fn switches(sources: &Sources, measured: &Measured) -> Switches {
         (Some(script), _) => script.switches.clone(),
         (None, Some(job)) => job.switches.clone(),
         // The scripts written for a Tinker folder all set it.
-        (None, None) => ["--overlap-grad-reduce"].into_iter().collect(),
+        (None, None) => [flag::OVERLAP_GRAD_REDUCE].into_iter().collect(),
     }
 }
