@@ -31,6 +31,7 @@ LOOP = """
     torch.distributed.init_process_group("hccl")
     allocate(41_000)
     torch.npu.empty_cache()
+    torch.npu.reset_peak_memory_stats()
     held = allocate(10_000)
     model = nn.Sequential(nn.Linear(1, 1, bias=False), Spike()).npu()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
@@ -40,7 +41,12 @@ LOOP = """
         optimizer.step()
         moments = allocate(100)
 """
-SMALL = {"layers 80": "layers 4", "parallel-size 4": "parallel-size 2", "length 4096": "length 512"}
+SMALL = {
+    "layers 80": "layers 4",
+    "parallel-size 4": "parallel-size 2",
+    "length 4096": "length 512",
+    "--recompute-granularity selective": "",
+}
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +96,7 @@ def megatron(tmp_path_factory, variables):
     text = text.replace("torchrun", "rm -r ckpt\ntorchrun").replace("--bf16", "--bf16 --save ckpt")
     (folder / "train.sh").write_text(text.rstrip() + " | tee train.log\n")
     (folder / "ckpt").mkdir()
-    return folder, rehearse(folder, variables, "--script", "train.sh", "--memory-limit", "3GiB")
+    return folder, rehearse(folder, variables, "--script", "train.sh", "--memory-limit", "3GiB", "--layers")
 
 
 def test_megatron_holds_exactly_its_state(megatron):
@@ -100,12 +106,22 @@ def test_megatron_holds_exactly_its_state(megatron):
     for stage, rank in zip(verdict["stages"], export(folder / "out")["ranks"]):
         # A bf16 weight and an fp32 gradient, and three fp32 values that are shared out among four ranks.
         state = rank["parameter_bytes"] / 2 * (2 + 4 + 12 / 4) / MIB
-        assert state <= stage["allocated_mib"] < state + 8
+        # Sequence parallelism keeps a buffer for what it gathers. The allocator rounds blocks up.
+        held = state + 512 * 8192 * 2 / MIB
+        assert held <= stage["allocated_mib"] < held * 1.001
         assert stage["allocated_mib"] < stage["peak_mib"] == rank["peak_bytes"] / MIB < stage["needed_mib"]
     fullest = max(verdict["stages"], key=lambda stage: stage["needed_mib"])
     assert verdict["shortfall"]["stage"] == fullest["stage"]
     assert verdict["shortfall"]["over_mib"] == fullest["needed_mib"] - 3072
+    assert verdict["time_ms"] > 0 and verdict["device"] == "910b2"
     assert "all but 3 of a step's 64 micro-batches" in verdict["left_out"]
+
+
+def test_layers_are_described_at_their_whole_sizes(megatron):
+    layers = [layer for stage in megatron[1]["stages"] for layer in stage["layers"]]
+    assert [layer["settings"]["layer_number"] for layer in layers] == [1, 2, 3, 4]
+    assert {layer["classes"]["self_attention"] for layer in layers} == {"SelfAttention"}
+    assert layers[3]["sizes"]["mlp.linear_fc2.weight"] == [8192, 28672]
 
 
 def test_only_the_output_folder_is_written(megatron):

@@ -20,6 +20,8 @@ torch.histc(b.float(), 6, 0, 6); torch.histc(x, 4); b.flatten().bincount(minleng
 torch.arange(2, 20, 3, device=a.device); torch.ones_like(a); torch.eye(3, device=a.device); F.one_hot(b, 7)
 a.tril(); cube.triu(1); torch.cat([a, b]); torch.cat([a, b[:, :2]], -1); torch.stack([a, b], 1)
 a.T.contiguous()
+big.cumsum(0); big.cumsum(0); big.cumsum(1); big.flip(0).cumsum(0); big.T.cumsum(0); big * 0; big * 0; big * 2
+big.clone().add_(1).add_(1); big.clone().add_(1).add_(1); big[big > 0]; big[big > 0]; big[big > 1]
 F.pad(a, (1, 2)); F.pad(a, (-1, 1, 2, 0), value=7); a.flip(1); a.roll(-1, 1); a.roll(3); a.repeat(2, 1, 3)
 a[::2, 1:].contiguous(); row.expand(3, 5).contiguous(); row.repeat_interleave(2); a.repeat_interleave(2, 0)
 a.repeat_interleave(b[0], 1); row.repeat_interleave(b[0]); torch.repeat_interleave(b[0])
@@ -57,6 +59,8 @@ def operands():
         "cube": torch.randint(-6, 7, (2, 3, 4)),
         "distinct": torch.randperm(20).view(4, 5),
         "places": torch.rand(4, 5).argsort(1)[:, :2].contiguous(),
+        # The driver keeps the results for a tensor of this size, and must tell the calls apart.
+        "big": torch.randint(-6, 7, (64, 64)),
         "picks": torch.tensor([3, 0, 1]),
     }
 

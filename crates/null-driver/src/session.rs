@@ -7,7 +7,7 @@ use null_cann::{Call, Routing, Settings};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::contents::Contents;
-use crate::operators::Handles;
+use crate::operators::{Handles, Memo};
 use crate::recorder::Recorder;
 use crate::runtime::Memory;
 use crate::{SUCCESS, Status};
@@ -18,6 +18,7 @@ pub struct State {
     pub memory: Memory,
     pub contents: Contents,
     pub handles: Handles,
+    pub memo: Memo,
     pub recorder: Recorder,
     /// It overrides the settings.
     pub routing: Option<Routing>,

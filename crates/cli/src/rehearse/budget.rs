@@ -14,6 +14,8 @@ const RUNTIME_BYTES: u64 = 256 << 20;
 /// For the workspaces that the driver's estimate does not know of, and for timing that makes the
 /// allocator reuse blocks later than here.
 const LEAST_MARGIN_BYTES: u64 = 512 << 20;
+/// A need that is over the peak by a quarter and this much more would mislead planning for smaller devices.
+const BELIEVABLE_OVERHEAD_BYTES: u64 = 6 << 30;
 
 pub fn mib(bytes: u64) -> f64 {
     bytes as f64 / MIB
@@ -34,9 +36,21 @@ pub fn need(outcome: &Outcome) -> Option<Need> {
     })
 }
 
-/// The rank is over the limit only by blocks that the allocator caches, and would give back if it had to.
-pub fn may_fit_under_pressure(need: &Need, limit: u64) -> bool {
-    need.total_bytes() > limit && need.total_bytes() - need.reserve_bytes <= limit
+/// What to leave the allocator in a second play, where only its cache makes the need too high.
+/// It gives that cache back when it has to.
+pub fn capacity_under_pressure(outcome: &Outcome, limit: u64) -> Option<u64> {
+    let need = need(outcome)?;
+    let peak = steady_peak(outcome).unwrap_or(need.highest_bytes);
+    let most_believable = peak + peak / 4 + BELIEVABLE_OVERHEAD_BYTES;
+    let target = if need.total_bytes() > limit { limit } else { most_believable };
+    let is_cache_at_fault = need.total_bytes() > target && need.total_bytes() - need.reserve_bytes <= target;
+    is_cache_at_fault.then(|| target - need.set_aside_bytes())
+}
+
+/// The peak of the second step and of the evaluation.
+fn steady_peak(outcome: &Outcome) -> Option<u64> {
+    let second_step = outcome.capture.as_ref().and_then(|capture| capture.steps.get(1)?.peak_bytes);
+    second_step.max(outcome.state.evaluation.map(|memory| memory.peak_bytes))
 }
 
 fn margin(report: &Report) -> u64 {
@@ -47,7 +61,6 @@ fn margin(report: &Report) -> u64 {
 pub fn stage(outcome: &Outcome, planned_stage: u32, worst_case: Option<Memory>) -> Stage {
     let (state, capture) = (&outcome.state, outcome.capture.as_ref());
     let need = need(outcome);
-    let second_peak = capture.and_then(|capture| capture.steps.get(1)?.peak_bytes);
     let evaluation_peak = state.evaluation.map(|memory| memory.peak_bytes);
     // The worst step finds the cache as balanced steps left it, so only its allocations are its own.
     let with_worst_routing =
@@ -56,7 +69,7 @@ pub fn stage(outcome: &Outcome, planned_stage: u32, worst_case: Option<Memory>) 
         stage: state.stage.unwrap_or(planned_stage),
         rank: outcome.rank,
         allocated_mib: state.second_step.map(|memory| mib(memory.allocated_bytes)),
-        peak_mib: second_peak.max(evaluation_peak).map(mib),
+        peak_mib: steady_peak(outcome).map(mib),
         needed_mib: need.map(|need| mib(need.total_bytes())),
         worst_case_mib: need.and_then(with_worst_routing).map(mib),
         first_step: state.first_step.map(|memory| FirstStep {

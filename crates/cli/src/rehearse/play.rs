@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
-use null_cann::{Report, Settings};
+use null_cann::{Dtype, Report, Settings, UnknownRead};
 use profile_agent_core::capture::{Capture, find_captures};
 use profile_agent_core::settings::variable;
 use serde::{Deserialize, Serialize};
@@ -176,14 +176,21 @@ impl Failure {
 
     /// A trainer that was handed values which nobody computed may have died of those.
     fn doubted_by(self, report: &Report) -> Self {
-        match uncomputed_operators(report).filter(|_| self.fault != Fault::Rehearsal) {
-            Some(operators) => Self::new(
-                Fault::Rehearsal,
-                format!(
-                    "the job needs results of {operators}, which the null driver does not compute: {}",
-                    self.words
-                ),
-            ),
+        if self.fault == Fault::Rehearsal {
+            return self;
+        }
+        if let Some(operators) = uncomputed_operators(report) {
+            let cause =
+                format!("the job needs results of {operators}, which the null driver does not compute");
+            return Self::new(Fault::Rehearsal, format!("{cause}: {}", self.words));
+        }
+        // Sizes and counts have these types. Losses and flags, which every job reads, have others.
+        let may_be_size = |read: &&UnknownRead| matches!(read.dtype, Dtype::Int32 | Dtype::Int64);
+        match report.unknown_reads.iter().find(may_be_size).filter(|_| self.fault == Fault::Trainer) {
+            Some(read) => {
+                let cause = format!("it had read zeroes for integers from {}", read.operator);
+                Self::new(Fault::Unknown, format!("{cause}, and then: {}", self.words))
+            }
             None => self,
         }
     }

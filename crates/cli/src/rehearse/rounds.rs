@@ -269,7 +269,6 @@ impl<'a> Rounds<'a> {
 
     /// A second play of a rank whose first leaves a question open. It counts if it finishes.
     fn replay(&self, round: &Round, first: &Outcome) -> Option<Play> {
-        let limit = self.request.memory_limit_bytes;
         let mut replay = self.play(round, first.rank, "second");
         replay.instructions.last_part = round.last_part.min(Part::Steps);
         if first.state.failure.is_some() {
@@ -278,9 +277,8 @@ impl<'a> Rounds<'a> {
             return Some(replay);
         }
         // Whether the allocator can do with a smaller reserve is found by giving it less.
-        let need = budget::need(first).filter(|need| budget::may_fit_under_pressure(need, limit))?;
+        replay.driver.capacity = budget::capacity_under_pressure(first, self.request.memory_limit_bytes)?;
         replay.driver.overcommit = false;
-        replay.driver.capacity = limit - need.set_aside_bytes();
         Some(replay)
     }
 }

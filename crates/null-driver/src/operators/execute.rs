@@ -7,7 +7,8 @@ use std::sync::Arc;
 use null_cann::{Call, Cause};
 
 use super::catalog::{Operator, Outputs};
-use super::{Operand, Values, View};
+use super::{Operand, Values, View, memo};
+use crate::array;
 use crate::contents::Loss;
 use crate::element::is_computed;
 use crate::kernels::{Inputs, Kernel, routing};
@@ -39,17 +40,57 @@ impl Prepared {
             self.size_by_mask(state, mask, &outputs);
         }
         if !self.take_short_cut(state, &outputs) {
-            let loss = self.inputs(&outputs).filter_map(|view| state.contents.loss(&view.span())).max();
-            match self.compute(state, &outputs, loss.is_some()) {
-                Some(results) => self.store(state, &outputs, results, loss),
-                None => self.lose(state, &outputs, loss),
-            }
+            self.produce(state, &outputs);
         }
         state.recorder.record(Call::Operator {
             name: self.operator.name.to_owned(),
             arguments: self.operands.iter().filter_map(Operand::described).collect(),
             workspace_bytes: self.workspace_bytes,
         });
+    }
+
+    /// Gives the outputs their values, from the memo or from the kernel, or else marks them as lost.
+    fn produce(&mut self, state: &mut State, outputs: &[usize]) {
+        let loss = self.inputs(outputs).filter_map(|view| state.contents.loss(&view.span())).max();
+        let is_usable = self.tensors().all(|view| is_usable(state, view));
+        if self.operator.kernel.is_none() || !is_usable || !self.is_small(outputs, loss.is_some()) {
+            return self.lose(state, outputs, loss);
+        }
+        let is_worth_keeping = self.is_worth_keeping(outputs);
+        if is_worth_keeping {
+            let (name, inputs) = (self.operator.name, self.inputs(outputs));
+            // SAFETY: Every tensor has just been checked.
+            let known = unsafe { state.memo.look_up(name, &self.operands, inputs, &mut state.contents) };
+            if let Some(known) = known {
+                for (view, output) in self.views(outputs).zip(known.iter()) {
+                    // SAFETY: Likewise, and the memo's outputs have these shapes.
+                    unsafe { restore(state, view, output, loss) };
+                }
+                return;
+            }
+        }
+        // SAFETY: Likewise.
+        let results = unsafe { self.compute(state, outputs) };
+        if !results.is_some_and(|results| self.store(state, outputs, results, loss)) {
+            return self.lose(state, outputs, loss);
+        }
+        if is_worth_keeping {
+            // SAFETY: Likewise.
+            let stored = self.views(outputs).map(|view| unsafe { stored_bytes(state, view) }).collect();
+            state.memo.keep(stored);
+        }
+    }
+
+    /// The memo holds whole spans, so the outputs must fill theirs, and no input's may be much wider than it.
+    fn is_worth_keeping(&self, outputs: &[usize]) -> bool {
+        !matches!(self.operator.kernel, Some(Kernel::Resizing(_)))
+            && self.tensors().any(|view| view.elements() >= memo::LEAST_ELEMENTS)
+            && self.views(outputs).all(View::is_dense)
+            && self.inputs(outputs).all(|view| view.span().len() <= 4 * view.bytes())
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &View> {
+        self.operands.iter().flat_map(Operand::tensors).map(Arc::deref)
     }
 
     fn output_places(&self) -> Vec<usize> {
@@ -141,11 +182,10 @@ impl Prepared {
             }));
         } else if !state.contents.is_blank(&mask.span()) {
             // SAFETY: The mask has just been checked.
-            let values = unsafe {
+            unsafe {
                 state.contents.settle(&mask.span());
-                mask.read()
-            };
-            count = values.iter().filter(|&&value| value != 0.0).count();
+                count = mask.count_true();
+            }
         }
         if let Some(loss) = loss {
             state.recorder.unknown_read(loss);
@@ -178,20 +218,18 @@ impl Prepared {
         } else {
             (TRUE_INTEGERS, TRUE_FLOATS)
         };
-        let mut tensors = self.operands.iter().flat_map(Operand::tensors);
-        tensors.all(|view| view.elements() <= if view.dtype.is_integer() { integers } else { floats })
+        self.tensors().all(|view| view.elements() <= if view.dtype.is_integer() { integers } else { floats })
     }
 
-    /// One array for each output, or nothing if the operator is too large or its kernel does not apply.
-    fn compute(&self, state: &mut State, outputs: &[usize], has_loss: bool) -> Option<Vec<Values>> {
+    /// One array for each output, or nothing if the kernel does not apply.
+    ///
+    /// # Safety
+    /// Every tensor must be on the device.
+    unsafe fn compute(&self, state: &mut State, outputs: &[usize]) -> Option<Vec<Values>> {
         let kernel = self.operator.kernel?;
         let shape = &self.views(outputs).next()?.shape;
-        let mut tensors = self.operands.iter().flat_map(Operand::tensors);
-        if !self.is_small(outputs, has_loss) || !tensors.all(|view| is_usable(state, view)) {
-            return None;
-        }
         for view in self.inputs(outputs) {
-            // SAFETY: Every tensor has just been checked.
+            // SAFETY: The caller vouches for it.
             unsafe { state.contents.settle(&view.span()) };
         }
         // SAFETY: Likewise, and the lock keeps their memory mapped.
@@ -200,7 +238,14 @@ impl Prepared {
         catch_unwind(AssertUnwindSafe(|| kernel.run(&inputs))).ok()?
     }
 
-    fn store(&mut self, state: &mut State, outputs: &[usize], results: Vec<Values>, loss: Option<Loss>) {
+    /// Says whether the results had the outputs' sizes.
+    fn store(
+        &mut self,
+        state: &mut State,
+        outputs: &[usize],
+        results: Vec<Values>,
+        loss: Option<Loss>,
+    ) -> bool {
         if let Some(Kernel::Resizing(_)) = self.operator.kernel {
             outputs
                 .iter()
@@ -211,12 +256,13 @@ impl Prepared {
         // An output that was not asked for is empty.
         let wanted = || self.views(outputs).zip(&results).filter(|(view, _)| view.elements() > 0);
         if wanted().any(|(view, values)| view.elements() != values.len()) {
-            return self.lose(state, outputs, loss);
+            return false;
         }
         for (view, values) in wanted() {
-            // SAFETY: `compute` has checked every tensor, and a reshaped one only shrinks.
+            // SAFETY: `produce` has checked every tensor, and a reshaped one only shrinks.
             unsafe { write(state, view, values, loss) };
         }
+        true
     }
 
     /// Marks the outputs as not computed, and by whose fault.
@@ -256,6 +302,24 @@ fn is_usable(state: &State, view: &View) -> bool {
 
 fn is_same_layout(one: &View, other: &View) -> bool {
     one.dtype == other.dtype && one.shape == other.shape && one.is_contiguous() && other.is_contiguous()
+}
+
+/// # Safety
+/// The view must be on the device.
+unsafe fn stored_bytes(state: &State, view: &View) -> memo::Output {
+    // SAFETY: The caller vouches for the span, and a dense output is blank or written as a whole.
+    (!state.contents.is_blank(&view.span()))
+        .then(|| unsafe { array(view.address as *const u8, view.bytes()) }.to_vec())
+}
+
+/// # Safety
+/// The view must be on the device, dense, and as large as the output.
+unsafe fn restore(state: &mut State, view: &View, output: &memo::Output, loss: Option<Loss>) {
+    let loss = loss.map(|loss| Loss { dtype: view.dtype, ..loss });
+    let Some(bytes) = output else { return state.contents.blank(view.span(), loss) };
+    // SAFETY: The caller vouches for the span.
+    unsafe { (view.address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+    state.contents.written(view.span(), loss);
 }
 
 /// # Safety

@@ -5,8 +5,10 @@ mod entry;
 mod execute;
 mod handles;
 mod legacy;
+mod memo;
 mod view;
 mod workspace;
 
 pub use handles::{Handles, Operand};
+pub use memo::Memo;
 pub use view::{Values, View};

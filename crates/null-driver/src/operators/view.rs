@@ -69,6 +69,20 @@ impl View {
         Values::from_shape_vec(self.shape.as_slice(), values).expect("one value was read for each element")
     }
 
+    /// How many elements are not zero.
+    ///
+    /// # Safety
+    /// Its span must be mapped.
+    pub unsafe fn count_true(&self) -> usize {
+        if self.dtype == Dtype::Bool && self.is_dense() {
+            // SAFETY: The caller vouches for the span, which holds a byte for each element.
+            let bytes = unsafe { crate::array(self.address as *const u8, self.bytes()) };
+            return bytes.iter().map(|byte| usize::from(*byte != 0)).sum();
+        }
+        // SAFETY: The caller vouches for the span.
+        unsafe { self.read() }.iter().filter(|value| **value != 0.0).count()
+    }
+
     /// Writes the values in row-major order.
     ///
     /// # Safety
