@@ -118,8 +118,11 @@ fn keep_global_batch(
 /// Where the devices or the global batch are unknown, they get values that break no rule.
 fn job_to_check(model: ModelSizes, arguments: Arguments, layout: &Layout, devices: Option<u32>) -> Workload {
     let product = |sizes: &[u32]| sizes.iter().fold(1u32, |all, size| all.saturating_mul(*size).max(1));
-    let expert_tp = arguments.expert_tp().unwrap_or(1);
-    let enough_devices = product(&[layout.tp, layout.pp, layout.cp, layout.ep, expert_tp]).min(MAX_DEVICES);
+    let takes_devices =
+        |size: &Dimension| size.divides_the_job() && !matches!(size, Dimension::Vpp | Dimension::Dp);
+    let mut sizes: Vec<u32> = Dimension::sizes().filter(takes_devices).map(|size| layout.get(size)).collect();
+    sizes.extend(arguments.expert_tp());
+    let enough_devices = product(&sizes).min(MAX_DEVICES);
     let all = devices.unwrap_or(enough_devices);
     let group = arguments.count(flag::MICROBATCH_GROUP_SIZE_PER_VIRTUAL_PIPELINE_STAGE).unwrap_or(1);
     let replicas = all / product(&[layout.tp, layout.pp, layout.cp]);

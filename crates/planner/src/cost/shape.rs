@@ -10,14 +10,15 @@ use profile_agent_core::job::{Dimension, Layout};
 pub struct BlockShape([u32; Dimension::ALL.len()]);
 
 impl BlockShape {
-    /// The dimensions that shape a block. The others only say where blocks run, and how often.
+    /// The dimensions that shape a block.
     pub fn dimensions() -> impl Iterator<Item = Dimension> {
         Dimension::ALL.iter().copied().filter(|dimension| Self::has(*dimension))
     }
 
+    /// Blocks are measured at each value of these. The formulas carry a measured block to any value of the rest.
     pub fn has(dimension: Dimension) -> bool {
-        use Dimension::{DistOpt, Dp, Pp, Recompute, SelectiveRecompute, Vpp};
-        !matches!(dimension, Pp | Vpp | Dp | DistOpt | Recompute | SelectiveRecompute)
+        use Dimension::{Cp, Ep, Mbs, Sp, Tp};
+        matches!(dimension, Tp | Sp | Cp | Ep | Mbs)
     }
 
     pub fn of(layout: &Layout) -> Self {
