@@ -3,7 +3,7 @@
 use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::trainers::flag;
 use profile_agent_core::units::{MIB, NS_PER_MS};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use crate::cost::{Basis, Estimate, training_flops};
@@ -15,7 +15,7 @@ const FLOPS_PER_TFLOP: f64 = 1e12;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct PricedLayout {
-    #[serde(flatten)]
+    #[serde(flatten, serialize_with = "with_every_size")]
     pub layout: Layout,
     /// The layout as `simulate`, `script apply` and `rehearse` take it.
     pub flags: String,
@@ -106,6 +106,11 @@ impl PricedLayout {
     pub fn is_measured(&self) -> bool {
         self.intervals.as_ref().is_some_and(|intervals| intervals.basis == Basis::Measured)
     }
+}
+
+/// A result gives the experts' size also where that only follows `tp`.
+fn with_every_size<S: Serializer>(layout: &Layout, serializer: S) -> Result<S::Ok, S::Error> {
+    Layout { etp: layout.etp.or(Some(layout.tp)), ..layout.clone() }.serialize(serializer)
 }
 
 /// The steps of the whole training. Megatron takes its length in steps or in samples.

@@ -52,6 +52,19 @@ fn a_variable_that_others_depend_on_stays() {
 }
 
 #[test]
+fn the_experts_get_a_size_of_their_own_without_moving_tp() {
+    let flags = format!("--num-layers 8 --num-experts 8 --sequence-parallel {TP} $TP");
+    let wanted = Layout { sp: true, etp: Some(1), ..layout(4, 1) };
+    for stated in ["", "--expert-tensor-parallel-size $TP", "--expert-tensor-parallel-size 2"] {
+        let folder = Folder::new();
+        let (new, _) =
+            folder.apply(format!("TP=2\n{}", script(&format!("{flags} {stated}"))), &wanted).unwrap();
+        let passed = folder.run(&new);
+        assert_eq!((&*passed[TP], &*passed["--expert-tensor-parallel-size"]), ("4", "1"), "{new}");
+    }
+}
+
+#[test]
 fn values_that_only_tune_the_layout_follow_their_formulas() {
     let text = |tp: u32, cp: u32| {
         let derived =

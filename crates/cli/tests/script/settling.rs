@@ -73,9 +73,9 @@ fn layouts() -> impl Strategy<Value = Layout> {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 72, rng_seed: RngSeed::Fixed(14), ..ProptestConfig::default() })]
     #[test]
-    fn whatever_apply_writes_simulate_accepts_at_the_same_price(job in select(&JOBS[..]), wanted in layouts(), ep in 1..3u32) {
+    fn whatever_apply_writes_simulate_accepts_at_the_same_price(job in select(&JOBS[..]), wanted in layouts(), ep in 1..3u32, etp in select(vec![None, Some(1), Some(2)])) {
         let folder = folder_with(job);
-        let flags = Layout { ep: if job.contains("--num-experts") { ep } else { 1 }, ..wanted }.flags();
+        let flags = Layout { ep: if job.contains("--num-experts") { ep } else { 1 }, etp, ..wanted }.flags();
         let applied = run(&folder, &format!("script apply old.sh {flags} -o new.sh"));
         let asked = simulate(&folder, &format!("--script old.sh {flags}"));
         prop_assert_eq!(applied.status.success(), asked.is_ok(), "{:?} {:?}", applied, asked);
@@ -85,6 +85,31 @@ proptest! {
             prop_assert_eq!(&asked["memory_mib"], &written["memory_mib"]);
         }
     }
+}
+
+#[test]
+fn search_varies_the_experts_size_only_when_given_values() {
+    let folder = folder_with("--num-layers 22 --num-experts 8 --expert-tensor-parallel-size 1");
+    let search = |bound: &str| {
+        let fixed = "--tp 4 --pp 1 --cp 1 --ep 2 --micro-batch-size 1 --dist-opt 1 --recompute 0";
+        let output = run(&folder, &format!("search --script old.sh --device a100 --json {fixed} {bound}"));
+        let mut document: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let mut results = std::mem::take(document["results"].as_array_mut().unwrap());
+        results.sort_by_key(|result| result["etp"].as_u64());
+        results
+    };
+    let sizes = |results: &[Value]| results.iter().map(|result| result["etp"].clone()).collect::<Vec<_>>();
+    assert_eq!(sizes(&search("")), [1]);
+    let results = search("--etp 1-4");
+    assert_eq!(sizes(&results), [1, 2, 4]);
+    for result in &results {
+        let flags = result["flags"].as_str().unwrap();
+        let again = simulate(&folder, &format!("--device a100 --script old.sh {flags}")).unwrap();
+        assert_eq!((&again["etp"], &again["memory_mib"]), (&result["etp"], &result["memory_mib"]));
+    }
+    // Each doubling halves the experts' weights on a device.
+    let memory: Vec<f64> = results.iter().map(|result| result["memory_mib"].as_f64().unwrap()).collect();
+    assert!(memory[0] > memory[1], "{memory:?}");
 }
 
 #[test]

@@ -7,6 +7,7 @@ pub enum Dimension {
     Sp,
     Cp,
     Ep,
+    Etp,
     Pp,
     Vpp,
     Dp,
@@ -51,6 +52,7 @@ impl Dimension {
         Self::Sp,
         Self::Cp,
         Self::Ep,
+        Self::Etp,
         Self::Pp,
         Self::Vpp,
         Self::Dp,
@@ -72,6 +74,10 @@ impl Dimension {
                 ..About::size("cp", "context parallelism", "Context-parallel size")
             },
             Self::Ep => About::size("ep", "expert parallelism", "Expert-parallel size"),
+            Self::Etp => About {
+                usual_values: Some("the script's"),
+                ..About::size("etp", "expert tensor parallelism", "Tensor-parallel size of the experts")
+            },
             Self::Pp => About::size("pp", "a pipeline", "Pipeline stages"),
             Self::Vpp => About::size("vpp", "virtual stages", "Virtual stages on each pipeline stage"),
             Self::Dp => About { technique: None, ..About::size("dp", "", "Data-parallel size") },
@@ -113,6 +119,11 @@ impl Dimension {
 
     pub fn switches() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(|dimension| dimension.about().is_switch)
+    }
+
+    /// Whether a dimension that is left out keeps the job's own value. The others are then off, or 1.
+    pub fn is_kept_from_the_job(self) -> bool {
+        self == Self::Etp
     }
 
     /// Whether the dimension says how the job is divided among its devices. Those that do not only

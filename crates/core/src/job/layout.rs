@@ -1,17 +1,23 @@
 //! How a job is spread over its devices.
 
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+
 use serde::{Deserialize, Serialize};
 
 use super::{Dimension, Recompute, zero_or_one};
 
 /// One parallel layout. Captures store it as JSON, so a new field needs a default.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Layout {
     pub tp: u32,
     #[serde(with = "zero_or_one")]
     pub sp: bool,
     pub ep: u32,
+    /// The tensor-parallel size of the experts. `None` leaves it to the job's flags, and those to `tp`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etp: Option<u32>,
     pub cp: u32,
     pub pp: u32,
     /// Model chunks on each pipeline stage; 1 without virtual stages.
@@ -32,6 +38,7 @@ impl Default for Layout {
             tp: 1,
             sp: false,
             ep: 1,
+            etp: None,
             cp: 1,
             pp: 1,
             vpp: 1,
@@ -44,13 +51,47 @@ impl Default for Layout {
     }
 }
 
+// Layouts are compared by their values, so that an `etp` that is stated to be `tp` makes no difference.
+impl PartialEq for Layout {
+    fn eq(&self, other: &Self) -> bool {
+        self.values() == other.values()
+    }
+}
+
+impl Eq for Layout {}
+
+impl PartialOrd for Layout {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Layout {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.values().cmp(&other.values())
+    }
+}
+
+impl Hash for Layout {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.values().hash(state);
+    }
+}
+
 impl Layout {
+    fn values(&self) -> ([u32; 10], Recompute, &[u32]) {
+        let &Self { tp, sp, ep, etp, cp, pp, vpp, dp, mbs, dist_opt, recompute, ref num_layer_list } = self;
+        let numbers = [tp, sp.into(), ep, cp, pp, vpp, dp, mbs, dist_opt.into(), etp.unwrap_or(tp)];
+        (numbers, recompute, num_layer_list)
+    }
+
     pub fn get(&self, dimension: Dimension) -> u32 {
         match dimension {
             Dimension::Tp => self.tp,
             Dimension::Sp => self.sp.into(),
             Dimension::Cp => self.cp,
             Dimension::Ep => self.ep,
+            Dimension::Etp => self.etp.unwrap_or(self.tp),
             Dimension::Pp => self.pp,
             Dimension::Vpp => self.vpp,
             Dimension::Dp => self.dp,
@@ -69,6 +110,7 @@ impl Layout {
             Dimension::Sp => self.sp = is_on,
             Dimension::Cp => self.cp = value,
             Dimension::Ep => self.ep = value,
+            Dimension::Etp => self.etp = Some(value),
             Dimension::Pp => self.pp = value,
             Dimension::Vpp => self.vpp = value,
             Dimension::Dp => self.dp = value,
@@ -81,9 +123,12 @@ impl Layout {
         }
     }
 
-    /// Whether a dimension is on, or above 1.
+    /// Whether a dimension is on, or above 1. The experts' tensor-parallel size counts wherever it is stated.
     pub fn uses(&self, dimension: Dimension) -> bool {
-        self.get(dimension) > Self::default().get(dimension)
+        match dimension {
+            Dimension::Etp => self.etp.is_some(),
+            _ => self.get(dimension) > Self::default().get(dimension),
+        }
     }
 
     /// The micro-batch size of a captured layout. A capture stores 0 where the job did not show it.

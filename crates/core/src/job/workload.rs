@@ -37,6 +37,9 @@ impl Workload {
         if layout.num_layer_list.is_empty() {
             layout.num_layer_list = even_split(self.model.num_layers.unwrap_or(0), layout.pp);
         }
+        if self.model.num_experts.is_some() {
+            layout.etp = layout.etp.or(self.switches.expert_tp());
+        }
         let chunk = layout.num_layer_list.iter().max().map_or(0, |most| most.div_ceil(layout.vpp));
         if layout.recompute.count().is_some_and(|count| count >= chunk) {
             layout.recompute = Recompute::Full;

@@ -8,7 +8,7 @@ impl Arguments {
     /// The layout flag for flag, so `sp` may be on with `tp` 1. `dp` is 1 where the devices are unknown.
     /// The error is the flag whose value makes no sense.
     pub fn layout(&self, devices: Option<u32>) -> Result<Layout, Flag> {
-        // These two are no part of a layout, but none can be judged where they make no sense.
+        // No layout can be judged where these make no sense.
         self.positive(flag::GLOBAL_BATCH_SIZE)?;
         self.positive(flag::EXPERT_TENSOR_PARALLEL_SIZE)?;
         self.positive(flag::NUM_LAYERS)?;
@@ -24,6 +24,9 @@ impl Arguments {
             recompute: self.recompute()?,
             ..Layout::default()
         };
+        if self.has(flag::NUM_EXPERTS) {
+            layout.etp = self.expert_tp().filter(|&size| size != layout.tp);
+        }
         let stages = self.stages()?;
         layout.vpp = stages.vpp;
         layout.num_layer_list = stages.list;

@@ -139,6 +139,9 @@ impl SmallRun {
         let extends_experts = self.job.switches.has(flag::MOE_TP_EXTEND_EP);
         self.layout.tp /= factor;
         self.layout.sp &= self.layout.tp > 1;
+        if experts_are_sharded {
+            self.layout.etp = self.layout.etp.and(Some(self.layout.tp));
+        }
         let model = &mut self.job.model;
         // The trainer derives these from sizes that are about to change.
         let head_width =

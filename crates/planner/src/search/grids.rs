@@ -20,6 +20,7 @@ const ORDER: &[Dimension] = &[
     Dimension::DistOpt,
     Dimension::Mbs,
     Dimension::Ep,
+    Dimension::Etp,
 ];
 
 pub(super) struct Grids<'a> {
@@ -35,6 +36,9 @@ impl Grids<'_> {
     pub fn all(&self, most: usize) -> Option<Vec<Layout>> {
         let mut layouts = vec![Layout::default()];
         for &dimension in ORDER {
+            if dimension.is_kept_from_the_job() && self.space[dimension].is_any() {
+                continue;
+            }
             let mut longer = Vec::new();
             for layout in &layouts {
                 for value in self.values(dimension, layout) {
@@ -78,6 +82,7 @@ impl Grids<'_> {
                 let sizes = divisors(model.num_experts.unwrap_or(1).max(1), devices);
                 sizes.filter(|ep| (devices / layout.pp).is_multiple_of(*ep)).collect()
             }
+            Dimension::Etp => parts(devices / (layout.pp * layout.ep), devices),
             Dimension::Sp | Dimension::DistOpt | Dimension::Recompute | Dimension::SelectiveRecompute => {
                 vec![0]
             }

@@ -16,6 +16,7 @@ pub struct Draft<'a> {
     pub(super) layout: Layout,
     /// The tensor-parallel size of the experts.
     pub(super) expert_tp: u32,
+    pub(super) is_expert_tp_asked_for: bool,
     pub(super) placement: Rc<Placement>,
     pub(super) changes: Vec<Change>,
     /// The flag is harmless without tensor parallelism, and stays for a user who asks for it.
@@ -34,6 +35,8 @@ pub fn stating_flag(dimension: Dimension) -> Option<Flag> {
         Dimension::Pp => Some(flag::PIPELINE_MODEL_PARALLEL_SIZE),
         Dimension::Mbs => Some(flag::MICRO_BATCH_SIZE),
         Dimension::DistOpt => Some(flag::USE_DISTRIBUTED_OPTIMIZER),
+        // The experts' size follows tp where its flag is left out, so the rules decide when to write it.
+        Dimension::Etp => None,
         Dimension::Vpp | Dimension::Dp | Dimension::Recompute | Dimension::SelectiveRecompute => None,
     }
 }
@@ -48,15 +51,37 @@ impl<'a> Draft<'a> {
         if placement.stages.layers.is_some() {
             layout.num_layer_list = placement.stages.real_layers_by_stage();
         }
-        Self {
+        // A dense model has no experts to shard, whatever is asked.
+        let has_experts = original.job.model.num_experts.is_some() || layout.ep > 1;
+        layout.etp = layout.etp.filter(|_| has_experts);
+        let mut draft = Self {
             original,
             expert_tp: original.job.expert_tp(&layout),
+            is_expert_tp_asked_for: layout.etp.is_some(),
             layout,
             changes: Vec::new(),
             placement,
             passes_sequence_parallel,
             edits: BTreeMap::new(),
+        };
+        if has_experts {
+            draft.state_expert_tp();
         }
+        draft
+    }
+
+    /// The layout states the experts' size unless it only follows `tp`, so that it settles to itself.
+    fn state_expert_tp(&mut self) {
+        if self.expert_tp != self.own_expert_tp() {
+            self.state(flag::EXPERT_TENSOR_PARALLEL_SIZE, self.expert_tp);
+        }
+        let follows_tp = self.expert_tp == self.layout.tp && !self.has(flag::EXPERT_TENSOR_PARALLEL_SIZE);
+        self.layout.etp = (!follows_tp).then_some(self.expert_tp);
+    }
+
+    /// The size that the job's own flags give the experts under this layout's `tp`.
+    pub(super) fn own_expert_tp(&self) -> u32 {
+        self.job().switches.expert_tp().unwrap_or(self.layout.tp)
     }
 
     pub fn layout(&self) -> &Layout {

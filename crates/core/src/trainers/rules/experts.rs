@@ -1,5 +1,6 @@
 //! The tensor-parallel size of the experts.
 
+use super::change::Change;
 use super::draft::Draft;
 use crate::job::{Illegal, Layout, Workload, require};
 use crate::trainers::table::flag;
@@ -7,11 +8,11 @@ use crate::trainers::table::flag;
 impl Workload {
     /// The tensor-parallel size of the experts. The rules, the search and the cost model all ask here.
     pub fn expert_tp(&self, layout: &Layout) -> u32 {
-        self.switches.expert_tp().unwrap_or(layout.tp)
+        layout.etp.or(self.switches.expert_tp()).unwrap_or(layout.tp)
     }
 }
 
-/// A size that the job states stays for as long as it can.
+/// A size that the job states stays for as long as it can. One that was asked for is never replaced.
 pub(super) fn adjust(draft: &mut Draft) {
     let Layout { tp, ep, .. } = draft.layout;
     let experts = draft.job().model.num_experts.unwrap_or(0);
@@ -21,9 +22,14 @@ pub(super) fn adjust(draft: &mut Draft) {
     if !draft.has(flag::EXPERT_TENSOR_PARALLEL_SIZE) {
         return;
     }
-    let Err(rule) = check_size(draft, draft.expert_tp) else { return };
-    if let Some(size) = [1, tp].into_iter().find(|size| check_size(draft, *size).is_ok()) {
+    let Err(rule) = check_size(draft, draft.own_expert_tp()) else { return };
+    if draft.is_expert_tp_asked_for {
+        // A search passes on the size that it settled on, and the user is still told why the old one went.
+        let (flag, value) = (flag::EXPERT_TENSOR_PARALLEL_SIZE, draft.expert_tp.to_string());
+        draft.changes.push(Change::Set { flag, value, reason: rule.0.into() });
+    } else if let Some(size) = [1, tp].into_iter().find(|size| check_size(draft, *size).is_ok()) {
         draft.expert_tp = size;
+        draft.layout.etp = draft.layout.etp.and(Some(size));
         draft.set(flag::EXPERT_TENSOR_PARALLEL_SIZE, size, rule.0);
     }
 }
@@ -39,6 +45,13 @@ pub(super) fn check_size(draft: &Draft, size: u32) -> Result<(), Illegal> {
     if model.num_experts.is_none() {
         return Ok(());
     }
+    require!(
+        size == draft.own_expert_tp()
+            || flag::EXPERT_TENSOR_PARALLEL_SIZE.spelling(draft.trainers()).is_some(),
+        "this trainer has no {}, so the experts' tp stays {}",
+        flag::EXPERT_TENSOR_PARALLEL_SIZE,
+        draft.own_expert_tp()
+    );
     if let Some(width) = model.moe_ffn_hidden_size.filter(|_| !draft.has(flag::MOE_TP_EXTEND_EP)) {
         require!(width.is_multiple_of(size), "tp {size} does not divide an expert's {width} units");
     }

@@ -295,6 +295,24 @@ fn models_that_exclude_a_dimension_never_get_it() {
 }
 
 #[test]
+fn the_experts_size_is_the_jobs_own_unless_it_is_asked_for() {
+    let (following, whole) = ("--num-experts 8", "--num-experts 8 ETP 1");
+    assert_writes(&[
+        (LLM, following, "tp=4 sp=1", "", "ETP"),
+        (LLM, following, "tp=4 sp=1 etp=4", "", "ETP"),
+        (LLM, following, "tp=4 sp=1 etp=2", "ETP 2", ""),
+        (LLM, whole, "tp=4 sp=1", "ETP 1", ""),
+        (MEGATRON, whole, "tp=4 sp=1 etp=4", "ETP 4", ""),
+        (LLM, "", "tp=4 etp=2", "", "ETP"),
+    ]);
+    assert_refuses(&[
+        (LLM, "--num-experts 16", "ep=16 etp=2", "the experts' tp 2 × ep 16"),
+        (LLM, "--num-experts 8 --enable-hf2mg-convert", "tp=4 sp=1 etp=2", "the checkpoint converter"),
+        (Trainers::DEEPSPEED, following, "tp=2 etp=2", "this trainer has no --expert-tensor-parallel-size"),
+    ]);
+}
+
+#[test]
 fn values_follow_the_layout() {
     let unpadded = "--no-pad-to-seq-lengths";
     let sequential =

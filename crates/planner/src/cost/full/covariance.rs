@@ -69,6 +69,8 @@ fn coordinate(workload: &Workload, layout: &Layout, dimension: Dimension) -> f64
                 f64::from(workload.model.num_layers.unwrap_or(1)) / f64::from(layout.pp * layout.vpp);
             (f64::from(recomputed) / chunk_layers).min(1.0)
         }
+        // The experts usually follow tp, which has its own coordinate.
+        (Dimension::Etp, _) => (value / f64::from(layout.tp)).log2(),
         _ if dimension.about().is_switch => value,
         _ => value.max(1.0).log2(),
     };
