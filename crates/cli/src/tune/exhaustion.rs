@@ -174,7 +174,9 @@ fn without_prefixes(line: &str) -> &str {
         let is_word =
             !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
         let is_number = label.chars().all(|c| c.is_ascii_digit());
-        let is_host = prefix == label && !names_error(label) && !label.starts_with("EL0");
+        // Python and argparse put their program's name before a message, just as pdsh puts a host's.
+        let is_program = label.starts_with("python") || label.ends_with(".py");
+        let is_host = prefix == label && !is_program && !names_error(label) && !label.starts_with("EL0");
         if !is_bracketed && !(is_word && (is_number || is_host) && after.starts_with(' ')) {
             break;
         }
@@ -245,6 +247,8 @@ mod tests {
             raised("", "RuntimeError: shapes differ") + "hint: on NPU out of memory, lower MBS\n",
             // An old log was printed, or the error was caught, and then the job died of something else.
             raised("", NPU) + "python: can't open file 'pretrain.py'\n",
+            raised("", NPU) + "pretrain_gpt.py: error: unrecognized arguments: --fast\n",
+            raised("node-7: ", NPU) + "node-7: python3: No module named megatron\n",
             raised("", NPU) + &raised("", "RuntimeError: shapes differ") + &raised("", LAUNCHER),
         ] {
             assert_eq!(find(&log), None, "{log}");
