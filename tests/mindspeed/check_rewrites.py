@@ -82,9 +82,16 @@ def described(layer, report):
     for path, value in layer["settings"].items():
         if not OF_THE_LAYOUT.search(path.rpartition(".")[2]):
             facts[of_any_expert(path)] = value
+    # The number of routing groups defaults to EP, and is read only where a token is limited to some of them.
+    for path in [path for path in facts if path.endswith(".n_group")]:
+        if facts.get(path.replace(".n_group", ".topk_group")) is None:
+            del facts[path]
     layout = report["layout"]
     expert_shares = layout["ep"] * (layout["tp"] if "--moe-tp-extend-ep" in report["flags"] else 1)
     for path, shape in layer["sizes"].items():
+        # DeepSeek-V4 shards its sinks by head without marking them as sharded.
+        if path.endswith("attn_sink"):
+            shape = [shape[0] * layout["tp"]]
         key = f"size of {of_any_expert(path)}"
         facts[key] = facts.get(key, 0) + math.prod(shape) * expert_shares if ".experts." in path else shape
     return facts
