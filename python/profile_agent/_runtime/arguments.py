@@ -68,7 +68,7 @@ def _built(model: nn.Module) -> dict[str, Any]:
 
 def _plain_attributes(holder: Any) -> dict[str, Any]:
     """The attributes that JSON can hold. Others, such as functions and tensors, are left out."""
-    plain = {}
+    plain: dict[str, Any] = {}
     for name, value in getattr(holder, "__dict__", {}).items():
         if isinstance(value, enum.Enum):
             plain[name] = value.name
