@@ -44,6 +44,13 @@ fn create(ranks: u32, rank: u32, configuration: Option<&Configuration>, out: Out
 }
 
 succeed!(HcclGroupStart, HcclGroupEnd, HcclSetConfig);
+// With `HCCL_ZERO_COPY`, torch_npu shows HCCL its allocator's memory through these.
+succeed!(
+    HcclCommSetMemoryRange,
+    HcclCommUnsetMemoryRange,
+    HcclCommActivateCommMemory,
+    HcclCommDeactivateCommMemory
+);
 
 #[unsafe(no_mangle)]
 extern "C" fn null_HcclGetRootInfo(info: Out<[u8; ROOT_INFO_BYTES]>) -> Status {

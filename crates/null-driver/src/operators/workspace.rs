@@ -16,6 +16,10 @@ pub const SYSTEM_BYTES: u64 = 16 << 20;
 /// The bytes of the tensors in an operator's workspace.
 pub fn tensor_bytes(operator: &Operator, operands: &[Operand]) -> u64 {
     let tensors = || operands.iter().flat_map(Operand::tensors).map(|view| &**view);
+    if operator.stem == "Copy" {
+        // Its one kernel reads the source and writes the target, however they are strided.
+        return 0;
+    }
     let multiplies_matrices =
         ["Mm", "mm", "Matmul", "MatMul"].iter().any(|word| operator.stem.contains(word));
     let is_copied = |view: &&View| !(view.is_contiguous() || multiplies_matrices && is_transposed(view));
