@@ -228,7 +228,8 @@ def test_a_window_left_open_stays_flat_and_stops_at_its_size(job):
             if step in (5_000, 60_000, 99_999):
                 print(resident(), sum(os.path.getsize(f"out/{name}") for name in os.listdir("out")))
     """
-    job = job(MODEL, soaking)
+    # A fork's resident size also grows by each page of a library that it touches for the first time.
+    job = job(MODEL, soaking, python=sys.executable)
     done = job.preloaded(PROFILE_AGENT_MODULE_STEPS=10**9, PROFILE_AGENT_MAX_SIZE=32)
     (early, _), (later, growing), (last, final) = [
         map(int, line.split()) for line in done.stdout.splitlines()

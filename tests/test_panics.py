@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 from ascend import compile_program
 from conftest import DEBUG_LIBRARY, ROOT, agent_lines, cli, execute
@@ -86,7 +87,7 @@ def test_every_python_entry(job):
 
 
 def test_loading_into_a_python(job):
-    job = job(MODEL, LOOP)
+    job = job(MODEL, LOOP, python=sys.executable)
     plain = job.plain()
     for site in ("load", "install"):
         done = job.preloaded(LD_PRELOAD=DEBUG_LIBRARY, PROFILE_AGENT_PANIC=f"{site}:1")
