@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from . import _do_nothing, _native, calls, tree, when_imported
 from .hooks import Hooks, is_ours
 from .patches import Patches, wrapper_code
+from .weak import WeakMap
 
 # These read a module's hooks, or call it from a module of their own. Each PyTorch has only some of them.
 ENTRY_POINTS = {
@@ -35,6 +36,9 @@ GLOBAL_TABLES = (
     "_global_backward_pre_hooks",
     "_global_backward_hooks",
 )
+
+# Finding that a model has no parameters takes a walk through all of it, which is too slow for each call.
+_without_parameters: WeakMap[bool] = WeakMap()
 
 
 def is_tracing() -> bool:
@@ -63,12 +67,16 @@ def is_dry_call(module: nn.Module, args: tuple[Any, ...]) -> bool:
     # `torch._dynamo.export` calls the model through the same wrapper as `torch.compile`.
     if getattr(vars(module).get("dynamo_ctx"), "export", False):
         return True
+    if module in _without_parameters:
+        return False
     # One real parameter is enough, since offloading keeps the others on `meta` until they are needed.
     has_parameters = False
     for parameter in tree.parameters(module):
         if not has_no_data(parameter):
             return False
         has_parameters = True
+    if not has_parameters:
+        _without_parameters[module] = True
     return has_parameters
 
 
