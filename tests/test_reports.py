@@ -189,6 +189,8 @@ def on_terminal(*arguments, **variables):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 50, 0, 0))
     settings = environment(**{"TERM": "xterm", "COLUMNS": "", "NO_COLOR": "", **variables})
+    # A build service's terminal is taken to show colour, whatever TERM says.
+    settings.pop("CI", None)
     shown = b""
     with subprocess.Popen([COMMAND, *arguments], stdout=theirs, env=settings), open(ours, "rb", 0) as screen:
         os.close(theirs)
