@@ -57,7 +57,7 @@ fn check_trial(path: &Path, bytes: &[u8]) {
         model: script.model(),
         cluster: Cluster { devices, devices_per_node: script.devices_per_node().unwrap_or(devices) },
         global_batch_size: script.global_batch_size().unwrap_or(1),
-        switches: script.switches(),
+        arguments: script.arguments(),
     };
     let trial = Trial {
         whole: &job.model,

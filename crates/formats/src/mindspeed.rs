@@ -48,7 +48,7 @@ fn or_none(value: Option<impl Display>) -> String {
 impl Names {
     fn of(workload: &Workload, layout: &Layout) -> Self {
         let num_experts = workload.model.num_experts.filter(|experts| *experts > 0);
-        let ulysses_size = ContextAlgorithm::of(&workload.switches).ulysses_size(layout.cp);
+        let ulysses_size = ContextAlgorithm::of(&workload.arguments).ulysses_size(layout.cp);
         Self {
             tp: layout.tp,
             dp: layout.dp,
@@ -57,7 +57,7 @@ impl Names {
             mbs: Some(layout.mbs).filter(|size| *size > 0),
             ep: num_experts.map(|_| layout.ep),
             num_experts,
-            use_ascend_mc2: workload.switches.has(flag::USE_ASCEND_MC2),
+            use_ascend_mc2: workload.arguments.has(flag::USE_ASCEND_MC2),
             seq_length: workload.model.seq_length,
             ulysses_size: Some(ulysses_size).filter(|size| *size > 1),
             vpp: Some(layout.vpp).filter(|chunks| *chunks > 1),
@@ -333,7 +333,7 @@ mod tests {
                 model: Default::default(),
                 cluster: Cluster { devices: pp * dp, devices_per_node: 8 },
                 global_batch_size: batch,
-                switches: Default::default(),
+                arguments: Default::default(),
             };
             let count = workload.micro_batches(&Layout { pp, dp, mbs, vpp, ..Layout::default() });
             assert_eq!(Some(count), size("micro_batches"), "{case}");

@@ -241,7 +241,7 @@ impl<'a> Cells<'a> {
                 devices_per_node: self.count("devices_per_node")?,
             },
             global_batch_size: self.count("global_batch_size")?,
-            switches: flags.map(spelled).collect(),
+            arguments: flags.map(spelled).collect(),
         };
         let layout = self.layout()?;
         workload.check_arithmetic(&layout).map_err(|rule| self.row.error(rule))?;

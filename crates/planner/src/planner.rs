@@ -76,12 +76,12 @@ impl Planner {
     }
 
     pub fn unmodelled_flags(&self) -> Vec<String> {
-        if self.uses_full_model() { self.problem.workload.switches.unpriced() } else { Vec::new() }
+        if self.uses_full_model() { self.problem.workload.arguments.unpriced() } else { Vec::new() }
     }
 
     /// The job's flags that the table of flags lacks.
     pub fn unrecognised_flags(&self) -> Vec<String> {
-        self.problem.workload.switches.unrecognised()
+        self.problem.workload.arguments.unrecognised()
     }
 
     /// Neither an operator, a block nor a run was measured on a device.

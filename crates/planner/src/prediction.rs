@@ -43,8 +43,8 @@ pub fn predict(sources: &Sources, rows: &[(Workload, Layout)]) -> Result<TablePr
         let estimate = planner.estimate_for(job, layout)?;
         let priced = PricedLayout::new(&estimate, job, &planner.problem);
         results.push((estimate, priced));
-        unmodelled.extend(job.switches.unpriced());
-        unrecognised.extend(job.switches.unrecognised());
+        unmodelled.extend(job.arguments.unpriced());
+        unrecognised.extend(job.arguments.unrecognised());
     }
 
     // The planners share their evidence, and so all their notes but that on their own job's flags.

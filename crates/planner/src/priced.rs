@@ -115,7 +115,7 @@ fn with_every_size<S: Serializer>(layout: &Layout, serializer: S) -> Result<S::O
 
 /// The steps of the whole training. Megatron takes its length in steps or in samples.
 fn training_steps(job: &Workload) -> Option<f64> {
-    let samples = job.switches.number(flag::TRAIN_SAMPLES);
-    let steps = job.switches.number(flag::TRAIN_ITERS);
+    let samples = job.arguments.number(flag::TRAIN_SAMPLES);
+    let steps = job.arguments.number(flag::TRAIN_ITERS);
     steps.or(samples.map(|samples| (samples / f64::from(job.global_batch_size)).floor()))
 }

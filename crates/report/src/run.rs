@@ -75,7 +75,7 @@ pub fn layout(layout: &Layout) -> String {
             words.push(format!("{} {}", size.about().key, layout.get(size)));
         }
     }
-    for switch in Dimension::switches().filter(|switch| layout.uses(*switch)) {
+    for switch in Dimension::toggles().filter(|switch| layout.uses(*switch)) {
         words.push(match switch {
             Dimension::DistOpt => "distributed optimizer".to_owned(),
             _ => switch.about().key.replace('_', " "),

@@ -23,11 +23,6 @@ impl Script {
         arguments
     }
 
-    /// Another name of [`Script::arguments`].
-    pub fn switches(&self) -> Arguments {
-        self.arguments()
-    }
-
     /// The trainers that the script may be written for.
     pub fn trainers(&self) -> Trainers {
         self.arguments().trainers()

@@ -65,13 +65,13 @@ impl Plan {
         if options.like_tinker {
             add_tinkers_habits(&mut settled);
         }
-        derived.retain(|(flag, value)| settled.job.switches.count(*flag) == Some(*value));
+        derived.retain(|(flag, value)| settled.job.arguments.count(*flag) == Some(*value));
         notes.extend(
             derived.iter().map(|(flag, value)| format!("{flag} follows the layout, and is now {value}")),
         );
         notes.extend(settled.changes.iter().map(|change| as_spelled(change, &old).to_string()));
 
-        let new = &settled.job.switches;
+        let new = &settled.job.arguments;
         values.retain(|name, _| name.is_empty() || new.iter().any(|(kept, _)| kept == name));
         values.extend(new.iter().map(|(name, value)| (name.to_owned(), value.to_owned())));
         Ok(Self { values, variables: settled.variables, notes })
@@ -136,13 +136,13 @@ fn job_to_check(model: ModelSizes, arguments: Arguments, layout: &Layout, device
         model,
         cluster: Cluster { devices: all, devices_per_node: all },
         global_batch_size: batch,
-        switches: arguments,
+        arguments,
     }
 }
 
 fn add_tinkers_habits(settled: &mut Settled) {
     let Settled { job, layout, changes, .. } = settled;
-    let arguments = &mut job.switches;
+    let arguments = &mut job.arguments;
     state_main_sizes(arguments, layout);
     let mut unwanted = vec![flag::OVERLAP_PARAM_GATHER, flag::OVERLAP_PARAM_GATHER_WITH_OPTIMIZER_STEP];
     if layout.cp == 1 {
@@ -183,19 +183,19 @@ pub fn layout_flags(
     let job =
         job_to_check(ModelSizes { num_layers: layers, ..ModelSizes::default() }, arguments, layout, None);
     let mut settled = rulebook(&job, options).state(layout)?.finish();
-    state_main_sizes(&mut settled.job.switches, layout);
+    state_main_sizes(&mut settled.job.arguments, layout);
     if options.like_tinker {
         add_tinkers_habits(&mut settled);
     }
     if let Some(size) = options.global_batch_size {
-        settled.job.switches.set(flag::GLOBAL_BATCH_SIZE, size);
+        settled.job.arguments.set(flag::GLOBAL_BATCH_SIZE, size);
     }
-    Ok(spelled(settled.job.switches.iter()))
+    Ok(spelled(settled.job.arguments.iter()))
 }
 
 /// The flags of a settled job that state its layout, each with its value.
 pub fn settled_layout_flags(settled: &Settled) -> Vec<String> {
-    let mut arguments = settled.job.switches.clone();
+    let mut arguments = settled.job.arguments.clone();
     state_main_sizes(&mut arguments, &settled.layout);
     // No-op layers are counted among the layers.
     let is_padded = arguments.has(flag::NOOP_LAYERS);

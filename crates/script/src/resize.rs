@@ -39,7 +39,7 @@ pub(super) fn resized(values: Values, whole: &ModelSizes, job: &Workload) -> Val
         }
     }
     for flag in CUT_WITH_THE_JOB {
-        if let Some(value) = job.switches.value(flag).filter(|_| arguments.has(flag)) {
+        if let Some(value) = job.arguments.value(flag).filter(|_| arguments.has(flag)) {
             arguments.set(flag, value);
         }
     }

@@ -29,7 +29,7 @@ pub fn write_results(
         global_batch_size: Some(workload.global_batch_size),
         devices: Some(workload.cluster.devices),
         // Without a script, the estimates count on the overlap that Tinker's flags ask for.
-        like_tinker: like_tinker || (script.is_none() && workload.switches.has(flag::OVERLAP_GRAD_REDUCE)),
+        like_tinker: like_tinker || (script.is_none() && workload.arguments.has(flag::OVERLAP_GRAD_REDUCE)),
         ..ApplyOptions::default()
     };
     // Each note, with the ranks that it is about.

@@ -98,7 +98,7 @@ pub fn script_job(script: &Script) -> ScriptJob {
     ScriptJob {
         name: script.path().file_stem().map(|stem| stem.to_string_lossy().into_owned()),
         model: script.model(),
-        switches: script.switches(),
+        arguments: script.arguments(),
         nodes: script.nodes(),
         devices_per_node: script.devices_per_node(),
         global_batch_size: script.global_batch_size(),

@@ -29,7 +29,7 @@ impl JobSizes {
             model: self.model.or(&job.model),
             cluster: Cluster { devices: self.devices, devices_per_node: self.devices_per_node },
             global_batch_size: self.global_batch_size,
-            switches: job.switches.clone(),
+            arguments: job.arguments.clone(),
         }
     }
 }

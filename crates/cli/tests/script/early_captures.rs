@@ -92,7 +92,7 @@ fn no_op_layers_are_taken_out_where_every_stage_was_captured() {
         Early { layout: Layout { pp: 2, ..Layout::default() }, no_op_layers: &[0, 6, 7], ..Early::default() };
     let run = early.read();
     assert_eq!((run.model().num_layers, run.layout().num_layer_list), (Some(5), vec![3, 2]));
-    assert_eq!(workload_of(&run).switches.words(), ["--num-layers=8", "--noop-layers=0,6,7"]);
+    assert_eq!(workload_of(&run).arguments.words(), ["--num-layers=8", "--noop-layers=0,6,7"]);
     assert_eq!(Early { lacks_last_stage: true, ..early }.read().model().num_layers, Some(LAYERS));
 }
 
@@ -100,7 +100,7 @@ fn no_op_layers_are_taken_out_where_every_stage_was_captured() {
 fn defaults_are_not_taken_for_flags() {
     let switches =
         &["--fp8-wgrad", "--overlap-p2p-comm", "--schedules-method", "--swap-optimizer", "--use-gmm-fp8"];
-    let arguments = workload_of(&Early { switches, ..Early::default() }.read()).switches;
+    let arguments = workload_of(&Early { switches, ..Early::default() }.read()).arguments;
     assert_eq!(arguments.words(), ["--schedules-method=dualpipev", "--swap-optimizer"]);
 }
 
@@ -113,6 +113,6 @@ fn ulysses_is_told_by_its_collectives() {
     ] {
         let run =
             Early { layout: Layout { cp: 4, ..Layout::default() }, exchange, ..Early::default() }.read();
-        assert_eq!(ContextAlgorithm::of(&workload_of(&run).switches), expected);
+        assert_eq!(ContextAlgorithm::of(&workload_of(&run).arguments), expected);
     }
 }

@@ -111,7 +111,7 @@ fn a_gbk_script_in_a_chinese_folder_works_from_search_and_from_tune() {
         model: script.model(),
         cluster: Cluster { devices: 8, devices_per_node: 8 },
         global_batch_size: 8,
-        switches: script.switches(),
+        arguments: script.arguments(),
     };
     let returned =
         folder.file("elsewhere/best.sh", script.for_training(&job, &layout(2, 1), None).unwrap().bytes);

@@ -159,7 +159,7 @@ fn scripted(job: &[Choice]) -> (Workload, Layout) {
         model: script.model(),
         cluster: Cluster { devices: DEVICES, devices_per_node: 8 },
         global_batch_size: script.global_batch_size().unwrap(),
-        switches: script.arguments(),
+        arguments: script.arguments(),
     };
     (workload, script.layout().unwrap())
 }
@@ -211,11 +211,11 @@ proptest! {
         let capture = workload_of(&run);
         prop_assert_eq!(without_vocabulary(&capture.model), without_vocabulary(&script.model));
         prop_assert_eq!(run.layout(), layout.clone());
-        prop_assert_eq!(capture.switches.words(), script.switches.for_capture().words());
-        prop_assert_eq!(capture.switches.traits(), script.switches.traits());
+        prop_assert_eq!(capture.arguments.words(), script.arguments.for_capture().words());
+        prop_assert_eq!(capture.arguments.traits(), script.arguments.traits());
         prop_assert_eq!(capture.expert_tp(&layout), script.expert_tp(&layout));
         prop_assert_eq!(capture.relation_to(&script, None), Relation::SameJob);
-        prop_assert_eq!(capture.switches.unrecognised(), ["--api-token"]);
+        prop_assert_eq!(capture.arguments.unrecognised(), ["--api-token"]);
         prop_assert!(!text.contains("/home") && !text.contains("hunter2"), "{text}");
     }
 
@@ -227,10 +227,10 @@ proptest! {
         let capture = workload_of(&run);
         prop_assert_eq!(without_vocabulary(&capture.model), without_vocabulary(&script.model));
         prop_assert_eq!(run.layout(), layout.clone());
-        prop_assert_eq!(capture.switches.traits(), script.switches.traits());
+        prop_assert_eq!(capture.arguments.traits(), script.arguments.traits());
         prop_assert_eq!(capture.expert_tp(&layout), script.expert_tp(&layout));
         prop_assert_eq!(capture.relation_to(&script, None), Relation::SameJob);
-        prop_assert!(!capture.switches.has(flag::NO_OVERLAP_P2P_COMMUNICATION));
+        prop_assert!(!capture.arguments.has(flag::NO_OVERLAP_P2P_COMMUNICATION));
         prop_assert!(!text.contains("/home") && !text.contains("hunter2"), "{text}");
     }
 }
@@ -239,12 +239,12 @@ proptest! {
 fn jobs_are_as_near_as_their_differences_allow() {
     let job = |flags: &str| {
         let base = "--vocab-size 32000 --global-batch-size 64 --bf16 --overlap-param-gather";
-        let switches = Arguments::from_command_line(format!("{MODEL} {base} {flags}").split_whitespace());
+        let arguments = Arguments::from_command_line(format!("{MODEL} {base} {flags}").split_whitespace());
         Workload {
-            model: switches.model(),
+            model: arguments.model(),
             cluster: Cluster { devices: DEVICES, devices_per_node: 8 },
-            global_batch_size: switches.global_batch_size().unwrap(),
-            switches,
+            global_batch_size: arguments.global_batch_size().unwrap(),
+            arguments,
         }
     };
     let whole = job("");
@@ -266,7 +266,7 @@ fn jobs_are_as_near_as_their_differences_allow() {
 
     // No script for a layout without the distributed optimizer can keep this flag.
     let mut plain = whole.clone();
-    plain.switches.remove(flag::OVERLAP_PARAM_GATHER);
+    plain.arguments.remove(flag::OVERLAP_PARAM_GATHER);
     for (dist_opt, expected) in [(false, Relation::SameJob), (true, Relation::SameWork)] {
         assert_eq!(plain.relation_to(&whole, Some(&Layout { dist_opt, ..Layout::default() })), expected);
     }

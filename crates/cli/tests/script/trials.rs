@@ -30,7 +30,7 @@ pub fn job(script: &Script) -> Workload {
     let cluster =
         Cluster { devices: script.devices().unwrap(), devices_per_node: script.devices_per_node().unwrap() };
     let global_batch_size = script.global_batch_size().unwrap();
-    Workload { model: script.model(), cluster, global_batch_size, switches: script.switches() }
+    Workload { model: script.model(), cluster, global_batch_size, arguments: script.arguments() }
 }
 
 fn files(folder: &Path) -> BTreeSet<String> {

@@ -117,7 +117,7 @@ impl Dimension {
         Self::ALL.iter().copied().filter(|dimension| !dimension.about().is_switch)
     }
 
-    pub fn switches() -> impl Iterator<Item = Self> {
+    pub fn toggles() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(|dimension| dimension.about().is_switch)
     }
 

@@ -149,7 +149,7 @@ impl Layout {
     /// As the flags of `simulate` and `script apply`.
     pub fn flags(&self) -> String {
         let mut words = vec![format!("--tp {} --pp {}", self.tp, self.pp)];
-        for dimension in Dimension::sizes().chain(Dimension::switches()) {
+        for dimension in Dimension::sizes().chain(Dimension::toggles()) {
             if self.uses(dimension) && ![Dimension::Tp, Dimension::Pp, Dimension::Dp].contains(&dimension) {
                 words.push(format!("--{} {}", dimension.about().option, self.get(dimension)));
             }

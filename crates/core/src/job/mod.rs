@@ -12,7 +12,7 @@ mod workload;
 pub mod zero_or_one;
 
 pub(crate) use arguments::Argument;
-pub use arguments::{Arguments, Arguments as Switches};
+pub use arguments::Arguments;
 pub(crate) use arithmetic::require;
 pub use arithmetic::{Illegal, divisors, even_split};
 pub use dimension::Dimension;

@@ -22,7 +22,7 @@ pub struct Workload {
     pub model: ModelSizes,
     pub cluster: Cluster,
     pub global_batch_size: u32,
-    pub switches: Arguments,
+    pub arguments: Arguments,
 }
 
 impl Workload {
@@ -38,7 +38,7 @@ impl Workload {
             layout.num_layer_list = even_split(self.model.num_layers.unwrap_or(0), layout.pp);
         }
         if self.model.num_experts.is_some() {
-            layout.etp = layout.etp.or(self.switches.expert_tp());
+            layout.etp = layout.etp.or(self.arguments.expert_tp());
         }
         let chunk = layout.num_layer_list.iter().max().map_or(0, |most| most.div_ceil(layout.vpp));
         if layout.recompute.count().is_some_and(|count| count >= chunk) {

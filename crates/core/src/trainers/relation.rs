@@ -78,7 +78,7 @@ impl Workload {
         {
             Relation::SameModel
         } else if node_width(self) != node_width(other)
-            || self.switches.differences(&other.switches).iter().any(matters)
+            || self.arguments.differences(&other.arguments).iter().any(matters)
         {
             Relation::SameWork
         } else {

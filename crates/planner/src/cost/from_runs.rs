@@ -76,13 +76,13 @@ pub fn workload_of(run: &Run) -> Workload {
     let (representative, layout) = (run.representative_rank(), run.layout());
     let counted =
         representative.micro_batches.map(|count| count.saturating_mul(layout.dp).saturating_mul(layout.mbs));
-    let mut switches = representative.job.arguments();
+    let mut arguments = representative.job.arguments();
     let kinds = layer_kinds(run);
     let is_mixed = kinds.contains(&ModuleKind::Layer) && kinds.contains(&ModuleKind::MoeLayer);
-    if is_mixed && !switches.is_whole() {
+    if is_mixed && !arguments.is_whole() {
         let pattern: Vec<_> =
             kinds.iter().map(|&kind| if kind == ModuleKind::MoeLayer { "1" } else { "0" }).collect();
-        switches.set(flag::MOE_LAYER_FREQ, format!("[{}]", pattern.join(",")));
+        arguments.set(flag::MOE_LAYER_FREQ, format!("[{}]", pattern.join(",")));
     }
     Workload {
         model: sizes(run),
@@ -91,7 +91,7 @@ pub fn workload_of(run: &Run) -> Workload {
             devices_per_node: representative.header.local_world_size.unwrap_or(run.world_size()).max(1),
         },
         global_batch_size: representative.job.global_batch_size.or(counted).unwrap_or(0),
-        switches,
+        arguments,
     }
 }
 

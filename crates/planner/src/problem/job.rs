@@ -1,6 +1,6 @@
 //! The job to plan, from what the user states, the script and what was measured, in that order.
 
-use profile_agent_core::job::{Cluster, ModelSizes, Size, Switches, Workload};
+use profile_agent_core::job::{Arguments, Cluster, ModelSizes, Size, Workload};
 use profile_agent_core::trainers::flag;
 
 use super::measured::Measured;
@@ -25,7 +25,7 @@ pub(super) fn planned_job(
         cluster,
         global_batch_size: (stated.or(scripted).or(captured))
             .ok_or_else(|| missing("the global batch size", "--global-batch-size"))?,
-        switches: switches(sources, measured),
+        arguments: arguments(sources, measured),
     };
     job.check_limits()?;
     Ok(job)
@@ -54,7 +54,7 @@ fn model(sources: &Sources, measured: &Measured, notes: &mut Vec<Note>) -> Resul
     let script = sources.script.as_ref();
     let mut scripted = script.map(|script| script.model.clone()).unwrap_or_default();
     let profiled = measured_sizes(measured);
-    if profiled.vocab_size.is_some() && script.is_some_and(|script| !script.switches.fixes_vocabulary()) {
+    if profiled.vocab_size.is_some() && script.is_some_and(|script| !script.arguments.fixes_vocabulary()) {
         scripted.vocab_size = None;
     }
     // A Tinker profile and a table have no place for some parts of a model, nor do they tell padding.
@@ -104,10 +104,10 @@ fn cluster(sources: &Sources, measured: &Measured) -> Result<Cluster, Refusal> {
     Ok(Cluster { devices: nodes.saturating_mul(devices_per_node), devices_per_node })
 }
 
-fn switches(sources: &Sources, measured: &Measured) -> Switches {
+fn arguments(sources: &Sources, measured: &Measured) -> Arguments {
     match (&sources.script, &measured.job) {
-        (Some(script), _) => script.switches.clone(),
-        (None, Some(job)) => job.switches.clone(),
+        (Some(script), _) => script.arguments.clone(),
+        (None, Some(job)) => job.arguments.clone(),
         // The scripts written for a Tinker folder all set it.
         (None, None) => [flag::OVERLAP_GRAD_REDUCE].into_iter().collect(),
     }

@@ -61,12 +61,12 @@ impl Measured {
 pub(super) fn merge_script_flags(evidence: &mut Evidence, script: &ScriptJob) {
     for job in evidence.profiled.iter_mut().chain(evidence.runs.iter_mut().map(|run| &mut run.workload)) {
         job.model = job.model.or(&script.model);
-        if job.switches.is_whole() {
+        if job.arguments.is_whole() {
             continue;
         }
-        for (flag, value) in script.switches.flags().filter(|(_, value)| !value.is_empty()) {
-            if job.switches.value(flag).is_none_or(str::is_empty) {
-                job.switches.set(flag, value);
+        for (flag, value) in script.arguments.flags().filter(|(_, value)| !value.is_empty()) {
+            if job.arguments.value(flag).is_none_or(str::is_empty) {
+                job.arguments.set(flag, value);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
 use profile_agent_core::device::DeviceKind;
-use profile_agent_core::job::{Layout, ModelSizes, Switches};
+use profile_agent_core::job::{Arguments, Layout, ModelSizes};
 use profile_agent_core::profile::Run;
 use serde::Serialize;
 
@@ -63,7 +63,7 @@ pub struct ScriptJob {
     /// The file's name without its ending.
     pub name: Option<String>,
     pub model: ModelSizes,
-    pub switches: Switches,
+    pub arguments: Arguments,
     pub nodes: Option<u32>,
     pub devices_per_node: Option<u32>,
     pub global_batch_size: Option<u32>,

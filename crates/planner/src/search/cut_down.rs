@@ -126,7 +126,7 @@ impl SmallRun {
         let factor = smallest_factor(self.layout.cp);
         self.layout.cp /= factor;
         divide(&mut self.job.model.seq_length, factor);
-        let algorithm = ContextAlgorithm::of(&self.job.switches);
+        let algorithm = ContextAlgorithm::of(&self.job.arguments);
         if matches!(algorithm, ContextAlgorithm::Hybrid(inner) if inner >= self.layout.cp) {
             self.replace_switch(flag::CONTEXT_PARALLEL_ALGO, "megatron_cp_algo");
             self.replace_switch(flag::CP_COMM_TYPE, "p2p");
@@ -136,7 +136,7 @@ impl SmallRun {
     fn shrink_tensor(&mut self) {
         let factor = smallest_factor(self.layout.tp);
         let experts_are_sharded = self.job.expert_tp(&self.layout) == self.layout.tp;
-        let extends_experts = self.job.switches.has(flag::MOE_TP_EXTEND_EP);
+        let extends_experts = self.job.arguments.has(flag::MOE_TP_EXTEND_EP);
         self.layout.tp /= factor;
         self.layout.sp &= self.layout.tp > 1;
         if experts_are_sharded {
@@ -187,10 +187,10 @@ impl SmallRun {
         self.layout = Layout { pp, vpp: 1, recompute, num_layer_list: Vec::new(), ..self.layout.clone() };
         self.job.model.num_layers = Some(layers);
         let dense = u32::from(layers > pp);
-        if starts_dense(&self.job.switches) {
+        if starts_dense(&self.job.arguments) {
             self.replace_switch(flag::FIRST_K_DENSE_REPLACE, dense);
         }
-        if alternates_layers(&self.job.switches) {
+        if alternates_layers(&self.job.arguments) {
             self.replace_switch(flag::MOE_LAYER_FREQ, 1 + dense);
         }
     }
@@ -209,22 +209,22 @@ impl SmallRun {
 
     /// Changes a flag's value where the job has that flag.
     fn replace_switch(&mut self, flag: Flag, value: impl Display) {
-        if self.job.switches.has(flag) {
-            self.job.switches.set(flag, value);
+        if self.job.arguments.has(flag) {
+            self.job.arguments.set(flag, value);
         }
     }
 }
 
 fn mixes_layers(job: &Workload) -> bool {
-    job.model.num_experts.is_some() && (starts_dense(&job.switches) || alternates_layers(&job.switches))
+    job.model.num_experts.is_some() && (starts_dense(&job.arguments) || alternates_layers(&job.arguments))
 }
 
-fn starts_dense(switches: &Arguments) -> bool {
-    switches.number(flag::FIRST_K_DENSE_REPLACE).is_some_and(|layers| layers > 0.0)
+fn starts_dense(arguments: &Arguments) -> bool {
+    arguments.number(flag::FIRST_K_DENSE_REPLACE).is_some_and(|layers| layers > 0.0)
 }
 
-fn alternates_layers(switches: &Arguments) -> bool {
-    switches.value(flag::MOE_LAYER_FREQ).is_some_and(|value| !matches!(value, "1" | "-1"))
+fn alternates_layers(arguments: &Arguments) -> bool {
+    arguments.value(flag::MOE_LAYER_FREQ).is_some_and(|value| !matches!(value, "1" | "-1"))
 }
 
 /// Megatron's default.

@@ -70,7 +70,7 @@ fn each_dimension_has_its_price() {
     let context = Layout { cp: 2, ..base };
     let ring = first(&workload, context.clone());
     assert!((ring.memory.activations / plain.memory.activations - 0.5).abs() < 0.01);
-    workload.switches.extend(["--cp-comm-type=a2a"]);
+    workload.arguments.extend(["--cp-comm-type=a2a"]);
     assert!(
         first(&workload, context).time.collectives > ring.time.collectives,
         "a ring hides behind attention"

@@ -23,7 +23,7 @@ fn job(experts: Option<u32>, flags: &[&str]) -> Workload {
         },
         cluster: Cluster { devices: 16384, devices_per_node: 8 },
         global_batch_size: 65536,
-        switches: flags.iter().collect(),
+        arguments: flags.iter().collect(),
     }
 }
 
@@ -90,7 +90,7 @@ fn a_dense_layer_stays_before_the_experts() {
     let job = job(Some(64), &["--first-k-dense-replace=3"]);
     let run = cut_down(&job, &job.fill(Layout::default()), room(8), |_| true).unwrap();
     assert_eq!(
-        (run.job.model.num_layers, run.job.switches.value("--first-k-dense-replace")),
+        (run.job.model.num_layers, run.job.arguments.value("--first-k-dense-replace")),
         (Some(2), Some("1"))
     );
 }

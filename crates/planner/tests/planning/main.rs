@@ -7,7 +7,7 @@ mod schedule;
 mod search;
 mod split;
 
-use profile_agent_core::job::{Cluster, ModelSizes, Switches, Workload};
+use profile_agent_core::job::{Arguments, Cluster, ModelSizes, Workload};
 use proptest::test_runner::{Config, RngSeed};
 
 fn seeded(cases: u32) -> Config {
@@ -28,5 +28,5 @@ fn gpt(layers: u32, devices: u32, global_batch_size: u32) -> Workload {
         ..ModelSizes::default()
     };
     let cluster = Cluster { devices, devices_per_node: 8 };
-    Workload { model, cluster, global_batch_size, switches: Switches::default() }
+    Workload { model, cluster, global_batch_size, arguments: Arguments::default() }
 }

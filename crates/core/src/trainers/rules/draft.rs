@@ -81,7 +81,7 @@ impl<'a> Draft<'a> {
 
     /// The size that the job's own flags give the experts under this layout's `tp`.
     pub(super) fn own_expert_tp(&self) -> u32 {
-        self.job().switches.expert_tp().unwrap_or(self.layout.tp)
+        self.job().arguments.expert_tp().unwrap_or(self.layout.tp)
     }
 
     pub fn layout(&self) -> &Layout {

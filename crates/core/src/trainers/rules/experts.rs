@@ -8,7 +8,7 @@ use crate::trainers::table::flag;
 impl Workload {
     /// The tensor-parallel size of the experts. The rules, the search and the cost model all ask here.
     pub fn expert_tp(&self, layout: &Layout) -> u32 {
-        layout.etp.or(self.switches.expert_tp()).unwrap_or(layout.tp)
+        layout.etp.or(self.arguments.expert_tp()).unwrap_or(layout.tp)
     }
 }
 

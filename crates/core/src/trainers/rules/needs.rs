@@ -144,7 +144,7 @@ const RULES: &[Rule] = &[
         need: "no more hot experts than a device holds",
         holds: |draft| {
             let held = draft.job().model.num_experts.unwrap_or(0) / draft.layout.ep;
-            let hot = draft.job().switches.value_or_default(flag::BALANCED_MOE_HOT_EXPERT_NUM);
+            let hot = draft.job().arguments.value_or_default(flag::BALANCED_MOE_HOT_EXPERT_NUM);
             hot.and_then(|hot| hot.parse::<u32>().ok()).is_none_or(|hot| hot <= held)
         },
     },

@@ -180,7 +180,7 @@ impl Numbering {
         }
         // Forks have lists of their own.
         let layers = original.job.model.num_layers.unwrap_or(0) as usize;
-        for (name, value) in original.job.switches.iter() {
+        for (name, value) in original.job.arguments.iter() {
             if items(value).count() >= layers.max(SHORTEST_LIST) && Flag::named(name).is_none() {
                 self.patterns.push(Pattern {
                     flag: name.to_owned(),

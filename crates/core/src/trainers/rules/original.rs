@@ -28,7 +28,7 @@ pub(super) struct Original<'a> {
 
 impl<'a> Original<'a> {
     pub fn of(job: &'a Workload) -> Self {
-        let arguments = &job.switches;
+        let arguments = &job.arguments;
         let values: BTreeMap<Flag, &str> = arguments.flags().collect();
         let states_a_size = |(flag, value): (&Flag, &&str)| {
             (flag.role() == Role::Layout || *flag == flag::NUM_LAYERS) && !value.is_empty()

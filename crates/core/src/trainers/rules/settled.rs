@@ -23,13 +23,13 @@ impl Draft<'_> {
     pub fn finish(&self) -> Settled {
         let mut job = self.job().clone();
         let mut changes = Vec::new();
-        job.switches.set_trainers(self.trainers());
-        self.write_dimensions(&mut job.switches, &mut changes);
-        self.write_stages(&mut job.switches, &mut changes);
+        job.arguments.set_trainers(self.trainers());
+        self.write_dimensions(&mut job.arguments, &mut changes);
+        self.write_stages(&mut job.arguments, &mut changes);
         for (&flag, value) in &self.edits {
             match value {
-                Some(value) => job.switches.set(flag, value),
-                None => drop(job.switches.remove(flag)),
+                Some(value) => job.arguments.set(flag, value),
+                None => drop(job.arguments.remove(flag)),
             }
         }
         changes.extend(self.all_changes().cloned());

@@ -27,13 +27,13 @@ fn spelled(flags: &str) -> Arguments {
 }
 
 fn job(trainers: Trainers, flags: &str) -> Workload {
-    let mut switches = spelled(&format!("--num-layers 24 {MODEL} {flags}"));
-    switches.set_trainers(trainers);
+    let mut arguments = spelled(&format!("--num-layers 24 {MODEL} {flags}"));
+    arguments.set_trainers(trainers);
     Workload {
-        model: switches.model(),
+        model: arguments.model(),
         cluster: Cluster { devices: DEVICES, devices_per_node: 8 },
-        global_batch_size: switches.global_batch_size().unwrap(),
-        switches,
+        global_batch_size: arguments.global_batch_size().unwrap(),
+        arguments,
     }
 }
 
@@ -60,7 +60,7 @@ fn assert_writes(cases: &[(Trainers, &str, &str, &str, &str)]) {
     for &(trainers, flags, wanted, passed, absent) in cases {
         let (case, job) = (format!("{flags} to {wanted}"), job(trainers, flags));
         let settled = settle(&job, &layout(wanted)).unwrap_or_else(|rule| panic!("{case}: {rule}"));
-        let written = &settled.job.switches;
+        let written = &settled.job.arguments;
         for (name, value) in spelled(passed).iter() {
             assert!(
                 written.iter().any(|own| own == (name, value)),
@@ -70,7 +70,7 @@ fn assert_writes(cases: &[(Trainers, &str, &str, &str, &str)]) {
         for (flag, _) in spelled(absent).flags() {
             assert!(!written.has(flag), "{case}: {flag} stays");
             assert!(
-                !job.switches.has(flag) || notes(&settled).contains(&format!("dropped {flag}:")),
+                !job.arguments.has(flag) || notes(&settled).contains(&format!("dropped {flag}:")),
                 "{case}: {flag}"
             );
         }
@@ -146,7 +146,7 @@ fn uneven_stages_are_written_as_every_candidate_trainer_takes_them() {
         (NEWEST, "PP 2 --hybrid-layer-pattern M-|M*", "pp=4", "fixes the pipeline stages"),
     ]);
     let unknown = settle(&job(MEGATRON | MINDSPEED, ""), &layout("pp=4 list=5,7,6,6")).unwrap();
-    assert!(unknown.job.switches.has(flag::NUM_LAYER_LIST));
+    assert!(unknown.job.arguments.has(flag::NUM_LAYER_LIST));
     assert!(unknown.changes.iter().any(|change| matches!(change, Change::Assumption(_))));
 }
 
@@ -445,7 +445,7 @@ fn layouts_that_run_are_accepted() {
     assert_eq!(Vec::from_iter(Rulebook::of(&padded).virtual_depths(4)), [1, 2, 3, 6]);
     // DualPipeV's last chunk lies on the first stage.
     let folded = job(LLM, "--noop-layers 22,23 PP 4 --schedules-method dualpipev");
-    assert_eq!(folded.switches.stages().unwrap().list, [4, 6, 6, 6]);
+    assert_eq!(folded.arguments.stages().unwrap().list, [4, 6, 6, 6]);
 }
 
 #[test]

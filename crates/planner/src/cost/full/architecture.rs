@@ -68,8 +68,8 @@ pub(super) struct Options {
 
 impl Options {
     pub fn of(workload: &Workload) -> Self {
-        let (switches, dtype) = (&workload.switches, workload.model.dtype.as_deref().unwrap_or("bf16"));
-        let has = |flag| switches.has(flag);
+        let (arguments, dtype) = (&workload.arguments, workload.model.dtype.as_deref().unwrap_or("bf16"));
+        let has = |flag| arguments.has(flag);
         let (gradient, optimizer) = match dtype {
             "fp32" => (4.0, 8.0),
             "fp16" if has(flag::ACCUMULATE_ALLREDUCE_GRADS_IN_FP32) => (4.0, 12.0),
@@ -79,7 +79,7 @@ impl Options {
         };
         // The bf16 weight is the upper half of its fp32 copy.
         let reused = if has(flag::REUSE_FP32_PARAM) && dtype == "bf16" { 2.0 } else { 0.0 };
-        let parts = switches.number(flag::SWAP_OPTIMIZER_TIMES).unwrap_or(16.0).max(1.0);
+        let parts = arguments.number(flag::SWAP_OPTIMIZER_TIMES).unwrap_or(16.0).max(1.0);
         Self {
             gradient,
             optimizer: optimizer - reused,
@@ -93,7 +93,7 @@ impl Options {
                 .into_iter()
                 .any(has),
             overlap_transfers: !has(flag::NO_OVERLAP_P2P_COMMUNICATION),
-            context: ContextAlgorithm::of(switches),
+            context: ContextAlgorithm::of(arguments),
         }
     }
 }
@@ -101,7 +101,7 @@ impl Options {
 impl Architecture {
     /// Sizes that the workload leaves out come from the profile's tensors, or are Megatron's defaults.
     pub fn of(workload: &Workload, profile: &BlockProfile) -> Result<Self, Refusal> {
-        let (model, switches) = (&workload.model, &workload.switches);
+        let (model, arguments) = (&workload.model, &workload.arguments);
         let unknown = |what: &str| Refusal::Unknown(format!("the model's {what} is unknown"));
         let size = |size: Option<u32>| size.filter(|&size| size > 0).map(f64::from);
         let layers = model.num_layers.ok_or_else(|| unknown("number of layers"))?;
@@ -126,7 +126,7 @@ impl Architecture {
         let ffn = size(model.ffn_hidden_size).unwrap_or(hidden * if gated { 8.0 / 3.0 } else { 4.0 });
         // A table of runs has no column for the head sizes of latent attention, but may list their flags.
         let head_size = |stated: Option<u32>, flag: Flag| {
-            size(stated).or_else(|| switches.value_or_default(flag)?.parse().ok()).unwrap_or_default()
+            size(stated).or_else(|| arguments.value_or_default(flag)?.parse().ok()).unwrap_or_default()
         };
         let latent = size(model.kv_lora_rank).map(|key_value_rank| Latent {
             query_rank: size(model.q_lora_rank),
@@ -149,11 +149,11 @@ impl Architecture {
                 flag::FIX_ROUTER,
             ]
             .into_iter()
-            .any(|name| switches.has(name)),
+            .any(|name| arguments.has(name)),
         });
         Ok(Self {
             layers,
-            is_expert_layer: experts.map_or(Layers::alike(false), |_| expert_layers(switches, layers)),
+            is_expert_layer: experts.map_or(Layers::alike(false), |_| expert_layers(arguments, layers)),
             hidden,
             ffn,
             heads,
