@@ -134,3 +134,18 @@ fn a_ring_of_short_blocks_is_slower_than_data_parallelism() {
     };
     assert!(step_ns(1) < step_ns(2) && 1.5 * step_ns(1) < step_ns(8));
 }
+
+#[test]
+fn a_gain_is_surer_than_either_time() {
+    let workload = gpt(24, 16, 128);
+    let model = FullModel::fit(&Evidence::default(), &workload);
+    let layout = |tp, pp| workload.fill(Layout { tp, pp, mbs: 4, ..Layout::default() });
+    let spread =
+        |other: &Layout| model.ratio_spread((&workload, other), (&workload, &layout(1, 2))).unwrap().0;
+    let of_one_time = model.estimate(&workload, &layout(1, 2)).unwrap().confidence.unwrap().time.0;
+    let (same, near, far) = (spread(&layout(1, 2)), spread(&layout(1, 4)), spread(&layout(8, 2)));
+    assert!(
+        same < 1e-3 && 0.01 < near && near < far && far < of_one_time / 2.0,
+        "{near} {far} {of_one_time}"
+    );
+}

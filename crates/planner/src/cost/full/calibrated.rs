@@ -35,4 +35,13 @@ impl<P: Parameters> Calibrated<P> {
             regression::slopes(&self.posterior.shifts, |shifts| formula(&self.prior.at(shifts)).ln());
         self.posterior.variance(&slopes, &self.covariances(point), point.covariance(point))
     }
+
+    /// The variance of the logarithm of `ratio`, which is the figure at `above` over that at `below`, without noise.
+    pub fn ratio_variance(&self, above: &LayoutPoint, below: &LayoutPoint, ratio: impl Fn(&P) -> f64) -> f64 {
+        let slopes = regression::slopes(&self.posterior.shifts, |shifts| ratio(&self.prior.at(shifts)).ln());
+        let differences: Vec<f64> =
+            self.points.iter().map(|seen| seen.covariance(above) - seen.covariance(below)).collect();
+        let own = above.covariance(above) + below.covariance(below) - 2.0 * above.covariance(below);
+        self.posterior.variance(&slopes, &differences, own)
+    }
 }

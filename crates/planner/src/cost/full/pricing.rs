@@ -39,6 +39,32 @@ impl FullModel {
     pub fn pricing<'a>(&'a self, workload: &'a Workload, layout: &Layout) -> Result<Pricing<'a>, Refusal> {
         Ok(Pricing::new(self, workload, self.machine.block_costs(workload, layout)?))
     }
+
+    /// How sure the ratio of two step times is, each of a settled job in its layout. Errors that the two share
+    /// cancel, such as that of the device's speed, so a gain is surer than either time.
+    pub fn ratio_spread(
+        &self,
+        above: (&Workload, &Layout),
+        below: (&Workload, &Layout),
+    ) -> Result<Spread, Refusal> {
+        above.0.check_arithmetic(above.1)?;
+        below.0.check_arithmetic(below.1)?;
+        if above.0 == below.0 && above.0.usual_form(above.1) == below.0.usual_form(below.1) {
+            return Ok(Spread(LEAST_SPREAD));
+        }
+        let (upper, lower) = (self.pricing(above.0, above.1)?, self.pricing(below.0, below.1)?);
+        let (upper_chunks, lower_chunks) =
+            (upper.placement(above.1).chunks(), lower.placement(below.1).chunks());
+        let (upper_point, lower_point) = (upper.time_point(above.1), lower.time_point(below.1));
+        let of_fit = self.time.ratio_variance(&upper_point, &lower_point, |speeds| {
+            upper.timed(above.1, speeds).rough_step_ns(&upper_chunks)
+                / lower.timed(below.1, speeds).rough_step_ns(&lower_chunks)
+        });
+        let has_one_shape = upper.costs.shape == lower.costs.shape;
+        let of_shapes = if has_one_shape { 0.0 } else { upper.shape_variance() + lower.shape_variance() };
+        let of_noise = self.time.noise_variance(&upper_point) + self.time.noise_variance(&lower_point);
+        Ok(Spread((of_fit + of_shapes + of_noise).sqrt()))
+    }
 }
 
 impl CostModel for FullModel {
@@ -221,6 +247,11 @@ impl<'a> Pricing<'a> {
         LayoutPoint::new(self.workload, layout).for_time(self.host_bound)
     }
 
+    /// What the distance from the nearest profiled shape adds to the variance of a time's logarithm.
+    fn shape_variance(&self) -> f64 {
+        (TIME_SPREAD_PER_DOUBLING * self.costs.time_distance).powi(2)
+    }
+
     pub fn estimate(&self, layout: &Layout) -> Estimate {
         let chunks = self.placement(layout).chunks();
         let (mut estimate, memory) = self.memory_with_spread(layout, &chunks);
@@ -229,7 +260,7 @@ impl<'a> Pricing<'a> {
         // These are variances. A run of the layout would settle the first three, and never the others.
         let (fitted, point) = (&self.model.time, self.time_point(layout));
         let of_fit = fitted.variance(&point, |speeds| self.timed(layout, speeds).rough_step_ns(&chunks));
-        let of_shape = (TIME_SPREAD_PER_DOUBLING * self.costs.time_distance).powi(2);
+        let of_shape = self.shape_variance();
         let of_device = if self.model.is_from_other_device { OTHER_DEVICE_SPREAD.powi(2) } else { 0.0 };
         let of_network = if point.spans_nodes { SHARED_NETWORK_SPREAD.powi(2) } else { 0.0 };
         let learnable = of_fit + of_shape + of_device;
