@@ -10,13 +10,16 @@ use crate::job::{Arguments, MAX_LAYERS, Trainers};
 const MAX_NESTING: u32 = 32;
 
 impl Arguments {
-    /// For each of a mixture's real layers, whether it has experts.
-    pub fn expert_layers(&self, layers: u32) -> Vec<bool> {
-        // The trainer numbers the no-op layers too. A cut-down model has lost them.
+    /// The trainer's number for each real layer. It numbers the no-op layers too, which a cut-down model has lost.
+    pub(super) fn layer_numbers(&self, layers: u32) -> impl Iterator<Item = u32> {
         let stages = self.stages().ok().filter(|stages| stages.layers == Some(layers));
         let no_op = stages.map(|stages| stages.noop).unwrap_or_default();
-        let numbers = (0..).filter(|number| !no_op.contains(number)).take(layers as usize);
+        (0..).filter(move |number| !no_op.contains(number)).take(layers as usize)
+    }
 
+    /// For each of a mixture's real layers, whether it has experts.
+    pub fn expert_layers(&self, layers: u32) -> Vec<bool> {
+        let numbers = self.layer_numbers(layers);
         if self.trainers() == Trainers::DEEPSPEED {
             let interval = self.value_or_default(flag::EXPERT_INTERVAL).and_then(|text| text.parse().ok());
             return numbers.map(|number| (number + 1) % interval.unwrap_or(1).max(1) == 0).collect();
@@ -33,7 +36,7 @@ impl Arguments {
 }
 
 /// Reads the Python list expressions that Megatron takes, such as `([0]*3+[1]*58)` and `([1]*3+[0])*2`.
-fn read_pattern(text: &str) -> Option<Vec<bool>> {
+pub(super) fn read_pattern(text: &str) -> Option<Vec<bool>> {
     let text: String = text.chars().filter(|letter| !" '\"\\".contains(*letter)).collect();
     let mut letters = text.chars().peekable();
     let pattern = read_sum(&mut letters, 0)?;

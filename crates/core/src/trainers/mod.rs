@@ -3,6 +3,7 @@
 
 mod arguments;
 mod layer_pattern;
+mod layer_plan;
 mod model;
 mod parallelism;
 mod relation;
@@ -13,6 +14,7 @@ mod table;
 mod traits;
 
 pub use arguments::FlagName;
+pub use layer_plan::{LayerPlan, MixerKind};
 pub use relation::{FlagDifference, Relation};
 pub use rules::{
     CONTEXT_TUNING_FLAGS, Change, ContextAlgorithm, Draft, Rulebook, Settled, settle, stating_flag,

@@ -1,9 +1,10 @@
-//! A model's sizes with the gaps filled, and the job's flags that bear on cost.
+//! A model's sizes with the gaps filled.
 
-use profile_agent_core::job::{Arguments, Workload};
-use profile_agent_core::trainers::ContextAlgorithm;
-use profile_agent_core::trainers::{Flag, flag};
+use profile_agent_core::job::Workload;
+use profile_agent_core::trainers::{Flag, Stages, flag};
 
+use super::layer_kind::LayerKind;
+use super::options::Options;
 use crate::cost::{BlockProfile, Layers, Refusal};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +28,9 @@ pub(super) struct Latent {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Architecture {
     pub layers: u32,
-    pub is_expert_layer: Layers<bool>,
+    pub kinds: Layers<LayerKind>,
+    /// Where the job's own flags put its layers.
+    pub stated_stages: Option<Stages>,
     pub hidden: f64,
     pub ffn: f64,
     pub heads: f64,
@@ -35,6 +38,7 @@ pub(super) struct Architecture {
     pub key_width: f64,
     pub value_width: f64,
     pub vocabulary: f64,
+    /// The tokens of a sequence. Unpadded samples are all taken to be as long as the longest.
     pub sequence: f64,
     pub gated: bool,
     pub tied: bool,
@@ -46,56 +50,6 @@ pub(super) struct Architecture {
     /// Bytes of one activation or weight.
     pub element: f64,
     pub options: Options,
-}
-
-/// What the job's flags change in the formulas.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Options {
-    /// Bytes a parameter.
-    pub gradient: f64,
-    pub optimizer: f64,
-    /// The optimizer's state lives on the host, and visits the device in this many parts.
-    pub swapped_optimizer_parts: Option<f64>,
-    pub swap_attention: bool,
-    pub recompute_activation_function: bool,
-    pub recompute_norm: bool,
-    pub overlap_gradients: bool,
-    pub overlap_gather: bool,
-    pub overlap_tensor: bool,
-    pub overlap_transfers: bool,
-    pub context: ContextAlgorithm,
-}
-
-impl Options {
-    pub fn of(workload: &Workload) -> Self {
-        let (arguments, dtype) = (&workload.arguments, workload.model.dtype.as_deref().unwrap_or("bf16"));
-        let has = |flag| arguments.has(flag);
-        let (gradient, optimizer) = match dtype {
-            "fp32" => (4.0, 8.0),
-            "fp16" if has(flag::ACCUMULATE_ALLREDUCE_GRADS_IN_FP32) => (4.0, 12.0),
-            "fp16" => (2.0, 16.0),
-            _ if has(flag::GRAD_REDUCE_IN_BF16) => (2.0, 16.0),
-            _ => (4.0, 12.0),
-        };
-        // The bf16 weight is the upper half of its fp32 copy.
-        let reused = if has(flag::REUSE_FP32_PARAM) && dtype == "bf16" { 2.0 } else { 0.0 };
-        let parts = arguments.number(flag::SWAP_OPTIMIZER_TIMES).unwrap_or(16.0).max(1.0);
-        Self {
-            gradient,
-            optimizer: optimizer - reused,
-            swapped_optimizer_parts: has(flag::SWAP_OPTIMIZER).then_some(parts),
-            swap_attention: has(flag::SWAP_ATTENTION),
-            recompute_activation_function: has(flag::RECOMPUTE_ACTIVATION_FUNCTION),
-            recompute_norm: has(flag::RECOMPUTE_NORM),
-            overlap_gradients: has(flag::OVERLAP_GRAD_REDUCE),
-            overlap_gather: has(flag::OVERLAP_PARAM_GATHER),
-            overlap_tensor: [flag::TP_COMM_OVERLAP, flag::USE_ASCEND_MC2, flag::USE_ASCEND_COC]
-                .into_iter()
-                .any(has),
-            overlap_transfers: !has(flag::NO_OVERLAP_P2P_COMMUNICATION),
-            context: ContextAlgorithm::of(arguments),
-        }
-    }
 }
 
 impl Architecture {
@@ -151,9 +105,12 @@ impl Architecture {
             .into_iter()
             .any(|name| arguments.has(name)),
         });
+        let plans = Layers::from_each(arguments.layer_plans(layers, experts.is_some()));
+        let kinds = plans.map(|plans| plans.map(|_, &plan| LayerKind::of(plan, arguments, hidden)));
         Ok(Self {
             layers,
-            is_expert_layer: experts.map_or(Layers::alike(false), |_| expert_layers(arguments, layers)),
+            kinds: kinds.ok_or_else(|| unknown("number of layers"))?,
+            stated_stages: arguments.stages().ok().filter(|stages| stages.layers == Some(layers)),
             hidden,
             ffn,
             heads,
@@ -173,8 +130,4 @@ impl Architecture {
             options: Options::of(workload),
         })
     }
-}
-
-fn expert_layers(arguments: &Arguments, layers: u32) -> Layers<bool> {
-    Layers::from_each(arguments.expert_layers(layers)).unwrap_or(Layers::alike(true))
 }

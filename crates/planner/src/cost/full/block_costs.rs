@@ -1,9 +1,13 @@
 //! A model's blocks at one shape: the formulas, scaled to the blocks that were measured.
 
 use super::architecture::Architecture;
+use super::holdings::BlockHoldings;
+use super::projections::DeviceShare;
 use super::work::{BlockWork, WorkCounter};
 use crate::cost::{Block, BlockSet, BlockShape, Layers, OperatorTimes};
 
+/// A measured output layer with less than this share of its weights has them tied to the embedding's.
+const TIED_WEIGHTS_SHARE: f64 = 0.5;
 /// A measured shape counts with the inverse of its distance to this power, so the nearest ones decide.
 const NEARNESS_POWER: i32 = 4;
 /// A shape that would count for less than this share of the nearest one is left out.
@@ -89,6 +93,7 @@ pub(super) struct MeasuredShape {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct ScaledWork {
     pub work: BlockWork,
+    pub holds: BlockHoldings,
     pub scale: BlockScale,
 }
 
@@ -111,21 +116,49 @@ impl BlockCosts {
     pub fn new(model: Architecture, shape: BlockShape, expert_tp: u32, operators: &OperatorTimes) -> Self {
         let look_up = |kernel, calls: f64| Some(calls * operators.get(&kernel)?.ns);
         let counter = WorkCounter::new(&model, shape, expert_tp, &look_up);
-        let unscaled = |work| ScaledWork { work, scale: BlockScale::ONE };
+        let share = DeviceShare::new(&model, shape, expert_tp);
+        let unscaled = |work, holds| ScaledWork { work, holds, scale: BlockScale::ONE };
         Self {
             blocks: PerBlock {
-                head: unscaled(counter.head()),
-                layers: model.is_expert_layer.map(|_, &has_experts| unscaled(counter.layer(has_experts))),
-                tail: unscaled(counter.tail()),
+                head: unscaled(counter.head(), BlockHoldings::head(&share)),
+                layers: model
+                    .kinds
+                    .map(|_, &kind| unscaled(counter.layer(kind), BlockHoldings::layer(&share, kind))),
+                tail: unscaled(counter.tail(), BlockHoldings::tail(&share)),
             },
-            hidden_bytes: counter.hidden_bytes(),
-            whole_hidden_bytes: counter.whole_hidden_bytes(),
+            hidden_bytes: share.hidden_bytes(),
+            whole_hidden_bytes: share.whole_hidden_bytes(),
             time_distance: 0.0,
             size_distance: 0.0,
             model,
             shape,
             expert_tp,
         }
+    }
+
+    /// What turns the formulas' figures into the measured ones, given the formulas' times for both passes. A figure
+    /// of zero was not measured.
+    pub fn scales_for(
+        &self,
+        measured: &PerBlock<Block>,
+        times: &PerBlock<(f64, f64)>,
+    ) -> PerBlock<BlockScale> {
+        let ratio = |seen: f64, formula: f64| if seen > 0.0 && formula > 0.0 { seen / formula } else { 1.0 };
+        let weight_bytes =
+            |holds: &BlockHoldings| holds.trained_parameters() * self.model.element + holds.frozen;
+        let formulas = self.blocks.zip(times, |block, times| (block.holds, *times));
+        let mut scales = measured.zip(&formulas, |block, (holds, (forward_ns, backward_ns))| BlockScale {
+            forward: ratio(block.forward_ns, *forward_ns),
+            backward: ratio(block.backward_ns, *backward_ns),
+            weights: ratio(block.weight_bytes, weight_bytes(holds)),
+            kept: ratio(block.activation_bytes, holds.kept()),
+            working: ratio(block.reserve_bytes(), holds.working),
+        });
+        // A tied output layer shows no weights of its own where it shares a stage with the embedding.
+        if measured.tail.weight_bytes < TIED_WEIGHTS_SHARE * weight_bytes(&self.blocks.tail.holds) {
+            scales.tail.weights = 1.0;
+        }
+        scales
     }
 
     /// With what the formulas missed at the nearest of the `measured` shapes.

@@ -15,8 +15,6 @@ const EXCHANGE_LAUNCHES: f64 = 0.025;
 const BACKWARD_FACTOR: f64 = 2.0;
 /// A fused attention kernel also computes the scores again: five products where forward has two.
 const FUSED_ATTENTION_BACKWARD_FACTOR: f64 = 2.5;
-/// A measured output layer with less than this share of its weights has them tied to the embedding's.
-const TIED_WEIGHTS_SHARE: f64 = 0.5;
 
 /// One micro-batch through one block, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -42,41 +40,28 @@ impl BlockCosts {
         }
     }
 
-    /// What turns the formulas' figures into the measured ones. A figure of zero was not measured.
+    /// What turns the formulas' figures into the measured ones.
     pub fn scales(&self, measured: &PerBlock<Block>, network: &Network) -> PerBlock<BlockScale> {
-        let ratio = |seen: f64, formula: f64| if seen > 0.0 && formula > 0.0 { seen / formula } else { 1.0 };
-        let weight_bytes = |work: &BlockWork| work.all_parameters() * self.model.element;
-        let formulas = self.blocks.zip(&self.times(network), |block, times| (block.work, *times));
-        let mut scales = measured.zip(&formulas, |block, (work, times)| BlockScale {
-            forward: ratio(block.forward_ns, times.forward),
-            backward: ratio(block.backward_ns, times.backward),
-            weights: ratio(block.weight_bytes, weight_bytes(work)),
-            kept: ratio(block.activation_bytes, work.kept()),
-            working: ratio(block.reserve_bytes(), work.working),
-        });
-        // A tied output layer shows no weights of its own where it shares a stage with the embedding.
-        if measured.tail.weight_bytes < TIED_WEIGHTS_SHARE * weight_bytes(&self.blocks.tail.work) {
-            scales.tail.weights = 1.0;
-        }
-        scales
+        let times = self.times(network);
+        self.scales_for(measured, &times.zip(&times, |times, _| (times.forward, times.backward)))
     }
 
     fn times_of(
         &self,
-        ScaledWork { work, scale }: &ScaledWork,
+        ScaledWork { work, holds, scale }: &ScaledWork,
         network: &Network,
         factor: f64,
     ) -> BlockTimes {
         let speeds = network.speeds;
         let attention = self.attention_ns(work, speeds);
-        let others = self.other_kernels_ns(work, speeds);
+        let others = self.other_kernels_ns(work, holds.trained_parameters(), speeds);
         let collectives = self.collectives_ns(work, network, attention);
         let device_forward = others.forward + attention.forward + collectives.forward;
         let device_backward = others.backward + attention.backward + collectives.backward;
 
         // The host launches ahead of the device and swaps run beside both, so the slowest sets the pace.
         let host_forward = self.launch_ns(work, speeds);
-        let swap_ns = work.swapped / speeds.swap_bytes;
+        let swap_ns = holds.swapped / speeds.swap_bytes;
         let forward_pace = soft_max(host_forward, device_forward);
         let backward_pace = soft_max(BACKWARD_FACTOR * host_forward, device_backward);
         let forward = factor * scale.forward * forward_pace.max(swap_ns);
@@ -102,12 +87,12 @@ impl BlockCosts {
     }
 
     /// The products, and all that only moves memory.
-    fn other_kernels_ns(&self, work: &BlockWork, speeds: &Speeds) -> PassPair {
+    fn other_kernels_ns(&self, work: &BlockWork, trained: f64, speeds: &Speeds) -> PassPair {
         let looked_up = work.matmul_ns.times(speeds.operators);
         let products = (work.matmul_flops - work.looked_up_flops) / (speeds.matmul_flops * speeds.generation);
         let by_formula = products + speeds.memory_ns(work.traffic) + work.launches * speeds.kernels_ns;
         // Every micro-batch reads the gradients, adds to them and writes them back.
-        let accumulation = speeds.memory_ns(2.0 * work.all_parameters() * self.model.options.gradient);
+        let accumulation = speeds.memory_ns(2.0 * trained * self.model.options.gradient);
         PassPair {
             forward: by_formula + looked_up.forward,
             backward: BACKWARD_FACTOR * by_formula + looked_up.backward + accumulation,

@@ -16,7 +16,7 @@ pub fn training_flops(workload: &Workload, profile: &BlockProfile) -> Option<f64
     let model = Architecture { flash: true, ..Architecture::of(workload, profile).ok()? };
     let counter = WorkCounter::new(&model, BlockShape::of(&Layout::default()), 1, &|_, _| None);
     let flops = |work: BlockWork| work.matmul_flops + work.attention_flops;
-    let layers = model.is_expert_layer.map(|_, &has_experts| flops(counter.layer(has_experts)));
+    let layers = model.kinds.map(|_, &kind| flops(counter.layer(kind)));
     let output = flops(counter.tail());
     let predictions = model.prediction_layers * (layers.get(model.layers.saturating_sub(1)) + output);
     let forward = layers.sum(0..model.layers, |layer| *layer) + output + predictions;

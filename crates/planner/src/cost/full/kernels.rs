@@ -27,8 +27,8 @@ pub(super) fn calls(model: &Architecture, shape: BlockShape) -> BTreeMap<TimedKe
         block(&WorkCounter::new(model, shape, 1, &note));
     };
     count(1.0, &|counter| counter.tail());
-    for (layers, &has_experts) in model.is_expert_layer.within(0..model.layers) {
-        count(layers, &|counter| counter.layer(has_experts));
+    for (layers, &kind) in model.kinds.within(0..model.layers) {
+        count(layers, &|counter| counter.layer(kind));
     }
     calls.into_inner()
 }

@@ -1,10 +1,8 @@
 //! A stage's peak memory.
 
-use std::ops::Range;
-
 use super::block_costs::ScaledWork;
 use super::parameters::Footprints;
-use super::placement::StagePlacement;
+use super::placement::{Chunk, StagePlacement};
 use crate::cost::MemoryTerms;
 use crate::cost::schedule::chunks_in_flight;
 
@@ -29,7 +27,7 @@ struct LayerBytes {
 }
 
 impl StagePlacement<'_> {
-    pub fn memory(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
+    pub fn memory(&self, sizes: &Footprints, stage: u32, chunks: &[Chunk]) -> MemoryTerms {
         let model = &self.costs.model;
         let moved_layers = self.moved_layers(sizes, stage, chunks);
         let parameters = self.parameters(stage, chunks, moved_layers);
@@ -60,8 +58,8 @@ impl StagePlacement<'_> {
 
     /// The logits' bytes, where a later micro-batch of the step has to allocate them again.
     fn reallocated_logits(&self, stage: u32) -> f64 {
-        let tail = &self.costs.blocks.tail.work;
-        if self.is_last(stage) && self.micro_batches() > 1 { tail.kept_split + tail.working } else { 0.0 }
+        let tail = &self.costs.blocks.tail.holds;
+        if self.has_output(stage) && self.micro_batches() > 1 { tail.kept_split + tail.working } else { 0.0 }
     }
 
     fn chunks_in_flight(&self, stage: u32) -> f64 {
@@ -73,7 +71,7 @@ impl StagePlacement<'_> {
         &self,
         sizes: &Footprints,
         stage: u32,
-        chunks: &[Range<u32>],
+        chunks: &[Chunk],
         terms: &MemoryTerms,
     ) -> f64 {
         let total = terms.total() - terms.correction;
@@ -82,7 +80,7 @@ impl StagePlacement<'_> {
         if sizes.gathered > 0.0 {
             for chunk in chunks {
                 gathered +=
-                    self.costs.blocks.layers.sum(self.not_recomputed(chunk), |layer| layer.work.gathered);
+                    self.costs.blocks.layers.sum(self.not_recomputed(chunk), |layer| layer.holds.gathered);
             }
         }
         let gathered_in_flight = gathered * self.chunks_in_flight(stage) / chunks.len() as f64;
@@ -91,7 +89,7 @@ impl StagePlacement<'_> {
     }
 
     /// The layers that a trainer which balances arithmetic gives a stage beyond an even share.
-    fn moved_layers(&self, sizes: &Footprints, stage: u32, chunks: &[Range<u32>]) -> f64 {
+    fn moved_layers(&self, sizes: &Footprints, stage: u32, chunks: &[Chunk]) -> f64 {
         let [own] = chunks else { return 0.0 };
         if sizes.balancing <= 0.0 || !self.layout.num_layer_list.is_empty() {
             return 0.0;
@@ -105,12 +103,12 @@ impl StagePlacement<'_> {
             if stage == 0 { 0.0 } else { ((f64::from(stage) * share).floor() + 1.0).min(layers) }
         };
         let balanced_count = first_layer(stage + 1) - first_layer(stage);
-        let even_count = own.len() as f64;
+        let even_count = own.layers.len() as f64;
         (sizes.balancing * (balanced_count - even_count)).max(-even_count)
     }
 
     /// What one layer keeps for its backward pass.
-    fn kept_by(&self, sizes: &Footprints, ScaledWork { work, scale }: &ScaledWork) -> f64 {
+    fn kept_by(&self, sizes: &Footprints, ScaledWork { holds: work, scale, .. }: &ScaledWork) -> f64 {
         let scores = if self.layout.recompute.is_selective() { 0.0 } else { work.kept_scores };
         let own = sizes.hidden_states * work.kept_hidden + work.kept_split + scores;
         let gathered_share = sizes.gathered + if self.layout.pp == 1 { sizes.run_ahead } else { 0.0 };
@@ -118,22 +116,22 @@ impl StagePlacement<'_> {
     }
 
     /// What one layer needs above that while it runs.
-    fn working_of(&self, sizes: &Footprints, ScaledWork { work, scale }: &ScaledWork) -> f64 {
+    fn working_of(&self, sizes: &Footprints, ScaledWork { holds: work, scale, .. }: &ScaledWork) -> f64 {
         let scores = if self.layout.recompute.is_selective() { scale.kept * work.kept_scores } else { 0.0 };
         sizes.working * scale.working * work.working + scores
     }
 
-    fn layer_bytes(&self, sizes: &Footprints, chunks: &[Range<u32>], moved_layers: f64) -> LayerBytes {
+    fn layer_bytes(&self, sizes: &Footprints, chunks: &[Chunk], moved_layers: f64) -> LayerBytes {
         let layers = &self.costs.blocks.layers;
         let kept = |layer: &ScaledWork| self.kept_by(sizes, layer);
         let mut bytes = LayerBytes::default();
-        for chunk in chunks.iter().filter(|chunk| !chunk.is_empty()) {
+        for chunk in chunks.iter().filter(|chunk| !chunk.layers.is_empty()) {
             let recomputed = self.recomputed(chunk);
             let kept_whole = layers.sum(self.not_recomputed(chunk), kept);
             let kept_inputs = recomputed.len() as f64 * self.costs.hidden_bytes;
-            bytes.kept += (kept_whole + kept_inputs) * (1.0 + moved_layers / chunk.len() as f64);
+            bytes.kept += (kept_whole + kept_inputs) * (1.0 + moved_layers / chunk.layers.len() as f64);
             bytes.working =
-                bytes.working.max(layers.max(chunk.clone(), |layer| self.working_of(sizes, layer)));
+                bytes.working.max(layers.max(chunk.layers.clone(), |layer| self.working_of(sizes, layer)));
             // The chunk's other layers are freed before a recomputed one runs again.
             bytes.recomputing = bytes.recomputing.max(layers.max(recomputed, kept) - kept_whole);
         }
@@ -146,7 +144,7 @@ impl StagePlacement<'_> {
         &self,
         sizes: &Footprints,
         stage: u32,
-        chunks: &[Range<u32>],
+        chunks: &[Chunk],
         moved_layers: f64,
     ) -> MemoryTerms {
         let (costs, blocks) = (self.costs, &self.costs.blocks);
@@ -157,7 +155,7 @@ impl StagePlacement<'_> {
         let mut activations = in_flight * one_chunk;
         if stage == 0 {
             // The embedding's output is counted as the chunk's boundary.
-            let embedding = blocks.head.scale.kept * blocks.head.work.kept() - costs.hidden_bytes;
+            let embedding = blocks.head.scale.kept * blocks.head.holds.kept() - costs.hidden_bytes;
             activations += in_flight / depth * embedding.max(0.0);
         }
 
@@ -166,11 +164,11 @@ impl StagePlacement<'_> {
             MemoryTerms { activations, recompute: layers.recomputing, working: layers.working, ..none };
         let in_embedding = (stage == 0).then_some(MemoryTerms {
             activations: activations - one_chunk,
-            working: blocks.head.scale.working * blocks.head.work.working,
+            working: blocks.head.scale.working * blocks.head.holds.working,
             ..none
         });
-        let in_loss = self.is_last(stage).then(|| {
-            let ScaledWork { work, scale } = &blocks.tail;
+        let in_loss = self.has_output(stage).then(|| {
+            let ScaledWork { holds: work, scale, .. } = &blocks.tail;
             let predictions = costs.model.prediction_layers;
             let logits = (1.0 + predictions) * sizes.logits * scale.kept * work.kept();
             let prediction_layers = predictions * self.kept_by(sizes, blocks.layers.get(self.last_layer()));

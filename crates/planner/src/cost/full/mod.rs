@@ -1,6 +1,7 @@
 //! The `full` cost model: formulas from the model's sizes, calibrated by whatever was measured.
 //!
-//! In the order of a calculation: `architecture` fills in the model's sizes, `work` counts what a block does,
+//! In the order of a calculation: `architecture` fills in the model's sizes, its `layer_kind`s and the job's
+//! `options`, `projections` gives one device's share of them, `holdings` and `work` count what a block holds and does,
 //! `block_costs` and `block_times` make bytes and times of that, `placement` puts the blocks on stages, and
 //! `memory` and `time` price the stages. `calibrate` fits the `parameters` of all these, and `pricing`
 //! applies the fitted `model` to layouts.
@@ -13,15 +14,19 @@ mod calibrated;
 mod covariance;
 mod flops;
 mod history;
+mod holdings;
 mod kernels;
+mod layer_kind;
 mod machine;
 mod matrix;
 mod memory;
 mod model;
 mod network;
+mod options;
 mod parameters;
 mod placement;
 mod pricing;
+mod projections;
 mod regression;
 mod time;
 mod work;

@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use profile_agent_core::job::{Layout, Workload, even_split};
+use profile_agent_core::trainers::{RecomputeMethod, Stages};
 
 use super::block_costs::{BlockCosts, ScaledWork};
+use super::options::LayerCount;
 use crate::cost::stage_ranges;
 
 #[derive(Clone, Copy, Debug)]
@@ -14,7 +16,7 @@ pub(super) struct StagePlacement<'a> {
     pub layout: &'a Layout,
 }
 
-/// Counts of a stage's parameters on one device.
+/// Counts of a stage's trained parameters on one device.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct StageParameters {
     pub dense: f64,
@@ -25,8 +27,8 @@ pub(super) struct StageParameters {
 
 impl StageParameters {
     fn add(&mut self, count: f64, block: &ScaledWork) {
-        self.dense += count * block.work.parameters * block.scale.weights;
-        self.expert += count * block.work.expert_parameters * block.scale.weights;
+        self.dense += count * block.holds.parameters * block.scale.weights;
+        self.expert += count * block.holds.expert_parameters * block.scale.weights;
     }
 
     pub fn all(&self) -> f64 {
@@ -43,6 +45,27 @@ impl StagePlacement<'_> {
         stage + 1 == self.layout.pp
     }
 
+    /// DualPipeV lays the model down the pipeline and back up, in two chunks a stage.
+    pub fn is_folded(&self) -> bool {
+        self.costs.model.options.dual_pipe && self.layout.pp > 1 && self.layout.vpp == 1
+    }
+
+    /// The chunks on each stage.
+    pub fn depth(&self) -> u32 {
+        if self.is_folded() { 2 } else { self.layout.vpp }
+    }
+
+    /// Whether a stage has the output layer and the loss.
+    pub fn has_output(&self, stage: u32) -> bool {
+        if self.is_folded() { stage == 0 } else { self.is_last(stage) }
+    }
+
+    /// The stage of a chunk, by its place in the model.
+    pub fn stage_of(&self, chunk: u32) -> u32 {
+        let stages = self.layout.pp;
+        if self.is_folded() && chunk >= stages { 2 * stages - 1 - chunk } else { chunk % stages }
+    }
+
     /// The layers on each stage. A stage may have none.
     pub fn split(&self) -> Vec<u32> {
         if self.layout.num_layer_list.is_empty() {
@@ -52,29 +75,88 @@ impl StagePlacement<'_> {
     }
 
     pub fn chunks(&self) -> StageChunks {
-        let split = self.split();
-        let depth = self.layout.vpp;
-        // The model runs through the first chunk of every stage, then through the second, and so on.
-        let mut counts = Vec::with_capacity(split.len() * depth as usize);
-        for level in 0..depth {
-            counts.extend(split.iter().map(|layers| layers / depth + u32::from(level < layers % depth)));
-        }
-        let in_model_order: Vec<_> = stage_ranges(&counts).map(|(_, layers)| layers).collect();
-        let mut by_stage = Vec::with_capacity(counts.len());
-        for stage in 0..split.len() {
-            by_stage.extend(in_model_order[stage..].iter().step_by(split.len()).cloned());
+        let (split, depth) = (self.split(), self.depth());
+        let stated = self.stated_stages(&split);
+        let counts: Vec<u32> = match stated {
+            Some(stages) => stages.chunk_ranges().map(|positions| stages.real_layers_in(positions)).collect(),
+            None => (0..self.layout.pp * depth)
+                .map(|index| {
+                    let layers = split[self.stage_of(index) as usize];
+                    layers / depth + u32::from(index / self.layout.pp < layers % depth)
+                })
+                .collect(),
+        };
+        let mut leading_no_ops = stated.into_iter().flat_map(|stages| {
+            let count =
+                |positions: Range<u32>| positions.take_while(|place| stages.noop.contains(place)).count();
+            stages.chunk_ranges().map(count)
+        });
+        let mut by_stage = vec![Chunk::default(); counts.len()];
+        for (index, layers) in stage_ranges(&counts) {
+            let level = index / self.layout.pp;
+            let leading_no_ops = leading_no_ops.next().unwrap_or(0) as u32;
+            by_stage[(self.stage_of(index) * depth + level) as usize] =
+                Chunk { layers, level, leading_no_ops };
         }
         StageChunks { by_stage, depth: depth as usize }
     }
 
-    /// The layers of a chunk that are recomputed whole, which are its first ones.
-    pub fn recomputed(&self, chunk: &Range<u32>) -> Range<u32> {
-        chunk.start..chunk.start + self.layout.recompute.layers_of(chunk.end - chunk.start)
+    /// The job's own chunks with their no-op layers, if this layout has its stages.
+    fn stated_stages(&self, split: &[u32]) -> Option<&Stages> {
+        let stages = self.costs.model.stated_stages.as_ref()?;
+        let is_alike = stages.pp == self.layout.pp
+            && stages.chunks.len() as u32 == self.layout.pp * self.depth()
+            && stages.is_folded == self.is_folded();
+        (is_alike && stages.list == split).then_some(stages)
+    }
+
+    /// The layers of a chunk that are among the first `count`, as MindSpeed counts them: no-op layers take a
+    /// place, and by stage the first layers of all chunks come before their second ones.
+    fn first_layers(&self, chunk: &Chunk, count: u32) -> Range<u32> {
+        let places = match self.costs.model.options.recompute_method {
+            RecomputeMethod::BlockByStage if self.layout.vpp > 1 => {
+                count.saturating_sub(chunk.level).div_ceil(self.layout.vpp)
+            }
+            _ => count,
+        };
+        let end = chunk.layers.start.saturating_add(places.saturating_sub(chunk.leading_no_ops));
+        chunk.layers.start..end.min(chunk.layers.end)
+    }
+
+    /// The count of `--recompute-num-layers` under the method `block`; every layer under `uniform`.
+    fn marked_count(&self) -> u32 {
+        self.layout.recompute.layers_of(u32::MAX)
+    }
+
+    /// The layers of a chunk that are recomputed whole, which are its first ones. `--swap-attention` swaps
+    /// those instead.
+    pub fn recomputed(&self, chunk: &Chunk) -> Range<u32> {
+        let swaps = self.costs.model.options.swap_attention.is_some();
+        self.first_layers(chunk, if swaps { 0 } else { self.marked_count() })
     }
 
     /// The layers of a chunk that keep their activations.
-    pub fn not_recomputed(&self, chunk: &Range<u32>) -> Range<u32> {
-        self.recomputed(chunk).end..chunk.end
+    pub fn not_recomputed(&self, chunk: &Chunk) -> Range<u32> {
+        self.recomputed(chunk).end..chunk.layers.end
+    }
+
+    /// The layers of a chunk that `--swap-attention` applies to.
+    #[allow(dead_code)]
+    pub fn swapped(&self, chunk: &Chunk) -> Range<u32> {
+        let count = self.layout.recompute.count().unwrap_or(u32::MAX);
+        self.first_layers(chunk, if self.costs.model.options.swap_attention.is_some() { count } else { 0 })
+    }
+
+    /// The layers of a chunk that a switch with a count of layers applies to, such as the recompute of norms.
+    #[allow(dead_code)]
+    pub fn counted(&self, chunk: &Chunk, count: LayerCount) -> Range<u32> {
+        let further = match count {
+            LayerCount::None => 0,
+            LayerCount::First(count) => count,
+            LayerCount::All => u32::MAX,
+        };
+        let marked = self.marked_count();
+        self.first_layers(chunk, marked).end..self.first_layers(chunk, marked.saturating_add(further)).end
     }
 
     /// The ranks that hold the same dense weights.
@@ -103,18 +185,18 @@ impl StagePlacement<'_> {
     }
 
     /// Of a stage with these chunks, and `further_layers` like its first.
-    pub fn parameters(&self, stage: u32, chunks: &[Range<u32>], further_layers: f64) -> StageParameters {
+    pub fn parameters(&self, stage: u32, chunks: &[Chunk], further_layers: f64) -> StageParameters {
         let (blocks, model) = (&self.costs.blocks, &self.costs.model);
         let mut parameters = StageParameters::default();
-        for (count, layer) in chunks.iter().flat_map(|chunk| blocks.layers.within(chunk.clone())) {
+        for (count, layer) in chunks.iter().flat_map(|chunk| blocks.layers.within(chunk.layers.clone())) {
             parameters.add(count, layer);
         }
-        parameters.add(further_layers, blocks.layers.get(chunks[0].start));
+        parameters.add(further_layers, blocks.layers.get(chunks[0].layers.start));
         // Multi-token prediction needs the embedding on the last stage too.
-        if stage == 0 || (self.is_last(stage) && model.prediction_layers > 0.0 && !model.tied) {
+        if stage == 0 || (self.has_output(stage) && model.prediction_layers > 0.0 && !model.tied) {
             parameters.add(1.0, &blocks.head);
         }
-        if self.is_last(stage) {
+        if self.has_output(stage) {
             let shares_the_embedding = model.tied && stage == 0;
             if !shares_the_embedding {
                 parameters.add(1.0, &blocks.tail);
@@ -130,15 +212,32 @@ impl StagePlacement<'_> {
     }
 }
 
-/// The layers of each stage's chunks.
+/// Consecutive layers on one stage.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Chunk {
+    /// Real layers, which are numbered without the no-op ones.
+    pub layers: Range<u32>,
+    /// Its place among its stage's chunks.
+    pub level: u32,
+    leading_no_ops: u32,
+}
+
+impl Chunk {
+    /// The one chunk of a stage.
+    pub fn alone(layers: Range<u32>) -> Self {
+        Self { layers, ..Self::default() }
+    }
+}
+
+/// Each stage's chunks.
 #[derive(Clone, Debug)]
 pub(super) struct StageChunks {
-    by_stage: Vec<Range<u32>>,
+    by_stage: Vec<Chunk>,
     depth: usize,
 }
 
 impl StageChunks {
-    pub fn of(&self, stage: u32) -> &[Range<u32>] {
+    pub fn of(&self, stage: u32) -> &[Chunk] {
         &self.by_stage[stage as usize * self.depth..][..self.depth]
     }
 }

@@ -11,7 +11,7 @@ use super::history::LayoutRecord;
 use super::kernels::calls;
 use super::model::FullModel;
 use super::parameters::{Footprints, Speeds};
-use super::placement::{StageChunks, StagePlacement};
+use super::placement::{Chunk, StageChunks, StagePlacement};
 use super::time::TimedLayout;
 use crate::cost::{
     Basis, BlockEstimate, BlockSet, Confidence, CostModel, Estimate, MemoryTerms, Refusal, Spread,
@@ -123,7 +123,7 @@ impl<'a> Pricing<'a> {
             path,
             forward_ns: times.forward,
             backward_ns: times.backward,
-            activation_bytes: Some(block.scale.kept * block.work.kept()),
+            activation_bytes: Some(block.scale.kept * block.holds.kept()),
         };
         let blocks = &self.costs.blocks;
         let mut estimates = vec![estimate("embedding".into(), &blocks.head, &times.head)];
@@ -208,13 +208,7 @@ impl<'a> Pricing<'a> {
         (estimate, spread)
     }
 
-    fn memory_spread(
-        &self,
-        layout: &Layout,
-        stage: u32,
-        chunks: &[Range<u32>],
-        terms: &MemoryTerms,
-    ) -> Spread {
+    fn memory_spread(&self, layout: &Layout, stage: u32, chunks: &[Chunk], terms: &MemoryTerms) -> Spread {
         let (fitted, placement) = (&self.model.memory, self.placement(layout));
         let point = LayoutPoint::new(self.workload, layout)
             .on_stage(stage == 0, placement.is_last(stage))
@@ -285,7 +279,7 @@ pub struct FullStages<'a> {
 }
 
 impl FullStages<'_> {
-    fn memory(&self, stage: u32, chunks: &[Range<u32>]) -> MemoryTerms {
+    fn memory(&self, stage: u32, chunks: &[Chunk]) -> MemoryTerms {
         let usual_factor = match stage {
             0 => self.first_correction,
             _ if self.placement.is_last(stage) => self.last_correction,
@@ -322,6 +316,6 @@ impl StageCosts for FullStages<'_> {
     }
 
     fn memory_bytes(&self, stage: u32, layers: Range<u32>) -> f64 {
-        self.memory(stage, &[layers]).total()
+        self.memory(stage, &[Chunk::alone(layers)]).total()
     }
 }

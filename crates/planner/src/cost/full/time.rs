@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::block_costs::PerBlock;
 use super::block_times::BlockTimes;
 use super::network::{Network, RankGroup};
-use super::placement::{StageChunks, StagePlacement};
+use super::placement::{Chunk, StageChunks, StagePlacement};
 use crate::cost::TimeTerms;
 use crate::cost::schedule::{ChunkTimes, PipelineSchedule};
 
@@ -62,12 +62,12 @@ impl<'a> TimedLayout<'a> {
         self.network.speeds.transfers * self.send_ns(bytes, from, to)
     }
 
-    /// `level` is the chunk's place among its stage's.
-    fn chunk(&self, stage: u32, level: u32, layers: &Range<u32>) -> ChunkCost {
+    fn chunk(&self, stage: u32, chunk: &Chunk) -> ChunkCost {
+        let (level, layers) = (chunk.level, &chunk.layers);
         let (placement, layout, blocks) = (self.placement, self.placement.layout, &self.blocks);
         let model = &placement.costs.model;
         let is_first = stage == 0 && level == 0;
-        let is_last = placement.is_last(stage) && level + 1 == layout.vpp;
+        let is_last = placement.has_output(stage) && level + 1 == placement.depth();
         let mut cost = ChunkCost::default();
         for (count, layer) in blocks.layers.within(layers.clone()) {
             cost.add(count, layer);
@@ -83,7 +83,7 @@ impl<'a> TimedLayout<'a> {
         cost.terms.recompute = if layout.recompute.is_selective() {
             blocks.layers.sum(layers.clone(), |layer| layer.attention)
         } else {
-            blocks.layers.sum(placement.recomputed(layers), |layer| layer.forward)
+            blocks.layers.sum(placement.recomputed(chunk), |layer| layer.forward)
         };
         cost.times.backward_ns += cost.terms.recompute;
 
@@ -102,7 +102,7 @@ impl<'a> TimedLayout<'a> {
 
     /// One micro-batch through a stage of one chunk.
     pub fn load_ns(&self, stage: u32, layers: &Range<u32>) -> f64 {
-        self.chunk(stage, 0, layers).terms.total()
+        self.chunk(stage, &Chunk::alone(layers.clone())).terms.total()
     }
 
     /// One micro-batch through the whole model, without recompute or transfers.
@@ -116,10 +116,8 @@ impl<'a> TimedLayout<'a> {
     fn chunk_costs(&self, chunks: &StageChunks) -> Vec<ChunkCost> {
         let layout = self.placement.layout;
         let mut costs = Vec::with_capacity((layout.pp * layout.vpp) as usize);
-        for level in 0..layout.vpp {
-            costs.extend(
-                (0..layout.pp).map(|stage| self.chunk(stage, level, &chunks.of(stage)[level as usize])),
-            );
+        for level in 0..self.placement.depth() {
+            costs.extend((0..layout.pp).map(|stage| self.chunk(stage, &chunks.of(stage)[level as usize])));
         }
         costs
     }
@@ -148,7 +146,7 @@ impl<'a> TimedLayout<'a> {
         let dense = RankGroup { size: placement.dense_replicas(), stride: placement.layout.tp };
         let experts = RankGroup { size: placement.expert_replicas(), stride: placement.expert_shards() };
         // Gradients travel in buckets of about a layer, each with its own latency.
-        let buckets = chunks.of(stage).iter().map(|layers| layers.len() as f64).sum::<f64>().max(1.0);
+        let buckets = chunks.of(stage).iter().map(|chunk| chunk.layers.len() as f64).sum::<f64>().max(1.0);
         let bucket_ns = network.gather_ns(parameters.dense * element_bytes / buckets, dense)
             + network.gather_ns(parameters.expert * element_bytes / buckets, experts);
         let sharded_factor = if placement.layout.dist_opt { network.speeds.sharded_sync } else { 1.0 };
@@ -179,7 +177,7 @@ impl<'a> TimedLayout<'a> {
         if !costs.model.tied || stages == 1 || !(stage == 0 || self.placement.is_last(stage)) {
             return 0.0;
         }
-        let bytes = costs.blocks.head.work.parameters * costs.model.options.gradient;
+        let bytes = costs.blocks.head.holds.parameters * costs.model.options.gradient;
         self.network.speeds.sync * self.send_ns(bytes, 0, stages - 1)
     }
 

@@ -1,12 +1,11 @@
-//! What a block does and keeps for one micro-batch on one device, counted from the model's sizes.
+//! What a block computes and sends for one micro-batch on one device, counted from the model's sizes.
 
-use super::architecture::{Architecture, Experts, Latent};
+use super::architecture::{Architecture, Experts};
+use super::layer_kind::{FeedForward, LayerKind, Mixer};
+use super::options::LayerCount;
+use super::projections::{DeviceShare, Role};
 use crate::cost::{AttentionCall, BlockShape, TimedKernel};
 
-/// How much the loads of single experts differ, relative to their mean. It is assumed.
-const EXPERT_LOAD_SPREAD: f64 = 0.3;
-/// Megatron pads each device's share of the vocabulary to a multiple of this, by default.
-const VOCABULARY_MULTIPLE: f64 = 128.0;
 const FP32_BYTES: f64 = 4.0;
 /// A product takes a multiplication and an addition for each weight and token.
 const FLOPS_A_WEIGHT: f64 = 2.0;
@@ -64,28 +63,6 @@ pub(super) struct BlockWork {
     pub attention_tensors: f64,
     /// Sent to the experts.
     pub dispatched: f64,
-    /// Moved to the host and back under `--swap-attention`.
-    pub swapped: f64,
-    pub parameters: f64,
-    pub expert_parameters: f64,
-    /// Kept for backward: as wide as the hidden state, split by `tp`, and attention scores.
-    pub kept_hidden: f64,
-    pub kept_split: f64,
-    pub kept_scores: f64,
-    /// Inputs gathered under sequence parallelism, which Megatron gathers again rather than keep.
-    pub gathered: f64,
-    /// Short-lived, above what is kept.
-    pub working: f64,
-}
-
-impl BlockWork {
-    pub fn all_parameters(&self) -> f64 {
-        self.parameters + self.expert_parameters
-    }
-
-    pub fn kept(&self) -> f64 {
-        self.kept_hidden + self.kept_split + self.kept_scores
-    }
 }
 
 /// The time of so many calls of a kernel, where a database tells it.
@@ -94,41 +71,19 @@ pub(super) type LookUp<'a> = &'a dyn Fn(TimedKernel, f64) -> Option<f64>;
 /// Counts the work of an architecture's blocks at one shape.
 #[derive(Clone, Copy)]
 pub(super) struct WorkCounter<'a> {
+    share: DeviceShare<'a>,
     model: &'a Architecture,
     shape: BlockShape,
-    tp: f64,
-    expert_tp: f64,
-    /// On this device inside a tensor-parallel region, and outside one.
-    tokens: f64,
-    own_tokens: f64,
     look_up: LookUp<'a>,
 }
 
 impl<'a> WorkCounter<'a> {
     pub fn new(model: &'a Architecture, shape: BlockShape, expert_tp: u32, look_up: LookUp<'a>) -> Self {
-        let tp = f64::from(shape.tp());
-        let tokens = model.sequence * f64::from(shape.mbs()) / f64::from(shape.cp());
-        let own_tokens = if shape.sp() { tokens / tp } else { tokens };
-        Self { model, shape, tp, expert_tp: f64::from(expert_tp), tokens, own_tokens, look_up }
+        Self { share: DeviceShare::new(model, shape, expert_tp), model, shape, look_up }
     }
 
-    /// The hidden state between layers.
-    pub fn hidden_bytes(&self) -> f64 {
-        self.own_tokens * self.model.hidden * self.model.element
-    }
-
-    /// The hidden state inside a tensor-parallel region.
-    pub fn whole_hidden_bytes(&self) -> f64 {
-        self.tokens * self.model.hidden * self.model.element
-    }
-
-    /// A dropout mask for the hidden state.
-    fn mask_bytes(&self) -> f64 {
-        if self.model.dropout { self.own_tokens * self.model.hidden } else { 0.0 }
-    }
-
-    /// Adds a linear layer's work, and returns its parameters.
-    fn linear(&self, work: &mut BlockWork, tokens: f64, inputs: f64, outputs: f64) -> f64 {
+    /// Adds a linear layer's work.
+    fn linear(&self, work: &mut BlockWork, tokens: f64, inputs: f64, outputs: f64) {
         let flops = FLOPS_A_WEIGHT * tokens * inputs * outputs;
         work.matmul_flops += flops;
         let product = |m: f64, k: f64, n: f64| {
@@ -146,93 +101,74 @@ impl<'a> WorkCounter<'a> {
             }
             _ => work.traffic += self.model.element * (tokens * (inputs + outputs) + inputs * outputs),
         }
-        inputs * outputs
     }
 
     pub fn head(&self) -> BlockWork {
-        let parameters = self.vocabulary() * self.model.hidden;
         BlockWork {
-            traffic: EMBEDDING_TOUCHES * self.whole_hidden_bytes(),
+            traffic: EMBEDDING_TOUCHES * self.share.whole_hidden_bytes(),
             launches: EMBEDDING_LAUNCHES,
             forward_exchanges: if self.shape.sp() { 1.0 } else { 2.0 },
             backward_exchanges: if self.shape.sp() { 1.0 } else { 0.0 },
-            parameters,
-            kept_hidden: self.hidden_bytes() + self.mask_bytes(),
-            // The lookup's gradient is dense.
-            working: parameters * self.model.element + self.whole_hidden_bytes(),
             ..BlockWork::default()
         }
     }
 
     /// The final norm, the output layer and the loss.
     pub fn tail(&self) -> BlockWork {
-        let model = self.model;
-        let logits = self.tokens * self.vocabulary();
+        let (model, share) = (self.model, &self.share);
+        let logits = share.tokens * share.vocabulary();
         let mut work = BlockWork {
             // The norm reads and writes the hidden state, and the loss converts the logits to fp32.
-            traffic: 2.0 * self.hidden_bytes() + logits * (model.element + FP32_BYTES * LOGIT_TOUCHES),
+            traffic: 2.0 * share.hidden_bytes() + logits * (model.element + FP32_BYTES * LOGIT_TOUCHES),
             launches: OUTPUT_LAUNCHES,
             forward_exchanges: if self.shape.sp() { 1.0 } else { 0.0 },
             backward_exchanges: 2.0,
-            kept_hidden: 2.0 * self.hidden_bytes(),
-            kept_split: FP32_BYTES * logits,
-            working: model.element * logits,
             ..BlockWork::default()
         };
-        work.parameters = self.linear(&mut work, self.tokens, model.hidden, self.vocabulary());
+        self.linear(&mut work, share.tokens, model.hidden, share.vocabulary());
         work
     }
 
-    /// This device's share, after Megatron's padding.
-    fn vocabulary(&self) -> f64 {
-        (self.model.vocabulary / (VOCABULARY_MULTIPLE * self.tp)).ceil() * VOCABULARY_MULTIPLE
-    }
-
-    pub fn layer(&self, has_experts: bool) -> BlockWork {
-        let (model, hidden) = (self.model, self.hidden_bytes());
-        let norm_outputs = if model.options.recompute_norm { 0.0 } else { 2.0 };
+    pub fn layer(&self, kind: LayerKind) -> BlockWork {
+        let (model, share) = (self.model, &self.share);
         let mut work = BlockWork {
             // Attention and the MLP each have a norm, a residual sum and a dropout mask.
-            traffic: HIDDEN_STATE_TOUCHES * hidden + 2.0 * self.mask_bytes(),
+            traffic: HIDDEN_STATE_TOUCHES * share.hidden_bytes() + 2.0 * share.mask_bytes(),
             launches: 1.0,
             // Each has an all-reduce in each pass. Under sequence parallelism, backward gathers its input again.
             forward_exchanges: 4.0,
             backward_exchanges: if self.shape.sp() { 6.0 } else { 4.0 },
-            parameters: 2.0 * model.hidden,
-            kept_hidden: (2.0 + norm_outputs) * hidden + 2.0 * self.mask_bytes(),
-            gathered: if self.shape.sp() { 2.0 * self.whole_hidden_bytes() } else { 0.0 },
-            working: 2.0 * self.whole_hidden_bytes(),
             ..BlockWork::default()
         };
-        self.attention(&mut work);
-        if model.options.swap_attention {
-            // Only the MLP's input stays.
-            work.swapped = work.kept() - hidden;
-            work.kept_hidden = hidden;
-            work.kept_split = 0.0;
-            work.kept_scores = 0.0;
-            work.working += work.swapped;
+        // The router decides the experts' shapes anew in every step, so no database has them.
+        let by_formula = Self { look_up: &|_, _| None, ..*self };
+        let repeats_activation = model.options.recompute_activation_function != LayerCount::None;
+        for projection in share.projections(kind) {
+            let counter = if projection.role.is_routed() { &by_formula } else { self };
+            counter.linear(&mut work, projection.tokens, projection.inputs, projection.outputs);
+            // The product above read one expert's weights, and each of the others has its own.
+            work.traffic +=
+                (projection.copies - 1.0) * projection.inputs * projection.outputs * model.element;
+            if matches!(projection.role, Role::MlpOut | Role::ExpertOut) {
+                let touches = share.gates() + 1.0 + f64::from(u8::from(repeats_activation));
+                work.traffic += touches * projection.tokens * projection.inputs * model.element;
+            }
         }
-        match model.experts.filter(|_| has_experts) {
-            Some(experts) => self.experts(&mut work, experts),
-            None => work.parameters += self.mlp(&mut work, self.tokens, model.ffn / self.tp),
+        if matches!(kind.mixer, Mixer::Attention { .. } | Mixer::Sparse(_)) {
+            self.attention(&mut work);
+        }
+        if let Some(experts) = model.experts.filter(|_| kind.feed_forward == FeedForward::Experts) {
+            self.dispatch(&mut work, experts);
         }
         work
     }
 
     fn attention(&self, work: &mut BlockWork) {
-        let (model, tokens, element) = (self.model, self.tokens, self.model.element);
-        let (heads, kv_heads) = (model.heads / self.tp, (model.kv_heads / self.tp).max(1.0));
-        let (queries, outputs) = (heads * model.key_width, heads * model.value_width);
-        let key_values = kv_heads * (model.key_width + model.value_width);
-        let inputs = match model.latent {
-            None => self.linear(work, tokens, model.hidden, queries + key_values),
-            Some(latent) => {
-                self.latent_projections(work, latent, queries, key_values - heads * latent.rotary_width)
-            }
-        };
-        let projection = self.linear(work, tokens, outputs, model.hidden);
-        work.parameters += inputs + projection;
+        let (model, tokens, element) = (self.model, self.share.tokens, self.model.element);
+        let [queries, key_values, outputs] = self.share.attention_widths();
+        if model.latent.is_some() {
+            work.launches += LATENT_ATTENTION_LAUNCHES;
+        }
         work.key_values = tokens * key_values * element;
         work.attention_tensors = work.key_values + tokens * (queries + outputs) * element;
         work.traffic += 2.0 * work.attention_tensors;
@@ -240,36 +176,18 @@ impl<'a> WorkCounter<'a> {
         let hops = f64::from(self.shape.cp() / model.options.context.ulysses_size(self.shape.cp()) - 1);
         work.launches += RING_HOP_LAUNCHES * hops;
         work.traffic += hops * tokens * outputs * (element + 2.0 * FP32_BYTES);
-        let scores = tokens * model.sequence * heads;
+        let scores = tokens * model.sequence * self.share.heads();
         let flops = FLOPS_A_WEIGHT * scores * (model.key_width + model.value_width);
         if model.flash {
             // A fused kernel skips the masked half.
             work.attention_flops = flops / 2.0;
-            work.attention_ns = self.fused_attention_ns(heads, kv_heads);
-            let softmax_statistics = FP32_BYTES * tokens * heads;
-            work.kept_split += work.attention_tensors + softmax_statistics;
+            work.attention_ns = self.fused_attention_ns(self.share.heads(), self.share.kv_heads());
         } else {
-            // Unfused attention repeats grouped keys and values for every head.
-            work.kept_split += 2.0 * tokens * (queries + outputs) * element;
             work.attention_flops = flops;
-            // With dropout, it keeps the scores before and after it, and a byte of mask.
-            work.kept_scores = scores * if model.dropout { 2.0 * element + 1.0 } else { element };
-            work.score_traffic = 2.0 * (scores * element + work.kept_scores);
-            work.working += 2.0 * scores * element;
+            // With dropout, it writes the scores before and after it, and a byte of mask.
+            let written = scores * if model.dropout { 2.0 * element + 1.0 } else { element };
+            work.score_traffic = 2.0 * (scores * element + written);
         }
-    }
-
-    /// Adds the work of projecting down to the latent widths and up to the heads. Returns their parameters.
-    fn latent_projections(&self, work: &mut BlockWork, latent: Latent, queries: f64, key_values: f64) -> f64 {
-        let model = self.model;
-        let narrow = latent.query_rank.unwrap_or(0.0) + latent.key_value_rank + latent.rotary_width;
-        // The narrow tensors are kept before and after their norms.
-        work.kept_hidden += 2.0 * self.own_tokens * narrow * model.element;
-        work.launches += LATENT_ATTENTION_LAUNCHES;
-        let down = self.linear(work, self.own_tokens, model.hidden, narrow);
-        let queries_up = self.linear(work, self.tokens, latent.query_rank.unwrap_or(model.hidden), queries);
-        let key_values_up = self.linear(work, self.tokens, latent.key_value_rank, key_values);
-        down + queries_up + key_values_up
     }
 
     /// Under context parallelism, one call for each hop of the ring, on the heads that Ulysses leaves.
@@ -288,47 +206,9 @@ impl<'a> WorkCounter<'a> {
         Some(PassPair { forward: forward?, backward: backward? })
     }
 
-    /// Adds an MLP's work, and returns its parameters.
-    fn mlp(&self, work: &mut BlockWork, tokens: f64, width: f64) -> f64 {
-        let model = self.model;
-        let inner = tokens * width * model.element;
-        // A gated MLP's first product makes two such tensors, of which the activation function makes one.
-        let gates = if model.gated { 2.0 } else { 1.0 };
-        work.traffic += (gates + 1.0) * inner;
-        work.kept_split += gates * inner;
-        if model.options.recompute_activation_function {
-            work.traffic += inner;
-        } else {
-            work.kept_split += inner;
-        }
-        work.working += gates * inner;
-        self.linear(work, tokens, model.hidden, gates * width)
-            + self.linear(work, tokens, width, model.hidden)
-    }
-
-    fn experts(&self, work: &mut BlockWork, experts: Experts) {
-        let (model, ep) = (self.model, f64::from(self.shape.ep()));
-        let local = (experts.count / ep).max(1.0);
-        // The busiest rank sets the pace. Its excess is that expected of the largest of `ep` sums of `local` loads.
-        let excess = if experts.balanced { 0.0 } else { EXPERT_LOAD_SPREAD * (2.0 * ep.ln() / local).sqrt() };
-        let routed = self.own_tokens * experts.chosen * (1.0 + excess);
-        let arrived = routed * self.expert_tp;
-        // The router decides these shapes anew in every step, so no database has them.
-        let expert_weights =
-            Self { look_up: &|_, _| None, ..*self }.mlp(work, arrived, experts.width / self.expert_tp);
-        work.expert_parameters = expert_weights * local;
-        work.dispatched = routed * model.hidden * model.element;
-        // The MLP above read one expert's weights, and each of the others has its own.
-        work.traffic += DISPATCH_TOUCHES * work.dispatched * self.expert_tp
-            + (local - 1.0) * expert_weights * model.element;
-        work.kept_hidden += (self.expert_tp + 1.0) * work.dispatched;
-        work.working += work.dispatched * self.expert_tp;
+    fn dispatch(&self, work: &mut BlockWork, experts: Experts) {
+        work.dispatched = self.share.routed_tokens(experts) * self.model.hidden * self.model.element;
+        work.traffic += DISPATCH_TOUCHES * work.dispatched * self.share.expert_tp;
         work.launches += EXPERT_LAUNCHES;
-        let router = self.linear(work, self.own_tokens, model.hidden, experts.count);
-        work.parameters += router;
-        if experts.shared_width > 0.0 {
-            let shared = self.mlp(work, self.tokens, experts.shared_width / self.tp);
-            work.parameters += shared;
-        }
     }
 }
