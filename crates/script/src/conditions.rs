@@ -78,7 +78,7 @@ impl Conditions {
 
     fn add(&mut self, name: impl Into<String>, value: &str, is_public: bool) {
         let is_public = is_public || value.is_empty() || value.len() <= 6 && value.parse::<f64>().is_ok();
-        let digest = Sha256::digest(value).iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+        let digest = hex::encode(&Sha256::digest(value)[..8]);
         self.0.insert(name.into(), Condition { digest, value: is_public.then(|| value.to_owned()) });
     }
 }

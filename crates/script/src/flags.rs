@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use profile_agent_core::trainers::{self, Kind};
+use profile_agent_core::trainers::{Flag, Kind};
 use profile_agent_shell::{Cell, Span, Text, Trace, first_unknown, joined, string};
 
 use super::launch::{flag_name, shown};
 
 /// One use of a flag.
 #[derive(Clone, Debug)]
-pub struct Flag {
+pub struct FlagUse {
     /// With `-` for `_`; empty for the words before the first flag.
     pub name: String,
     /// The flag that the name stands for, if the table of flags has it.
-    pub meaning: Option<trainers::Flag>,
+    pub meaning: Option<Flag>,
     /// The name as written.
     pub word: Text,
     pub values: Vec<Text>,
@@ -23,7 +23,7 @@ pub struct Flag {
     pub values_if_passed: Vec<Text>,
 }
 
-impl Flag {
+impl FlagUse {
     pub fn value(&self) -> String {
         shown(&joined(&self.values))
     }
@@ -42,7 +42,7 @@ pub type Values = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Flags {
-    pub uses: Vec<Flag>,
+    pub uses: Vec<FlagUse>,
     /// Unknown words that stand where a flag could, and so may hold any flags.
     pub strays: Vec<Cell>,
     /// The choices already looked into, which would otherwise be visited once for each path to them.
@@ -70,9 +70,9 @@ impl Flags {
                 flags.strays.push(unknown.clone());
             } else {
                 let values = Vec::from_iter(equals.map(|equals| word[equals + 1..].to_vec()));
-                flags.uses.push(Flag {
+                flags.uses.push(FlagUse {
                     name: flag_name(&string(name)),
-                    meaning: trainers::Flag::named(&string(name)).map(trainers::Flag::usual),
+                    meaning: Flag::named(&string(name)).map(Flag::usual),
                     word: name.to_vec(),
                     values,
                     conditional: false,
@@ -100,7 +100,7 @@ impl Flags {
         }
         match self.uses.last_mut() {
             Some(flag) => flag.values.push(rest),
-            None => self.uses.push(Flag {
+            None => self.uses.push(FlagUse {
                 name: String::new(),
                 meaning: None,
                 word: Text::new(),
@@ -130,7 +130,7 @@ impl Flags {
             before.values.push(value.clone());
         }
         found.retain(|flag| !flag.name.is_empty());
-        self.uses.extend(found.into_iter().map(|flag| Flag {
+        self.uses.extend(found.into_iter().map(|flag| FlagUse {
             values: vec![value.clone()],
             values_if_passed: if flag.conditional { flag.values_if_passed } else { flag.values },
             conditional: true,
@@ -139,7 +139,7 @@ impl Flags {
     }
 
     /// The use that counts: the last.
-    pub fn get(&self, name: &str) -> Option<&Flag> {
+    pub fn get(&self, name: &str) -> Option<&FlagUse> {
         self.uses.iter().rfind(|flag| flag.name == name)
     }
 
@@ -176,12 +176,12 @@ fn holds_flags(unknown: usize, trace: &Trace) -> bool {
 
 /// Whether a word is the value of the flag before it. The table of flags tells how many words a flag
 /// takes. Where that leaves it open, a value is taken to stand on its flag's line.
-fn takes(flag: &Flag, word: &[Cell], trace: &Trace) -> bool {
+fn takes(flag: &FlagUse, word: &[Cell], trace: &Trace) -> bool {
     let trail = word.first().map(Cell::trail).unwrap_or_default();
     let is_beside = flag.place().is_some_and(|place| {
         trail.iter().any(|span| span.file == place.file && trace.line(*span) == trace.line(place))
     });
-    match flag.meaning.map(trainers::Flag::kind) {
+    match flag.meaning.map(Flag::kind) {
         Some(Kind::Switch) => false,
         Some(Kind::Inputs) => flag.values.is_empty() || is_beside,
         Some(_) => flag.values.is_empty(),

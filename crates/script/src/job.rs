@@ -4,7 +4,8 @@ use anyhow::{Error, Result, anyhow, bail};
 use profile_agent_core::job::{Layout, ModelSizes};
 use profile_agent_core::trainers::{Arguments, Flag, Role, Trainers, flag};
 
-use super::{Script, dialect, flags};
+use super::flags::FlagUse;
+use super::{Script, dialect};
 
 impl Script {
     /// The flags whose value is known. [`Script::report`] has them as they are spelled.
@@ -77,9 +78,9 @@ impl Script {
 
     fn malformed(&self, flag: Flag) -> Error {
         let used = self.last_use(flag);
-        let place = self.trace.name(used.and_then(flags::Flag::place).unwrap_or(self.launch.place));
+        let place = self.trace.name(used.and_then(FlagUse::place).unwrap_or(self.launch.place));
         let name = used.map_or(flag.name(), |used| &used.name);
-        match used.map(flags::Flag::value).filter(|value| !value.is_empty()) {
+        match used.map(FlagUse::value).filter(|value| !value.is_empty()) {
             Some(value) => anyhow!("{place}: {value:?} is no valid value for {name}"),
             None => anyhow!(
                 "{place}: {name} gets no value. If it comes from the environment, give it with --set NAME=VALUE"
@@ -88,7 +89,7 @@ impl Script {
     }
 
     /// The use that counts, under any of the flag's names.
-    pub(super) fn last_use(&self, flag: Flag) -> Option<&flags::Flag> {
+    pub(super) fn last_use(&self, flag: Flag) -> Option<&FlagUse> {
         self.flags.uses.iter().rfind(|used| used.meaning == Some(flag.usual()))
     }
 

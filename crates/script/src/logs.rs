@@ -1,19 +1,19 @@
 //! Sends a trial's logs to its own folder, so that it overwrites none of the real job's.
 
 use anyhow::{Result, bail};
-use profile_agent_core::trainers::{self, flag};
+use profile_agent_core::trainers::{Flag, flag};
 use profile_agent_shell::{Feeder, Sink, Span, Text, string, trail_of};
 
 use super::Script;
 use super::edits::Edit;
-use super::flags::Flag;
+use super::flags::FlagUse;
 use super::launch::shown;
 
 /// A trial's script finds its node's folder here.
 pub const FOLDER_VARIABLE: &str = "PROFILE_AGENT_TRIAL";
 
 /// The trainer's flags that name a place for logs, and the name of that place in a trial.
-const LOG_FLAGS: [(trainers::Flag, &str); 15] = [
+const LOG_FLAGS: [(Flag, &str); 15] = [
     (flag::TENSORBOARD_DIR, "tensorboard"),
     (flag::WANDB_SAVE_DIR, "wandb"),
     (flag::SWANLAB_SAVE_DIR, "swanlab"),
@@ -66,7 +66,7 @@ impl Script {
     }
 
     /// A flag that is passed, unless it points into the trial's folder already.
-    fn log_flag_outside(&self, name: &str) -> Option<&Flag> {
+    fn log_flag_outside(&self, name: &str) -> Option<&FlagUse> {
         self.flags.get(name).filter(|flag| !flag.values.first().is_some_and(|path| self.is_in_folder(path)))
     }
 

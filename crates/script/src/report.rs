@@ -7,7 +7,7 @@ use profile_agent_shell::{Cell, string};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::flags::Flag;
+use super::flags::FlagUse;
 use super::launch::shown;
 use super::{Dialect, Script};
 
@@ -109,7 +109,7 @@ impl Script {
         warnings
     }
 
-    pub(super) fn describe_unknown(&self, flag: &Flag) -> Option<UnknownValue> {
+    pub(super) fn describe_unknown(&self, flag: &FlagUse) -> Option<UnknownValue> {
         flag.unknown().map(|unknown| self.describe(string(&flag.word), unknown))
     }
 

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, bail};
 use profile_agent_core::job::Dimension;
-use profile_agent_core::trainers::{self, flag, stating_flag};
+use profile_agent_core::trainers::{Flag, flag, stating_flag};
 use profile_agent_shell::{MAIN_FILE, Text, joined, string};
 
 use super::edits::{self, Edit};
-use super::flags::{Flag, Values};
+use super::flags::{FlagUse, Values};
 use super::launch::shown;
 use super::{Script, deepspeed};
 
@@ -35,7 +35,7 @@ pub fn rewrite(script: &Script, wanted: &Values, notes: &mut Vec<String>) -> Res
 fn urgency(name: &str) -> usize {
     let recompute = [flag::RECOMPUTE_GRANULARITY, flag::RECOMPUTE_METHOD, flag::RECOMPUTE_NUM_LAYERS];
     let mut first = Dimension::sizes().filter_map(stating_flag).chain(recompute);
-    let meaning = trainers::Flag::named(name).map(trainers::Flag::usual);
+    let meaning = Flag::named(name).map(Flag::usual);
     first.position(|flag| Some(flag) == meaning).unwrap_or(usize::MAX)
 }
 
@@ -91,7 +91,7 @@ fn set(script: &Script, name: &str, wanted: &Values, notes: &mut Vec<String>) ->
     // A use that cannot be edited is overridden by a later one.
     let overridden = script.flags.uses.iter().rposition(|flag| flag.name == name).map_or(0, |at| at + 1);
     let later = &script.flags.uses[overridden..];
-    let near = |wanted: &trainers::Flag| later.iter().rfind(|used| used.meaning == Some(*wanted));
+    let near = |wanted: &Flag| later.iter().rfind(|used| used.meaning == Some(*wanted));
     let neighbours = neighbours(name).iter().filter_map(near);
     let anchors = neighbours.chain(later.iter().rev()).filter(|flag| is_in_script(flag)).take(8);
     let words = [script.launch.arguments.last(), Some(&script.launch.program)].into_iter().flatten();
@@ -99,7 +99,7 @@ fn set(script: &Script, name: &str, wanted: &Values, notes: &mut Vec<String>) ->
         .map(|anchor| edits::after_flag(anchor, &spelled, value, document))
         .chain(words.map(|word| edits::after_word(word, &spelled, value, document)))
         .find_map(first_exact);
-    let place = present.and_then(Flag::place).unwrap_or(script.launch.place);
+    let place = present.and_then(FlagUse::place).unwrap_or(script.launch.place);
     let Some(after) = after else {
         bail!(
             "{}: cannot set {name} here without changing something else; edit it by hand",
@@ -113,8 +113,8 @@ fn set(script: &Script, name: &str, wanted: &Values, notes: &mut Vec<String>) ->
 }
 
 /// The flags after which a reader would look for a new one.
-fn neighbours(name: &str) -> &'static [trainers::Flag] {
-    match trainers::Flag::named(name) {
+fn neighbours(name: &str) -> &'static [Flag] {
+    match Flag::named(name) {
         Some(flag::RECOMPUTE_METHOD | flag::RECOMPUTE_NUM_LAYERS) => {
             &[flag::RECOMPUTE_METHOD, flag::RECOMPUTE_GRANULARITY]
         }
@@ -127,7 +127,7 @@ fn neighbours(name: &str) -> &'static [trainers::Flag] {
     }
 }
 
-fn is_in_script(flag: &Flag) -> bool {
+fn is_in_script(flag: &FlagUse) -> bool {
     !flag.conditional && flag.place().is_some_and(|place| place.file == MAIN_FILE)
 }
 

@@ -158,5 +158,5 @@ fn write_hooks(cache: &Path) -> Result<PathBuf> {
 }
 
 fn digest(text: String) -> String {
-    Sha256::digest(text).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(text)[..8])
 }

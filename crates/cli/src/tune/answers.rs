@@ -72,5 +72,5 @@ fn is_summary(document: &Value) -> bool {
 
 fn checksum(path: &Path) -> Option<String> {
     let content = path.is_file().then(|| fs::read(path))?.ok()?;
-    Some(Sha256::digest(content).iter().map(|byte| format!("{byte:02x}")).collect())
+    Some(hex::encode(Sha256::digest(content)))
 }

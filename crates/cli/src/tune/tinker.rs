@@ -94,9 +94,7 @@ impl Sweep {
             shapes.extend(allowed.map(|sp| Layout { tp, sp, ep, ..Layout::default() }));
         }
         shapes.retain(|shape| {
-            // Without tensor parallelism, sequence parallelism would only repeat the run that lacks it.
-            (shape.tp > 1 || !shape.sp)
-                && shape.tp.saturating_mul(shape.ep) <= self.max_devices
+            shape.tp.saturating_mul(shape.ep) <= self.max_devices
                 && tinker_run(job, shape.clone(), self.max_devices).is_ok()
         });
         shapes

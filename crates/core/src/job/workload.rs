@@ -1,6 +1,6 @@
 //! What is to be trained, and on what.
 
-use super::{Arguments, Layout, ModelSizes, Recompute, even_split};
+use super::{Arguments, Layout, ModelSizes};
 
 /// The most devices that the planner takes.
 pub const MAX_DEVICES: u32 = 1 << 20;
@@ -29,22 +29,6 @@ impl Workload {
     /// Micro-batches in one step of a legal layout.
     pub fn micro_batches(&self, layout: &Layout) -> u32 {
         self.global_batch_size / (layout.dp * layout.mbs)
-    }
-
-    /// One spelling for layouts that are the same.
-    pub fn usual_form(&self, layout: &Layout) -> Layout {
-        let mut layout = layout.clone();
-        if layout.num_layer_list.is_empty() {
-            layout.num_layer_list = even_split(self.model.num_layers.unwrap_or(0), layout.pp);
-        }
-        if self.model.num_experts.is_some() {
-            layout.etp = layout.etp.or(self.arguments.expert_tp());
-        }
-        let chunk = layout.num_layer_list.iter().max().map_or(0, |most| most.div_ceil(layout.vpp));
-        if layout.recompute.count().is_some_and(|count| count >= chunk) {
-            layout.recompute = Recompute::Full;
-        }
-        layout
     }
 
     /// `layout` with the data-parallel size that fills the devices.

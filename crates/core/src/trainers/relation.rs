@@ -2,7 +2,7 @@
 
 use super::arguments::are_equal;
 use super::table::{Flag, Kind, Role, flag};
-use crate::job::{Arguments, Layout, ModelSizes, Size, SizeDifference, Workload};
+use crate::job::{Arguments, Layout, ModelSizes, Recompute, Size, SizeDifference, Workload, even_split};
 
 /// How a job that was run stands to another, from the farthest to the nearest. Each includes what those
 /// before it allow, so compare with `>=`.
@@ -57,6 +57,22 @@ impl ModelSizes {
 }
 
 impl Workload {
+    /// One spelling for layouts that are the same.
+    pub fn usual_form(&self, layout: &Layout) -> Layout {
+        let mut layout = layout.clone();
+        if layout.num_layer_list.is_empty() {
+            layout.num_layer_list = even_split(self.model.num_layers.unwrap_or(0), layout.pp);
+        }
+        if self.model.num_experts.is_some() {
+            layout.etp = layout.etp.or(self.arguments.expert_tp());
+        }
+        let chunk = layout.num_layer_list.iter().max().map_or(0, |most| most.div_ceil(layout.vpp));
+        if layout.recompute.count().is_some_and(|count| count >= chunk) {
+            layout.recompute = Recompute::Full;
+        }
+        layout
+    }
+
     /// How this job stands to `other`, where it runs in `layout`. A flag that the layout rules out is
     /// dropped from any script for that layout, so it is no difference.
     pub fn relation_to(&self, other: &Self, layout: Option<&Layout>) -> Relation {
