@@ -7,8 +7,7 @@ use std::ffi::{CStr, c_char};
 use profile_agent_core::capture::DeviceUsage;
 
 use super::loaded::Loaded;
-use super::{DeviceError, DeviceResult, bridge};
-use crate::interpreter::{Python, owed};
+use super::{DeviceError, DeviceResult, bridge, exceptions};
 
 pub const ACL_LIBRARY: &str = "libascendcl.so";
 
@@ -17,7 +16,7 @@ const NO_CONTEXT: i32 = 107_002;
 
 /// The outcome of a call through the bridge that returns an `aclError`.
 pub fn check(call: &str, outcome: Result<i32, cxx::Exception>) -> DeviceResult<()> {
-    match outcome.map_err(bridge::threw(call))? {
+    match outcome.map_err(exceptions::threw(call))? {
         0 => Ok(()),
         NOT_INITIALISED | NO_CONTEXT => Err(DeviceError::NotReady),
         code => Err(DeviceError::Failed(format!("{call} returned ACL error {code}{}", meaning(code)))),
@@ -71,13 +70,4 @@ pub fn settings() -> BTreeMap<String, String> {
         "ASCEND_RT_VISIBLE_DEVICES",
     ];
     VARIABLES.iter().filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?))).collect()
-}
-
-/// torch_npu reports a failed operator once, to whoever next touches its task queue, and from then on
-/// drops all operators in silence. If the agent was told, the job must be too, or it would train on
-/// garbage.
-pub fn return_queue_error(message: &str) {
-    if let Some(py) = Python::if_held().filter(|_| message.contains("The Inner error is reported as above")) {
-        owed::keep_runtime_error(py, message);
-    }
 }

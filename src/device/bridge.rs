@@ -7,7 +7,6 @@
 // cxx does not carry doc comments' safety sections over to the functions it generates.
 #![allow(clippy::missing_safety_doc)]
 
-use super::{DeviceError, ascend};
 pub use ffi::*;
 
 #[cxx::bridge(namespace = "profile_agent")]
@@ -72,17 +71,4 @@ mod ffi {
 
         unsafe fn find_slots(variable: usize, methods: &[usize], argument: usize, slots: &mut [i32]);
     }
-}
-
-/// Names the call that threw. Runtimes' messages run to many lines; the log has room for one.
-pub fn threw(call: &str) -> impl FnOnce(cxx::Exception) -> DeviceError {
-    move |exception| {
-        ascend::return_queue_error(exception.what());
-        DeviceError::Failed(format!("{call} threw: {}", one_line(exception.what())))
-    }
-}
-
-pub fn one_line(text: &str) -> String {
-    const MOST_CHARACTERS: usize = 600;
-    text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MOST_CHARACTERS).collect()
 }

@@ -2,7 +2,7 @@
 
 use profile_agent_core::capture::{DeviceInfo, DeviceUsage};
 
-use super::{Device, DeviceError, DeviceResult, Events, Memory, bridge};
+use super::{Device, DeviceError, DeviceResult, Events, Memory, bridge, exceptions};
 
 /// Addresses of `int (void *user_data)`, and for `read_memory`, `int (void *user_data, pa_memory *)`.
 #[derive(Clone, Debug, Default)]
@@ -22,7 +22,7 @@ pub struct WithCallbacks {
 
 #[inline]
 fn check(name: &str, outcome: Result<i32, cxx::Exception>) -> DeviceResult<()> {
-    match outcome.map_err(bridge::threw(name))? {
+    match outcome.map_err(exceptions::threw(name))? {
         0 => Ok(()),
         code => Err(DeviceError::Failed(format!("{name} returned {code}"))),
     }

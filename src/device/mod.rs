@@ -6,6 +6,7 @@ mod bridge;
 pub mod callbacks;
 pub mod erased;
 mod event_pool;
+mod exceptions;
 mod loaded;
 pub mod torch;
 pub mod torch_npu;

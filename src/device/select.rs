@@ -6,16 +6,9 @@ use profile_agent_core::settings::Backend;
 use super::acl::Acl;
 use super::callbacks::{Callbacks, WithCallbacks};
 use super::cpu::Cpu;
-use super::torch::{CallPython, Torch};
+use super::torch::{CallPython, ModelDevice, Torch};
 use super::torch_npu::{self, TorchNpu};
 use super::{Device, DeviceError, DeviceResult, Memory};
-
-/// Where a PyTorch model's parameters are. `transfer_to_npu` renames much, but not this.
-pub struct Placement<'a> {
-    /// `torch.device.type`.
-    pub kind: &'a str,
-    pub index: Option<u32>,
-}
 
 pub struct Choice {
     pub device: Box<dyn Device>,
@@ -33,8 +26,8 @@ fn refusal(cause: impl Into<String>) -> DeviceError {
 const ASKED: &str = "it was asked for";
 
 /// The back end for a PyTorch job. The caller holds the GIL.
-pub fn for_torch(backend: Backend, placement: &Placement<'_>, call: CallPython) -> DeviceResult<Choice> {
-    let kind = placement.kind;
+pub fn for_torch(backend: Backend, model_device: &ModelDevice<'_>, call: CallPython) -> DeviceResult<Choice> {
+    let kind = model_device.kind;
     match (backend, kind) {
         (Backend::Cpu, _) => choice(Cpu, ASKED),
         (Backend::Auto | Backend::Torch, "cpu") => choice(Cpu, "the model is on the CPU"),
@@ -44,16 +37,16 @@ pub fn for_torch(backend: Backend, placement: &Placement<'_>, call: CallPython) 
             );
             choice(open_acl()?, ASKED)
         }
-        (_, "npu") => for_npu(backend, placement, call),
+        (_, "npu") => for_npu(backend, model_device, call),
         (Backend::TorchNpu, _) => {
             Err(refusal(format!("the back end is torch-npu, but the model is on {kind}")))
         }
-        _ => choice(Torch::open(placement, call)?, format!("the model is on {kind}")),
+        _ => choice(Torch::open(model_device, call)?, format!("the model is on {kind}")),
     }
 }
 
-fn for_npu(backend: Backend, placement: &Placement<'_>, call: CallPython) -> DeviceResult<Choice> {
-    let mut python = Torch::open(placement, call)?;
+fn for_npu(backend: Backend, model_device: &ModelDevice<'_>, call: CallPython) -> DeviceResult<Choice> {
+    let mut python = Torch::open(model_device, call)?;
     let Some(library) = TorchNpu::library() else {
         return choice(python, "the model is on an NPU, but libtorch_npu.so is not loaded");
     };

@@ -4,12 +4,18 @@
 use profile_agent_core::capture::{DeviceInfo, DeviceUsage};
 use profile_agent_core::device::DeviceKind;
 
-use super::select::Placement;
-use super::{Device, DeviceError, DeviceResult, EventId, Events, Memory, ascend, bridge};
+use super::{Device, DeviceError, DeviceResult, EventId, Events, Memory, ascend, exceptions};
 use crate::interpreter::{self, Object, PyResult, Python, Raised, Ref};
 
 /// Calls a function of the agent's own Python.
 pub type CallPython = fn(Python, Ref, &[Ref]) -> PyResult<Object>;
+
+/// Where a PyTorch model's parameters are. `transfer_to_npu` renames much, but not this.
+pub struct ModelDevice<'a> {
+    /// `torch.device.type`.
+    pub kind: &'a str,
+    pub index: Option<u32>,
+}
 
 pub struct Torch {
     accelerator: Object,
@@ -30,18 +36,18 @@ fn attempt<T>(what: &str, work: impl FnOnce(Python) -> PyResult<T>) -> DeviceRes
             return DeviceError::NotReady;
         }
         let message = py.take_error();
-        ascend::return_queue_error(&message);
-        DeviceError::Failed(format!("{what} raised {}", bridge::one_line(&message)))
+        exceptions::return_queue_error(&message);
+        DeviceError::Failed(format!("{what} raised {}", exceptions::one_line(&message)))
     })
 }
 
 impl Torch {
-    pub fn open(placement: &Placement<'_>, call: CallPython) -> DeviceResult<Self> {
+    pub fn open(model_device: &ModelDevice<'_>, call: CallPython) -> DeviceResult<Self> {
         let (accelerator, description, version, has_counters, has_events) =
             attempt("opening the device", |py| {
                 let class = py.import(c"_profile_agent.accelerator")?.attribute(py, c"Accelerator")?;
-                let index = py.int(placement.index.map_or(-1, i64::from))?;
-                let accelerator = call(py, *class, &[*py.text(placement.kind)?, *index])?;
+                let index = py.int(model_device.index.map_or(-1, i64::from))?;
+                let accelerator = call(py, *class, &[*py.text(model_device.kind)?, *index])?;
                 let description = accelerator.attribute(py, c"description")?.to_text(py)?;
                 let version = accelerator.attribute(py, c"version")?.to_text(py)?;
                 let has_counters = accelerator.attribute(py, c"has_counters")?.is_true(py)?;
@@ -50,7 +56,7 @@ impl Torch {
             })?;
         let mut info: DeviceInfo =
             serde_json::from_str(&description).map_err(|error| DeviceError::Failed(error.to_string()))?;
-        info.kind = DeviceKind::of_torch_type(placement.kind);
+        info.kind = DeviceKind::of_torch_type(model_device.kind);
         if info.kind == Some(DeviceKind::Npu) {
             info.settings.extend(ascend::settings());
         }

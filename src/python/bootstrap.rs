@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::control;
+use super::{control, embedded};
 use crate::agent;
 use crate::interpreter::{PyObject, PyResult, Python, Raised, Ref, api, audit, signals};
 
@@ -12,48 +12,6 @@ use crate::interpreter::{PyObject, PyResult, Python, Raised, Ref, api, audit, si
 const RUNTIME: &CStr = c"_profile_agent";
 
 static INSTALLED: AtomicBool = AtomicBool::new(false);
-
-macro_rules! embedded {
-    ($($module:literal => $file:literal,)* ; $($part:literal,)*) => {
-        /// The source of an embedded module.
-        pub fn source(module: &str) -> Option<&'static str> {
-            Some(match module {
-                $($module => include_str!(concat!("../../python/profile_agent/", $file)),)*
-                $(concat!("_profile_agent.", $part) => {
-                    include_str!(concat!("../../python/profile_agent/_runtime/", $part, ".py"))
-                })*
-                "_profile_agent.signals" => signals::SOURCE,
-                _ => return None,
-            })
-        }
-    };
-}
-
-embedded! {
-    "profile_agent" => "__init__.py",
-    "profile_agent._library" => "_library.py",
-    "_profile_agent" => "_runtime/__init__.py",
-    ;
-    "accelerator",
-    "agent",
-    "arguments",
-    "blocks",
-    "calls",
-    "collectives",
-    "facts",
-    "hooks",
-    "megatron",
-    "memory",
-    "models",
-    "operators",
-    "patches",
-    "peaks",
-    "phase",
-    "steps",
-    "tracers",
-    "tree",
-    "weak",
-}
 
 /// Arranges for [`install`] to run, if this process is a Python. It runs no Python itself, since the
 /// loader's lock is held.
@@ -128,7 +86,7 @@ fn load_runtime(py: Python) -> PyResult<()> {
     if py.loaded_module(RUNTIME).is_some() {
         return Ok(());
     }
-    let runtime = py.run_module(RUNTIME, source("_profile_agent").unwrap_or_default())?;
+    let runtime = py.run_module(RUNTIME, embedded::source("_profile_agent").unwrap_or_default())?;
     // SAFETY: the name is a C string, and the call returns a new reference.
     let native = unsafe { py.own((py.api.PyModule_New)(c"_profile_agent._native".as_ptr()))? };
     for function in control::functions() {

@@ -8,9 +8,10 @@ use serde_json::json;
 
 use super::callable::{Invocation, callable, in_session};
 use super::torch::Torch;
-use super::{backward, bootstrap, forward};
+use super::{backward, embedded, forward};
 use crate::agent::{self, Session};
-use crate::device::select::{self, Placement};
+use crate::device::select;
+use crate::device::torch::ModelDevice;
 use crate::device::{cpu, erased};
 use crate::interpreter::{MethodDef, Object, PyResult, Python, Ref};
 use crate::recorder::{Fault, Outcome, Recorder};
@@ -84,7 +85,7 @@ fn on_recorder(call: &Invocation<'_>, work: impl FnOnce(&mut Recorder) -> Outcom
 }
 
 fn source(call: &Invocation<'_>) -> PyResult<Object> {
-    bootstrap::source(&text(call, 0)?).map_or_else(|| Ok(call.py.none()), |source| call.py.text(source))
+    embedded::source(&text(call, 0)?).map_or_else(|| Ok(call.py.none()), |source| call.py.text(source))
 }
 
 /// The bound Python function, behind the same boundary as the native ones.
@@ -125,10 +126,10 @@ fn open_window(call: &Invocation<'_>) -> PyResult<Object> {
     let (kind, index) = (text(call, 0)?, call.argument(1).to_int(call.py)?.try_into().ok());
     let mut backend = String::new();
     in_session(|session| {
-        let placement = Placement { kind: &kind, index };
+        let model_device = ModelDevice { kind: &kind, index };
         let choice = match kind.as_str() {
             "" => select::without_device(),
-            _ => select::for_torch(session.settings().backend, &placement, call_own_python)?,
+            _ => select::for_torch(session.settings().backend, &model_device, call_own_python)?,
         };
         backend = choice.device.info().backend;
         session.open_window(choice)

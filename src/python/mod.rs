@@ -4,6 +4,7 @@ mod backward;
 mod bootstrap;
 mod callable;
 mod control;
+mod embedded;
 mod forward;
 mod torch;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use profile_agent_core::capture::{Collective, Record, Timing};
 
-use super::steps::{recorder, scopes_matter};
+use super::open_step::{recorder, scopes_matter};
 use super::{Reply, in_session, require_started};
 use crate::recorder::Fault;
 

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod job;
+mod open_step;
 mod steps;
 
 use std::sync::atomic::{AtomicU8, Ordering};

@@ -4,22 +4,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use profile_agent_core::capture::Pass;
 
+use super::open_step::{IN_STEP, RECORDING, recorder, scopes_matter};
 use super::{CALLBACKS, Error, Reply, collectives, in_session, module_id, require_started};
-use crate::agent::{self, Phase, Session};
+use crate::agent::Phase;
 use crate::device::select;
-use crate::recorder::{Entry, Fault, Outcome, Recorder};
+use crate::recorder::{Entry, Fault, Outcome};
 
-static IN_STEP: AtomicBool = AtomicBool::new(false);
-/// The open step is being recorded: it is in a window, and the device was ready when it began.
-static RECORDING: AtomicBool = AtomicBool::new(false);
 /// A begin was skipped in this step, so an end without one is not the trainer's mistake.
 static MISSED_A_BEGIN: AtomicBool = AtomicBool::new(false);
 static SKIPPED: AtomicBool = AtomicBool::new(false);
 static WAITED_FOR_DEVICE: AtomicBool = AtomicBool::new(false);
 /// Too large for a `u32` until the trainer says.
 static MICRO_BATCH: AtomicU64 = AtomicU64::new(u64::MAX);
-
-const NO_STEP: Fault = Fault::Misuse("no step is open: call pa_step_begin first");
 
 pub(super) fn forget_step() {
     for flag in [&IN_STEP, &RECORDING, &MISSED_A_BEGIN, &SKIPPED, &WAITED_FOR_DEVICE] {
@@ -33,21 +29,6 @@ pub(super) fn explain_missing_window() {
     if WAITED_FOR_DEVICE.load(Relaxed) {
         tracing::warn!("nothing was captured: the thread that calls pa_step_begin never had a device set");
     }
-}
-
-/// The recorder, if the open step is being recorded.
-#[inline]
-pub(super) fn recorder(session: &mut Session) -> Outcome<Option<&mut Recorder>> {
-    if !IN_STEP.load(Relaxed) {
-        return Err(NO_STEP);
-    }
-    Ok(session.recorder().filter(|_| RECORDING.load(Relaxed)))
-}
-
-/// Whether scopes need the session now. Outside module steps they cost this one load.
-#[inline]
-pub(super) fn scopes_matter() -> bool {
-    matches!(agent::phase(), Phase::Module | Phase::Due)
 }
 
 #[inline]

@@ -5,6 +5,7 @@
 
 mod dtype;
 mod folder;
+mod installation;
 mod library;
 mod names;
 mod report;
@@ -13,7 +14,8 @@ mod settings;
 use std::path::{Path, PathBuf};
 
 pub use dtype::Dtype;
-pub use folder::{Folder, Installation, Scope, lay_out};
+pub use folder::{Folder, Scope, lay_out};
+pub use installation::Installation;
 pub use report::{Argument, Call, Cause, Communicator, Direction, Report, Section, Tensor, UnknownRead};
 pub use settings::{Routing, Settings, Workspaces};
 

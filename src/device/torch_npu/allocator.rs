@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use once_cell::sync::OnceCell;
 
-use crate::device::bridge::{self, NpuAllocator, threw};
+use crate::device::bridge::{self, NpuAllocator};
+use crate::device::exceptions::threw;
 use crate::device::loaded::Loaded;
 use crate::device::{DeviceError, DeviceResult, Memory};
 

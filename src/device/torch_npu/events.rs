@@ -1,8 +1,9 @@
 //! `c10_npu::NPUEvent`. Unlike a bare ACL event, it waits its turn in the task queue.
 
 use super::require_up;
-use crate::device::bridge::{self, NpuRuntime, threw};
+use crate::device::bridge::{self, NpuRuntime};
 use crate::device::event_pool::{EventPool, nanoseconds};
+use crate::device::exceptions::threw;
 use crate::device::loaded::Loaded;
 use crate::device::{DeviceError, DeviceResult, EventId, Events};
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use super::{RankProfile, Summary};
+use super::Summary;
 use crate::capture::{Capture, Collective};
 
 /// The calls of one kind and size that one module makes in one pass.
@@ -68,15 +68,15 @@ pub(super) fn summarize(capture: &Capture, is_warm: impl Fn(usize) -> bool) -> V
     groups
 }
 
-/// Fills in `transfer_ns` by matching each call with its peers' records of it.
-pub(super) fn remove_waiting(ranks: &mut [RankProfile]) {
+/// Fills in `transfer_ns` by matching each call with its peers' records of it. `groups` are those of all ranks.
+pub(super) fn remove_waiting(groups: Vec<&mut Communication>) {
     let mut meetings: HashMap<Meeting, (u64, u32)> = HashMap::new();
-    for (meeting, ns) in ranks.iter().flat_map(|rank| &rank.communication).flat_map(|group| &group.samples) {
+    for (meeting, ns) in groups.iter().flat_map(|group| &group.samples) {
         let (shortest, present) = meetings.entry(*meeting).or_insert((u64::MAX, 0));
         *shortest = (*shortest).min(*ns);
         *present += 1;
     }
-    for group in ranks.iter_mut().flat_map(|rank| &mut rank.communication) {
+    for group in groups {
         let members = if is_transfer(&group.example) { 2 } else { group.example.group_size };
         let whole = std::mem::take(&mut group.samples).into_iter().map(|(meeting, _)| meetings[&meeting]);
         group.transfer_ns =

@@ -86,7 +86,9 @@ impl Run {
         let mut counts: BTreeMap<String, u32> = BTreeMap::new();
         let named = windows.into_iter().map(|mut ranks| {
             ranks.sort_by_key(|rank| rank.header.rank);
-            communication::remove_waiting(&mut ranks);
+            communication::remove_waiting(
+                ranks.iter_mut().flat_map(|rank| &mut rank.communication).collect(),
+            );
             super::early_captures::correct(&mut ranks);
             let launch = &ranks[0].header.launch_id;
             let id = match counts.entry(launch.clone()).and_modify(|count| *count += 1).or_insert(1) {

@@ -5,6 +5,7 @@
 
 mod collectives;
 mod profile;
+mod profile_data;
 mod profile_findings;
 mod step_memory;
 

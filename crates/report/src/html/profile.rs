@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 use profile_agent_core::capture::{Capture, ModuleKind, Step, StepKind, TensorShape, Timing};
-use profile_agent_core::profile::{RankProfile, Run, SlowPeer, Summary, median, merge};
+use profile_agent_core::profile::{RankProfile, Run, Summary, merge};
 use profile_agent_core::units::{format_bytes, format_ns};
-use serde::Serialize;
 use serde_json::json;
 
 use super::collectives::{self, module_steps};
+use super::profile_data::{Data, Detail, ModuleRow, RankRow};
 use super::step_memory::StepMemory;
 use super::{KeyFigure, Page, count, percent, profile_findings};
 use crate::timeline::{Breakdown, StepView};
@@ -18,55 +18,6 @@ use crate::{findings, run as words};
 /// So many ranks have their own module tree and memory chart; every rank has its totals.
 const DETAILED_RANKS: usize = 16;
 const COLLECTIVES_LISTED: usize = 500;
-
-#[derive(Serialize)]
-pub struct RankRow {
-    pub rank: u32,
-    stage: u32,
-    host: String,
-    step_ns: Option<f64>,
-    pub parts: Option<Breakdown>,
-    pub peak_bytes: Option<u64>,
-    is_slow: bool,
-}
-
-/// One call, and how many a step has.
-#[derive(Serialize)]
-pub struct ModuleRow {
-    pub path: String,
-    class: String,
-    stage: u32,
-    calls: f64,
-    forward_ns: Option<Summary>,
-    backward_ns: Option<Summary>,
-    /// Forward, backward and recompute over a whole step.
-    pub step_ns: [f64; 3],
-    activation_bytes: Option<f64>,
-    peak_bytes: Option<f64>,
-    parameter_bytes: Option<u64>,
-    inputs: Option<String>,
-    outputs: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Detail {
-    modules: Vec<ModuleRow>,
-    pub memory: Option<StepMemory>,
-}
-
-#[derive(Serialize)]
-pub struct Data {
-    pub ranks: Vec<RankRow>,
-    pub modules: Vec<ModuleRow>,
-    pub details: BTreeMap<u32, Detail>,
-    /// The rank that ran out of memory, or else the one that held most.
-    pub fullest: u32,
-    /// Worst first.
-    pub slow: Vec<SlowPeer>,
-    pub limit_bytes: Option<u64>,
-    pub collectives: Vec<collectives::CollectiveRow>,
-    is_timed: bool,
-}
 
 /// `also_detailed` names ranks to show in detail beside those that stand out.
 pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<String> {
@@ -233,21 +184,4 @@ fn figures(run: &Run, data: &Data) -> Vec<KeyFigure> {
         });
     }
     figures
-}
-
-impl Data {
-    /// Whether a stage computes longer than the usual one also with the loss and the recomputing counted.
-    fn is_busiest(&self, stage: u32) -> bool {
-        let computing = |own: bool| {
-            let ranks = self.ranks.iter().filter(|rank| (rank.stage == stage) == own);
-            median(ranks.filter_map(|rank| Some(rank.parts?.computing())))
-        };
-        computing(true) > computing(false)
-    }
-
-    /// A part's share of a module step, on the median rank.
-    pub fn share(&self, part: impl Fn(&Breakdown) -> f64) -> Option<f64> {
-        let parts = self.ranks.iter().filter_map(|rank| rank.parts).filter(|parts| parts.total() > 0.0);
-        median(parts.map(|parts| part(&parts) / parts.total()))
-    }
 }

@@ -6,7 +6,7 @@ use profile_agent_core::profile::Run;
 use profile_agent_core::units::{format_bytes, format_ns};
 
 use super::collectives::without_numbers;
-use super::profile::Data;
+use super::profile_data::Data;
 use super::{Finding, count, percent};
 
 /// Above this share of the limit, fragmentation alone can end a job.
