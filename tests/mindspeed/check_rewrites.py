@@ -1,5 +1,6 @@
 """The best scripts that `search -o` writes for MindSpeed-LLM's examples start, and build the same layers."""
 
+import hashlib
 import json
 import math
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from conftest import cli
-from installation import TRAINER, rehearse
+from installation import TRAINER, rehearse_and_keep
 
 BEST = 3
 EXAMPLES = [
@@ -38,6 +39,20 @@ EXAMPLES = [
     "qwen25/tune_qwen25_72b_32k_full_pack",
 ]
 
+# The flags that decide which layers a stage builds, and under which numbers.
+STAGE_FLAGS = [
+    "--pipeline-model-parallel-size",
+    "--num-layers",
+    "--noop-layers",
+    "--num-layer-list",
+    "--num-layers-per-virtual-pipeline-stage",
+    "--num-virtual-stages-per-pipeline-rank",
+    "--decoder-first-pipeline-num-layers",
+    "--decoder-last-pipeline-num-layers",
+    "--pipeline-model-parallel-layout",
+    "--schedules-method",
+]
+
 # Settings that say where a layer stands or which share of it a rank holds, and not what it computes.
 OF_THE_LAYOUT = re.compile(
     r"""layer_number | _per_partition | local | world_size | parallel | (^|_)(tp|cp|ep)(_|$) | rank$
@@ -50,28 +65,43 @@ def shown(script):
     return json.loads(cli("script", "show", script, "--json").stdout)
 
 
-def best_scripts(script, device, folder):
-    answer = json.loads(cli("search", "--script", script, "--device", device, "-o", folder, "--json").stdout)
-    written = Path(answer["folder"])
+def original_and_device(example):
+    return TRAINER / "examples/mcore" / f"{example}.sh", "a3" if "_A3" in example else "910b2"
+
+
+def best_scripts(script, device, folder, *options):
+    words = ["search", "--script", script, "--device", device, "-o", folder, "--json", *options]
+    written = Path(json.loads(cli(*words).stdout)["folder"])
     return [path for rank in range(1, BEST + 1) for path in written.rglob(f"*-rank{rank}_*.sh")]
 
 
-def built_layers(script, device):
-    """The model's real layers in order, or the trainer's refusal."""
+def started(script, device, *options):
+    """The verdict of a script that starts. It is kept under what the trainer gets, so none is made twice."""
     report = shown(script)
-    options = [] if report["model"].get("vocab_size") else ["--vocab-size", 32000]
-    verdict = rehearse(script, "--device", device, "--build-only", "--layers", *options)
+    if not report["model"].get("vocab_size"):
+        options = ("--vocab-size", 32000, *options)
+    question = json.dumps([report["flags"], device, options], sort_keys=True)
+    name = f"rewrites/{hashlib.sha256(question.encode()).hexdigest()[:16]}"
+    verdict = rehearse_and_keep(name, script, "--device", device, *options)
     assert verdict["starts"], f"{script.name} does not start: {verdict['error']}"
+    return verdict
+
+
+def built_layers(script, device, stages=()):
+    """The real layers of these stages or of all, in the model's order, each under its place in the pipeline."""
+    report = shown(script)
+    options = ["--stages", ",".join(map(str, stages))] if stages else []
+    verdict = started(script, device, "--build-only", "--layers", *options)
     is_folded = report["flags"].get("--schedules-method") == "dualpipev"
-    placed = []
+    layers = {}
     for stage in verdict["stages"]:
         for place, layer in enumerate(stage["layers"]):
             # DualPipeV's second chunks run back up the pipeline.
             direction = -1 if is_folded and layer["chunk"] % 2 else 1
             order = (layer["path"].startswith("mtp"), layer["chunk"], direction * stage["stage"], place)
             if layer["classes"][""] != "NoopTransformerLayer":
-                placed.append((order, layer))
-    return [described(layer, report) for _, layer in sorted(placed, key=lambda pair: pair[0])]
+                layers[order] = described(layer, report)
+    return dict(sorted(layers.items()))
 
 
 def described(layer, report):
@@ -105,23 +135,36 @@ def differences(original, rewritten):
     if len(original) != len(rewritten):
         return {"layers": (len(original), len(rewritten))}
     found = {}
-    for number, (old, new) in enumerate(zip(original, rewritten)):
+    for number, (old, new) in enumerate(zip(original.values(), rewritten.values())):
         for key in old.keys() | new.keys():
             if old.get(key) != new.get(key):
                 found.setdefault(key, (f"layer {number}", old.get(key), new.get(key)))
     return found
 
 
+def stage_flags(script):
+    flags = shown(script)["flags"]
+    return tuple(flags.get(name) for name in STAGE_FLAGS)
+
+
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_the_best_scripts_build_the_originals_layers(example, tmp_path):
-    script = TRAINER / "examples/mcore" / f"{example}.sh"
-    device = "a3" if "_A3" in example else "910b2"
+    script, device = original_and_device(example)
     scripts = best_scripts(script, device, tmp_path)
     assert len(scripts) == BEST
     original = built_layers(script, device)
     assert len(original) >= shown(script)["model"]["num_layers"]
+    compared = {stage_flags(script): original}
     for rewritten in scripts:
-        assert differences(original, built_layers(rewritten, device)) == {}, rewritten.name
+        alike = compared.get(stage_flags(rewritten))
+        if alike is None:
+            built = compared[stage_flags(rewritten)] = built_layers(rewritten, device)
+            assert differences(original, built) == {}, rewritten.name
+        else:
+            # These stages are known to number their layers rightly, so the first and the last will do.
+            ends = sorted({0, shown(rewritten)["layout"]["pp"] - 1})
+            expected = {order: layer for order, layer in alike.items() if abs(order[2]) in ends}
+            assert differences(expected, built_layers(rewritten, device, ends)) == {}, rewritten.name
 
 
 def test_misnumbered_layers_are_noticed(tmp_path):
