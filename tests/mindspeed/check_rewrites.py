@@ -88,7 +88,7 @@ def started(script, device, *options):
 
 
 def built_layers(script, device, stages=()):
-    """The real layers of these stages or of all, in the model's order, each under its place in the pipeline."""
+    """The real layers of these stages or of all, in the model's order, each under its place."""
     report = shown(script)
     options = ["--stages", ",".join(map(str, stages))] if stages else []
     verdict = started(script, device, "--build-only", "--layers", *options)

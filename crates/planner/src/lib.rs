@@ -16,6 +16,7 @@ mod prediction;
 mod priced;
 mod problem;
 pub mod proposal;
+mod remarks;
 pub mod search;
 
 pub use explanation::Explanation;

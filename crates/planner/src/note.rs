@@ -3,7 +3,8 @@
 use std::fmt::{self, Display};
 
 use profile_agent_core::device::DeviceKind;
-use profile_agent_core::trainers::Change;
+use profile_agent_core::job::Layout;
+use profile_agent_core::trainers::{Change, Flag, Pin, Role};
 use profile_agent_core::units::MIB;
 use serde::{Serialize, Serializer};
 
@@ -48,6 +49,20 @@ pub enum Note {
     OwnLayoutOverLimit {
         needed_bytes: f64,
         limit_bytes: f64,
+    },
+    /// A flag with no price stays, and these dimensions keep their values for it.
+    Pinned {
+        flag: Flag,
+        pins: Vec<Pin>,
+    },
+    /// The best layout has another value than the pin's.
+    Unpinned(Pin),
+    /// No layout that was searched can keep one of the job's switches.
+    SwitchLost(Flag),
+    WouldFit(Layout),
+    WouldBeFaster {
+        layout: Layout,
+        speed: f64,
     },
     /// Of the layout that is recommended.
     Effect(Change),
@@ -116,6 +131,44 @@ impl Display for Note {
                  run, check --device, or give a capture or a rehearsal of it",
                 needed_bytes / MIB,
                 limit_bytes / MIB
+            ),
+            Self::Pinned { flag, pins } if pins.is_empty() => {
+                write!(out, "{flag} has no price, so only the layouts that can keep it are searched")
+            }
+            Self::Pinned { flag, pins } => {
+                let pin = |pin: &Pin| format!("{} {}", pin.dimension.about().key, pin.value);
+                let values: Vec<String> = pins.iter().map(pin).collect();
+                write!(
+                    out,
+                    "{flag} has no price, so the search keeps it and pins {}; a bound such as --{} 1- lifts a pin",
+                    values.join(" and "),
+                    pins[0].dimension.about().option
+                )
+            }
+            Self::Unpinned(Pin { flag, dimension, value }) => write!(
+                out,
+                "{flag} has no price, so a gain from leaving {} {value} may not be real",
+                dimension.about().key
+            ),
+            Self::SwitchLost(flag) if flag.role() == Role::Unpriced => write!(
+                out,
+                "no layout within these bounds can keep {flag}, and as it has no price, a gain over the script may not be real"
+            ),
+            Self::SwitchLost(flag) => write!(out, "no layout within these bounds can keep {flag}"),
+            Self::WouldFit(layout) if layout.switches.is_empty() => {
+                write!(out, "beyond the pins, this layout would fit: {}", layout.flags())
+            }
+            Self::WouldFit(layout) => write!(
+                out,
+                "{}, this layout would fit: {}; --switches all searches the switches",
+                layout.switches,
+                layout.flags()
+            ),
+            Self::WouldBeFaster { layout, speed } => write!(
+                out,
+                "{}, this layout is predicted to be {speed:.2} times as fast: {}; --switches all searches the switches",
+                layout.switches,
+                layout.flags()
             ),
             Self::Effect(change) => write!(out, "with the best layout: {change}"),
             Self::LayoutsUnsearched { cause } => {

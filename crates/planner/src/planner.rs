@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use profile_agent_core::job::{Cluster, Illegal, Layout, Workload};
+use profile_agent_core::job::{Cluster, Illegal, Layout, Switches, Workload};
 use profile_agent_core::trainers::{Change, Settled, settle};
 
 use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel};
@@ -16,6 +16,9 @@ use crate::search::{
 
 /// Many layouts cut down to the same run. Each round looks past those that the last one found.
 const CUT_DOWN_ROUNDS: usize = 4;
+
+const TINKER_HAS_NO_SWITCHES: &str =
+    "the tinker cost model prices no switches: leave out --cost-model tinker";
 
 pub struct Planner {
     pub problem: Problem,
@@ -96,9 +99,18 @@ impl Planner {
         if self.uses_full_model() {
             return settle(job, layout);
         }
+        if !layout.switches.is_empty() {
+            return Err(Illegal(TINKER_HAS_NO_SWITCHES.to_owned()));
+        }
         let layout = job.fill(layout.clone());
         job.check_arithmetic(&layout)?;
-        Ok(Settled { job: job.clone(), layout, changes: Vec::new(), variables: Vec::new() })
+        Ok(Settled {
+            job: job.clone(),
+            layout,
+            switches: Switches::default(),
+            changes: Vec::new(),
+            variables: Vec::new(),
+        })
     }
 
     pub fn check(&self, layout: &Layout) -> Result<(), Illegal> {
@@ -122,7 +134,7 @@ impl Planner {
 
     /// The estimate for another job on the same devices, such as a cut-down one or a row of a table.
     pub fn estimate_for(&self, job: &Workload, layout: &Layout) -> Result<Estimate, Refusal> {
-        self.full_model().estimate(job, layout)
+        self.full_model().estimate(&job.under_switches(layout), layout)
     }
 
     /// The estimate of a layout as a user asks for it, or the rule that it breaks.
@@ -145,7 +157,11 @@ impl Planner {
     }
 
     pub fn priced(&self, estimate: &Estimate) -> PricedLayout {
-        PricedLayout::new(estimate, &self.problem.workload, &self.problem)
+        let priced = PricedLayout::new(estimate, &self.problem.workload, &self.problem);
+        match self.settle(&estimate.layout) {
+            Ok(settled) => priced.with_switches(settled.switches),
+            Err(_) => priced,
+        }
     }
 
     /// At least the `top` best layouts, where so many fit.
@@ -163,6 +179,9 @@ impl Planner {
         let workload = &self.problem.workload;
         match self.problem.cost_model {
             CostModelKind::Full => search_full(self.full_model(), workload, space, limit_bytes, top),
+            CostModelKind::Tinker if space.searches_switches || !space.switches.is_empty() => {
+                Err(Refusal::Unknown(TINKER_HAS_NO_SWITCHES.to_owned()))
+            }
             CostModelKind::Tinker => {
                 Ok(search_tinker(&self.tinker_model(), workload, space, limit_bytes, top))
             }

@@ -1,6 +1,6 @@
 //! A layout's price in the units that documents have. Every document that shows a layout shows this.
 
-use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::job::{Layout, Switches, Workload};
 use profile_agent_core::trainers::flag;
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use serde::{Serialize, Serializer};
@@ -19,6 +19,8 @@ pub struct PricedLayout {
     pub layout: Layout,
     /// The layout as `simulate`, `script apply` and `rehearse` take it.
     pub flags: String,
+    /// The trainer's flags that it adds or drops. Unlike the layout's, these include those that it cannot keep.
+    pub switches: Switches,
     pub global_batch_size: u32,
     pub time_ms: f64,
     pub memory_mib: f64,
@@ -69,6 +71,7 @@ impl PricedLayout {
         Self {
             layout: estimate.layout.clone(),
             flags: estimate.layout.flags(),
+            switches: estimate.layout.switches.clone(),
             global_batch_size: job.global_batch_size,
             time_ms,
             memory_mib,
@@ -91,6 +94,11 @@ impl PricedLayout {
         }
     }
 
+    pub(crate) fn with_switches(self, switches: Switches) -> Self {
+        let flags = Layout { switches: switches.clone(), ..self.layout.clone() }.flags();
+        Self { flags, switches, ..self }
+    }
+
     /// With each stage's time and memory term by term, from the estimate that it was made of.
     pub fn with_terms(self, estimate: &Estimate) -> Self {
         let in_unit = |terms: Vec<(&str, f64)>, unit: f64| {
@@ -110,7 +118,7 @@ impl PricedLayout {
 
 /// A result gives the experts' size also where that only follows `tp`.
 fn with_every_size<S: Serializer>(layout: &Layout, serializer: S) -> Result<S::Ok, S::Error> {
-    Layout { etp: layout.etp.or(Some(layout.tp)), ..layout.clone() }.serialize(serializer)
+    Layout { etp: layout.etp.or(Some(layout.tp)), ..layout.clone() }.without_switches().serialize(serializer)
 }
 
 /// The steps of the whole training. Megatron takes its length in steps or in samples.

@@ -193,7 +193,7 @@ pub fn layout_flags(
     Ok(spelled(settled.job.arguments.iter()))
 }
 
-/// The flags of a settled job that state its layout, each with its value.
+/// The flags of a settled job that state its layout or are added to it, each with its value.
 pub fn settled_layout_flags(settled: &Settled) -> Vec<String> {
     let mut arguments = settled.job.arguments.clone();
     state_main_sizes(&mut arguments, &settled.layout);
@@ -202,7 +202,7 @@ pub fn settled_layout_flags(settled: &Settled) -> Vec<String> {
     let states_layout = |flag: Flag| match flag.usual() {
         flag::GLOBAL_BATCH_SIZE => false,
         flag::NUM_LAYERS => is_padded,
-        usual => usual.role() == Role::Layout,
+        usual => usual.role() == Role::Layout || settled.switches.mentions(usual.name()),
     };
     spelled(arguments.iter().filter(|(name, _)| Flag::named(name).is_some_and(states_layout)))
 }

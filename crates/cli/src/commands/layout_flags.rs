@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use profile_agent_core::job::{Dimension, Layout, Recompute};
+use profile_agent_core::job::{Dimension, Layout, Recompute, Switches};
 
-use crate::plan::dimension_option;
+use crate::plan::{SwitchOptions, dimension_option};
 
 #[derive(Args)]
 pub struct LayoutFlags {
@@ -16,11 +16,26 @@ pub struct LayoutFlags {
     /// Layers on each stage, as in 7,9,9,7 [default: as even as possible].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     num_layer_list: Vec<u32>,
+    #[command(flatten)]
+    switches: SwitchOptions,
 }
 
 impl LayoutFlags {
-    /// The layout, in which a flag that was left out means off, or 1. `None` when no flag was given.
-    pub fn stated(&self) -> Result<Option<Layout>> {
+    /// [`Self::stated`]; or where only switches were given, the job's `own` layout with those.
+    pub fn over(&self, own: impl FnOnce() -> Result<Layout>) -> Result<Option<Layout>> {
+        let switches = self.switches()?;
+        match self.stated()? {
+            None if !switches.is_empty() => Ok(Some(Layout { switches, ..own()? })),
+            stated => Ok(stated),
+        }
+    }
+
+    fn switches(&self) -> Result<Switches> {
+        Ok(self.switches.switches()?)
+    }
+
+    /// The layout, in which a flag that was left out means off, or 1. `None` when no size was given.
+    fn stated(&self) -> Result<Option<Layout>> {
         let values = &self.dimensions.0;
         if values.is_empty() && self.recompute_layers.is_none() && self.num_layer_list.is_empty() {
             return Ok(None);
@@ -31,7 +46,11 @@ impl LayoutFlags {
             !(recomputes_layers && values.contains(&(Dimension::SelectiveRecompute, 1))),
             "full and selective recompute exclude each other"
         );
-        let mut layout = Layout { num_layer_list: self.num_layer_list.clone(), ..Layout::default() };
+        let mut layout = Layout {
+            num_layer_list: self.num_layer_list.clone(),
+            switches: self.switches()?,
+            ..Layout::default()
+        };
         for (dimension, value) in values {
             layout.set(*dimension, *value);
         }

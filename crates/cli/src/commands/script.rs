@@ -15,9 +15,12 @@ use crate::script_options::{DialectOption, InputOptions};
 const SHOW_EXAMPLE: &str = "Example:
   profile-agent script show train.sh
   profile-agent script show train.sh --json --set TP=4 -- 34B";
-const APPLY_EXAMPLE: &str = "The whole layout is written: a layout flag left out means off, or 1.
+const APPLY_EXAMPLE: &str =
+    "The whole layout is written: a layout flag left out means off, or 1. With none but
+--add-flag and --drop-flag, the script keeps its own.
 
-Example:
+Examples:
+  profile-agent script apply train.sh --add-flag=--swap-optimizer -o train-swap.sh
   profile-agent script apply train.sh --tp 2 --pp 4 --sp 1 --num-layer-list 7,9,9,7 -o train-tp2-pp4.sh";
 
 #[derive(Args)]
@@ -39,7 +42,11 @@ enum Action {
         json: bool,
     },
     /// Writes a copy of a launch script with another layout.
-    #[command(after_help = APPLY_EXAMPLE, mut_arg("tp", |tp| tp.required(true)), mut_arg("pp", |pp| pp.required(true)))]
+    #[command(
+        after_help = APPLY_EXAMPLE,
+        mut_arg("tp", |tp| tp.required_unless_present_any(["add_flag", "drop_flag"])),
+        mut_arg("pp", |pp| pp.required_unless_present_any(["add_flag", "drop_flag"]))
+    )]
     Apply(Apply),
 }
 
@@ -128,7 +135,8 @@ fn apply(arguments: Apply) -> Result<()> {
         like_tinker: false,
     };
     let script = arguments.source.read()?;
-    let rewrite = script.apply(&arguments.layout.stated()?.unwrap_or_default(), &options)?;
+    let layout = arguments.layout.over(|| script.layout())?.unwrap_or_default();
+    let rewrite = script.apply(&layout, &options)?;
     let rewrite = script.relocated_to(rewrite, &arguments.output)?;
     script.write(&rewrite, &arguments.output)?;
     rewrite.notes.iter().for_each(|note| output::note(printable(note)));

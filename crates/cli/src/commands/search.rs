@@ -81,10 +81,14 @@ pub fn run(Arguments { request, bounds, wanted }: Arguments) -> Result<ExitCode>
 
 pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitCode> {
     let Gathered { problem, script } = plan::gather(request, &plan::load_captures(&request.profiles)?)?;
-    let planner = Planner::new(problem);
+    let mut planner = Planner::new(problem);
     planner.problem.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
     let writes_files = wanted.output.is_some() || wanted.html.is_some();
     let outcome = planner.search(space, if writes_files { usize::MAX } else { wanted.top })?;
+    let best = outcome.results.first().map(|found| planner.estimate(&found.layout)).transpose()?;
+    let remarks = planner.remarks(space, best.as_ref())?;
+    remarks.iter().for_each(|note| output::note(printable(&note.to_string())));
+    planner.problem.notes.extend(remarks);
     let mut answer = SearchAnswer::new(&planner, &outcome, wanted)?;
 
     if writes_files {

@@ -2,11 +2,12 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use profile_agent_core::job::Layout;
 use profile_agent_planner::Planner;
 use profile_agent_report as report;
+use profile_agent_script::Script;
 
 use super::layout_flags::LayoutFlags;
 use super::view::ResultView;
@@ -37,7 +38,12 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<ExitCode> {
-    simulate(request, flags.stated()?, view)
+    let own_layout = || {
+        let script = request.script.as_deref().context("give --script, or a layout")?;
+        Script::read_with(script, request.inputs.clone().into())?.layout()
+    };
+    let layout = flags.over(own_layout)?;
+    simulate(request, layout, view)
 }
 
 /// Without a layout, it prices the script's own.

@@ -1,10 +1,14 @@
 //! The flags that pin or bound the dimensions of a layout.
 
+use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use profile_agent_core::job::Dimension;
 use profile_agent_planner::search::{Allowed, Space};
 
+use super::SwitchOptions;
+
 const EVEN_STAGES: &str = "even-stages";
+const SWITCHES: &str = "switches";
 
 #[derive(Clone, Debug, Default)]
 pub struct Bounds(Space);
@@ -35,11 +39,22 @@ impl Args for Bounds {
             .action(ArgAction::SetTrue)
             .help("Give every stage as many layers");
         let ids = Dimension::ALL.iter().map(|dimension| dimension.about().key);
-        command
+        let switches = Arg::new(SWITCHES)
+            .long(SWITCHES)
+            .value_name("WHICH")
+            .value_parser(["none", "all"])
+            .ignore_case(true)
+            .help("With all, search the trainer's switches and --etp too [default: none, the script's own]");
+        SwitchOptions::augment_args(command.next_help_heading("Switches").arg(switches))
             .next_help_heading("Bounds, each as 2, 1,2,4, 2-8 or 4-")
             .args(Dimension::ALL.iter().copied().map(bound))
             .arg(even_stages)
-            .group(ArgGroup::new("Bounds").multiple(true).args(ids).arg(EVEN_STAGES))
+            .group(ArgGroup::new("Bounds").multiple(true).args(ids).args([
+                EVEN_STAGES,
+                SWITCHES,
+                "add_flag",
+                "drop_flag",
+            ]))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -51,6 +66,11 @@ impl FromArgMatches for Bounds {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut space = Space::default();
         space.even_stages = matches.get_flag(EVEN_STAGES);
+        space.searches_switches =
+            matches.get_one::<String>(SWITCHES).is_some_and(|which| which.eq_ignore_ascii_case("all"));
+        space.switches = SwitchOptions::from_arg_matches(matches)?
+            .switches()
+            .map_err(|cause| clap::Error::raw(ErrorKind::ValueValidation, cause))?;
         for &dimension in Dimension::ALL {
             if let Some(allowed) = matches.get_one::<Allowed>(dimension.about().key) {
                 space = space.with(dimension, allowed.clone());

@@ -6,9 +6,11 @@ mod folder;
 mod inputs;
 mod operators;
 mod request;
+mod switch_options;
 
 pub use bounds::{Bounds, dimension_option};
 pub use document::ResultsDocument;
 pub use folder::write_results;
 pub use inputs::{Gathered, gather, load_captures, read_sources, script_job};
 pub use request::{CostModelOption, Request};
+pub use switch_options::SwitchOptions;

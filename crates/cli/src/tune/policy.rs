@@ -138,7 +138,9 @@ impl TrialPolicy {
         }
         let mut problem = plan::gather(&request, &captures)?.problem;
         if captures.runs.len() > self.given.runs.len() {
-            problem.adopt_captured_sizes();
+            let measured = records.iter().filter(|record| record.time_ms().is_some());
+            let trials: Vec<Layout> = measured.map(|record| record.layout.clone()).collect();
+            problem.adopt_captured_sizes(&trials);
         }
         for record in records.iter().filter(|r| matches!(r.outcome, Some(Outcome::OutOfMemory { .. }))) {
             let workload = match record.stands_for {

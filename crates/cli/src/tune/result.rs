@@ -75,6 +75,8 @@ impl Finished<'_> {
 
         let mut answers = Answers::open(folder, self.script.path())?;
         let mut notes: Vec<String> = problem.notes.iter().map(ToString::to_string).collect();
+        let best = chosen.as_ref().map(|(estimate, _)| estimate);
+        notes.extend(planner.remarks(self.space, best)?.iter().map(ToString::to_string));
         let [path, page, document] = [BEST_SCRIPT, html::FILE_NAME, DOCUMENT].map(|name| {
             let place = answers.place(name);
             if !place.ends_with(name) {
@@ -91,7 +93,6 @@ impl Finished<'_> {
             None if path.exists() => notes.push(format!("{} is from an earlier start", path.display())),
             None => {}
         }
-        let best = chosen.as_ref().map(|(estimate, _)| estimate);
         html::save(&page, &self.page(best)?)?;
         answers.claim(&page)?;
 

@@ -1,11 +1,12 @@
 //! How a job is spread over its devices.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dimension, Recompute, zero_or_one};
+use super::{Dimension, Recompute, Switches, zero_or_one};
 
 /// One parallel layout. Captures store it as JSON, so a new field needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +31,9 @@ pub struct Layout {
     pub recompute: Recompute,
     /// Layers on each pipeline stage; empty means as even as possible.
     pub num_layer_list: Vec<u32>,
+    /// The changes to the job's flags that go with these sizes. Only `settle` makes them.
+    #[serde(skip_serializing_if = "Switches::is_empty")]
+    pub switches: Switches,
 }
 
 impl Default for Layout {
@@ -47,6 +51,7 @@ impl Default for Layout {
             dist_opt: false,
             recompute: Recompute::Off,
             num_layer_list: Vec::new(),
+            switches: Switches::default(),
         }
     }
 }
@@ -79,10 +84,15 @@ impl Hash for Layout {
 }
 
 impl Layout {
-    fn values(&self) -> ([u32; 10], Recompute, &[u32]) {
-        let &Self { tp, sp, ep, etp, cp, pp, vpp, dp, mbs, dist_opt, recompute, ref num_layer_list } = self;
+    fn values(&self) -> ([u32; 10], Recompute, &[u32], &Switches) {
+        let &Self { tp, sp, ep, etp, cp, pp, vpp, dp, mbs, dist_opt, recompute, .. } = self;
         let numbers = [tp, sp.into(), ep, cp, pp, vpp, dp, mbs, dist_opt.into(), etp.unwrap_or(tp)];
-        (numbers, recompute, num_layer_list)
+        (numbers, recompute, &self.num_layer_list, &self.switches)
+    }
+
+    /// The sizes alone, as a capture of this layout shows them.
+    pub fn without_switches(self) -> Self {
+        Self { switches: Switches::default(), ..self }
     }
 
     pub fn get(&self, dimension: Dimension) -> u32 {
@@ -161,20 +171,24 @@ impl Layout {
             let list: Vec<_> = self.num_layer_list.iter().map(u32::to_string).collect();
             words.push(format!("--num-layer-list {}", list.join(",")));
         }
+        words.extend(self.switches.options());
         words.join(" ")
     }
 
     /// The techniques that this layout uses and none of `others` does.
-    pub fn techniques_beyond(&self, others: &[Self]) -> Vec<&'static str> {
+    pub fn techniques_beyond(&self, others: &[Self]) -> Vec<Cow<'static, str>> {
         let mut techniques = Vec::new();
         for &dimension in Dimension::ALL {
             if self.uses(dimension) && !others.iter().any(|other| other.uses(dimension)) {
-                techniques.extend(dimension.about().technique);
+                techniques.extend(dimension.about().technique.map(Cow::from));
             }
         }
         if self.has_uneven_stages() && !others.iter().any(Self::has_uneven_stages) {
-            techniques.push("uneven stages");
+            techniques.push("uneven stages".into());
         }
+        let is_new =
+            |word: &&Cow<'static, str>| !others.iter().any(|other| other.switches.add.contains(word));
+        techniques.extend(self.switches.add.iter().filter(is_new).cloned());
         techniques
     }
 }

@@ -1,7 +1,7 @@
 //! Reading and changing a job's arguments, with the table of flags at hand.
 
 use super::table::{Flag, Kind, Role};
-use crate::job::{Argument, Arguments, Trainer, Trainers};
+use crate::job::{Argument, Arguments, Switches, Trainer, Trainers};
 
 /// A flag, or the name of one.
 pub trait FlagName: Copy {
@@ -104,6 +104,16 @@ impl Arguments {
         Some(value)
     }
 
+    /// Adds and drops flags without asking any rule. `settle` is the way to a job that runs.
+    pub fn apply(&mut self, switches: &Switches) {
+        for (name, value) in switches.added() {
+            self.push(name, value);
+        }
+        for name in &switches.drop {
+            self.remove(name.as_ref());
+        }
+    }
+
     /// Keeps the flags for whose name and value `keep` holds.
     pub fn retain(&mut self, mut keep: impl FnMut(&str, &str) -> bool) {
         self.passed.retain(|argument| keep(&argument.name, &argument.value));
@@ -135,6 +145,12 @@ impl Arguments {
         let mut defaults = self.trainers.iter().map(|trainer| flag.default_under(trainer));
         let first = defaults.next()??;
         defaults.all(|other| other == Some(first)).then_some(first)
+    }
+
+    /// Whether passing the flag with this value is the same as leaving it out.
+    pub(super) fn is_default(&self, flag: Flag, value: &str) -> bool {
+        flag.kind().has_public_value()
+            && self.default_of(flag).is_some_and(|default| are_equal(default, value))
     }
 
     /// Whether the flag is passed with this value.
@@ -182,7 +198,7 @@ impl Arguments {
         for (flag, value) in self.flags().filter(|(flag, _)| flag.role() == Role::Unpriced) {
             if !flag.kind().has_public_value() {
                 found.push(flag.to_string());
-            } else if !self.default_of(flag).is_some_and(|default| are_equal(default, value)) {
+            } else if !self.is_default(flag, value) {
                 found.push(format!("{flag} {value}").trim_end().to_owned());
             }
         }

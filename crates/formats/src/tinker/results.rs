@@ -58,6 +58,7 @@ fn list(items: impl Iterator<Item = String>) -> String {
 enum FurtherColumn {
     Dimension(Dimension),
     RecomputedLayers,
+    Switches,
 }
 
 impl FurtherColumn {
@@ -69,6 +70,7 @@ impl FurtherColumn {
         let later = Dimension::ALL.iter().copied().filter(is_later);
         let mut columns: Vec<Self> = FIRST.into_iter().chain(later).map(Self::Dimension).collect();
         columns.insert(2, Self::RecomputedLayers);
+        columns.push(Self::Switches);
         columns
     }
 
@@ -76,6 +78,7 @@ impl FurtherColumn {
         match self {
             Self::Dimension(dimension) => dimension.about().key,
             Self::RecomputedLayers => "recompute_layers",
+            Self::Switches => "switches",
         }
     }
 
@@ -85,6 +88,8 @@ impl FurtherColumn {
             Self::RecomputedLayers => {
                 layout.recompute.count().map_or(String::new(), |count| count.to_string())
             }
+            // Words come first, since a spreadsheet takes a cell that starts with a dash for a formula.
+            Self::Switches => layout.switches.to_string(),
         }
     }
 }

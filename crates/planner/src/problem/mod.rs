@@ -5,7 +5,7 @@ mod limit;
 mod measured;
 mod sources;
 
-use profile_agent_core::job::{Cluster, Illegal, Layout, ModelSizes, Workload};
+use profile_agent_core::job::{Cluster, Illegal, Layout, ModelSizes, Switches, Workload};
 use profile_agent_core::trainers::Relation;
 
 use crate::cost::{self, Evidence, MeasuredRun, Refusal};
@@ -81,7 +81,7 @@ impl Problem {
 
     /// Records that a job, whole or cut down, ran out of memory in this layout, where no capture says so.
     pub fn add_out_of_memory(&mut self, job: Workload, layout: Layout) {
-        let run = MeasuredRun::new(job, layout);
+        let run = MeasuredRun::new(job.under_switches(&layout).into_owned(), layout);
         self.evidence.runs.push(MeasuredRun {
             out_of_memory: true,
             limit_bytes: Some(self.limit_bytes),
@@ -91,7 +91,8 @@ impl Problem {
 
     /// Says that the captures ran this very script, on the devices that the plan is for. Where they and
     /// the script's flags differ, the trainer has its own defaults, so the captures are right.
-    pub fn adopt_captured_sizes(&mut self) {
+    /// `trials` are the layouts that the script was run in, with their switches.
+    pub fn adopt_captured_sizes(&mut self, trials: &[Layout]) {
         let Self { workload, evidence, notes, .. } = self;
         evidence.planned_device = None;
         notes.retain(|note| !matches!(note, Note::TimesScaled { .. }));
@@ -106,7 +107,8 @@ impl Problem {
         for run in &mut evidence.runs {
             let has_same_blocks = run.workload.model.relation_to(&workload.model) >= Relation::SameBlocks;
             if has_same_blocks && size(&run.workload) == size(workload) {
-                run.workload = workload.clone();
+                run.layout.switches = switches_of(run, workload, trials);
+                run.workload = workload.under_switches(&run.layout).into_owned();
             }
         }
     }
@@ -122,6 +124,15 @@ impl Problem {
         let least_tp = self.script.as_ref().and_then(|script| script.least_tp_to_cut_vocabulary);
         cut_down(&self.workload, layout, room, |tp| least_tp.is_some_and(|least| tp >= least))
     }
+}
+
+/// A capture has its flags, and not what was changed. Of the trials with its sizes, it is the one most like it.
+fn switches_of(run: &MeasuredRun, job: &Workload, trials: &[Layout]) -> Switches {
+    let sizes = job.usual_form(&run.layout);
+    let alike = trials.iter().filter(|trial| job.usual_form(trial).without_switches() == sizes);
+    let differences =
+        |trial: &&Layout| job.under_switches(trial).arguments.differences(&run.workload.arguments).len();
+    alike.min_by_key(differences).map(|trial| trial.switches.clone()).unwrap_or_default()
 }
 
 /// Gives the evidence the times that any layout of `workload` needs.

@@ -26,6 +26,7 @@ pub(super) fn propose(
             None => (planner.next(space, &[])?, None),
         };
     let mut proposal = document(&planner, &advice, sources.captures);
+    proposal.notes.extend(planner.remarks(space, advice.best.as_ref())?);
     // Without a script there is nothing that a layout would change.
     if let Some(best) = advice.best.as_ref().filter(|_| problem.script.is_some()) {
         proposal.notes.extend(planner.effects_on_training(&best.layout));
@@ -102,7 +103,8 @@ fn candidate(planner: &Planner, estimate: &Estimate) -> Candidate {
 }
 
 fn with_blocks(planner: &Planner, estimate: &Estimate) -> Candidate {
-    let pricing = planner.full_model().pricing(&planner.problem.workload, &estimate.layout);
+    let job = planner.problem.workload.under_switches(&estimate.layout);
+    let pricing = planner.full_model().pricing(&job, &estimate.layout);
     let blocks = pricing.map(|pricing| pricing.blocks()).unwrap_or_default();
     Candidate { blocks: blocks.into_iter().map(PricedBlock::from).collect(), ..candidate(planner, estimate) }
 }

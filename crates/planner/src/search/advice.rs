@@ -1,5 +1,6 @@
 //! The run to make next, among all the layouts of a space.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use profile_agent_core::job::{Layout, Workload};
@@ -142,7 +143,7 @@ fn usual_forms(workload: &Workload, layouts: &[Layout]) -> BTreeSet<Layout> {
 }
 
 /// For each failed layout, the techniques that it used and no finished run did.
-struct Suspects(Vec<Vec<&'static str>>);
+struct Suspects(Vec<Vec<Cow<'static, str>>>);
 
 impl Suspects {
     fn new(failed: &BTreeSet<Layout>, finished: &[Layout]) -> Self {
@@ -153,7 +154,7 @@ impl Suspects {
     /// Any one of a failure's suspects is as likely to be its cause.
     fn chance_to_start(&self, layout: &Layout) -> f64 {
         let own = layout.techniques_beyond(&[]);
-        let spared = |suspects: &Vec<&str>| {
+        let spared = |suspects: &Vec<Cow<'static, str>>| {
             let unused = suspects.iter().filter(|technique| !own.contains(technique)).count();
             (unused as f64 / suspects.len() as f64).max(CHANCE_LIKE_FAILED)
         };

@@ -35,10 +35,10 @@ impl RunChoice {
                 "no layout is timed yet within the limit; this is the fastest predicted that is likely to fit ({fit})"
             );
         };
-        let lesson = match layout.techniques_beyond(finished)[..] {
+        let lesson = match &layout.techniques_beyond(finished)[..] {
             [] => String::new(),
             [one] => format!(", and is the first run with {one}"),
-            [ref most @ .., last] => format!(", and is the first run with {} and {last}", most.join(", ")),
+            [most @ .., last] => format!(", and is the first run with {} and {last}", most.join(", ")),
         };
         format!(
             "it promises the largest gain, with a chance of {} to beat the best known {} and of {fit} to fit{lesson}",

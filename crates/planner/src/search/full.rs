@@ -1,32 +1,26 @@
 //! The search over every dimension, under the `full` cost model.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
-use std::rc::Rc;
+use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
-use profile_agent_core::job::{Dimension, Layout, Recompute, Workload};
-use profile_agent_core::trainers::{Draft, Flag, Rulebook};
+use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::trainers::{Draft, Menu, Platform, Rulebook, Thrift};
 use typed_arena::Arena;
 
-use super::grids::Grids;
-use super::split::{Goal, best_of, splits_with_equal_middle};
+use super::candidates::Candidates;
+use super::fitting::Fitter;
+use super::scope::Scope;
+use super::switching::Switcher;
 use super::{Found, SearchOutcome, Space};
-use crate::cost::{BlockShape, CostModel, Estimate, FullModel, Pricing, Refusal};
+use crate::cost::{BlockShape, CostModel, FullModel, Pricing, Refusal};
 
-/// Before splits and recompute.
-const MAX_LAYOUTS: usize = 200_000;
-/// Illegal layouts count against that limit too, this many as one.
-const TRIES_A_LAYOUT: usize = 5;
 /// A level pipeline is not quite the fastest one: with few micro-batches, a stage's load is partly
 /// hidden, and measured runs correct recomputing layouts differently.
 const BOUND_SLACK: f64 = 0.85;
-/// How often the room for a split is narrowed before the layout is given up.
-const NARROWINGS: usize = 4;
+/// So many of the fastest layouts have their switches improved one by one.
+const FINALISTS: usize = 12;
 
 /// The `top` fastest layouts that fit; there may be more. Each is settled by the book of rules, trains the
 /// job's model with the job's routing, and is priced with the flags that it would be written with.
-///
-/// A layout recomputes only where that makes it fit or frees its split, and then as few layers as will do.
 pub fn search_full(
     model: &FullModel,
     workload: &Workload,
@@ -35,302 +29,202 @@ pub fn search_full(
     top: usize,
 ) -> Result<SearchOutcome, Refusal> {
     let (rules, jobs) = (Rulebook::of(workload), Arena::new());
-    let search = Search {
-        model,
-        workload,
-        rules: &rules,
-        space,
-        limit_bytes,
-        jobs: &jobs,
-        pricings: RefCell::default(),
-        possible_splits: RefCell::default(),
-    };
-    let node = workload.cluster.devices_per_node;
-    let widest = model.measured_shapes().map(|shape| shape.tp()).fold(node, u32::max);
-    let outcome = search.run(widest, top)?;
-    // Tensor parallelism across nodes is slow, and so the last resort.
-    match outcome.results.is_empty() && widest < workload.cluster.devices {
-        true => search.run(workload.cluster.devices, top),
-        false => Ok(outcome),
+    let menu = space.searches_switches.then(|| Menu::new(&rules, platform(model), &space.switches));
+    let candidates = Candidates::new(model, Scope::new(workload, &rules, space)?, &jobs);
+    let search = Search::new(&candidates, menu.as_ref(), limit_bytes);
+    let results = search.fastest(Wanted { top, finalists: FINALISTS, slowest_ns: f64::INFINITY })?;
+    let closest = if results.is_empty() { search.closest()? } else { None };
+    Ok(SearchOutcome::new(results, || closest))
+}
+
+pub(super) fn platform(model: &FullModel) -> Platform {
+    let hardware = model.hardware();
+    let chip = hardware.device().and_then(|device| device.chip());
+    Platform {
+        kind: hardware.kind(),
+        is_known: hardware.device().is_some(),
+        is_atlas_a3: chip.is_some_and(|chip| chip.starts_with("Ascend910_93")),
     }
 }
 
-fn too_many_layouts() -> Refusal {
-    Refusal::Unknown(format!(
-        "this search has over {MAX_LAYOUTS} layouts, which is the limit: bound some dimensions, \
-         as with --vpp 1-4 or --micro-batch-size 1-4"
-    ))
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    pub top: usize,
+    /// See [`FINALISTS`].
+    pub finalists: usize,
+    /// Layouts that must be slower than this are passed over.
+    pub slowest_ns: f64,
 }
 
-/// Layouts with the same shape of blocks, whose jobs get the same edits, share their prices.
-type PricingKey = (BlockShape, Vec<(Flag, Option<String>)>);
-
-struct Search<'a> {
-    model: &'a FullModel,
-    workload: &'a Workload,
-    rules: &'a Rulebook<'a>,
-    space: &'a Space,
-    limit_bytes: f64,
-    /// The settled jobs that the pricings borrow.
-    jobs: &'a Arena<Workload>,
-    pricings: RefCell<BTreeMap<PricingKey, Rc<Pricing<'a>>>>,
-    /// By `pp`: what to choose from where the trainer cannot run the best split.
-    possible_splits: RefCell<BTreeMap<u32, Rc<[Vec<u32>]>>>,
+pub(super) struct Search<'s, 'a> {
+    candidates: &'s Candidates<'a>,
+    fitter: Fitter<'s, 'a>,
+    /// None keeps the switches that the space gives.
+    menu: Option<&'s Menu>,
 }
 
-/// A settled layout, with the prices of its job.
-#[derive(Clone)]
-struct Candidate<'a> {
-    layout: Layout,
-    pricing: Rc<Pricing<'a>>,
-    /// How many of the job's flags it must do without.
-    lost_flags: usize,
+/// The times of the fastest results so far.
+struct Leaders {
+    /// Their bits, which sort as the times do.
+    times: BinaryHeap<u64>,
+    wanted: Wanted,
 }
 
-/// A candidate whose memory is estimated, and whose time is not yet.
-struct Weighed<'a> {
-    estimate: Estimate,
-    pricing: Rc<Pricing<'a>>,
-}
-
-impl<'a> Candidate<'a> {
-    fn peak_bytes(&self) -> f64 {
-        self.pricing.stages(&self.layout).peak_bytes()
+impl Leaders {
+    fn add(&mut self, step_ns: f64) {
+        self.times.push(step_ns.to_bits());
+        if self.times.len() > self.wanted.top {
+            self.times.pop();
+        }
     }
 
-    fn weighed(self) -> Weighed<'a> {
-        Weighed { estimate: self.pricing.estimate_memory(&self.layout), pricing: self.pricing }
+    fn to_beat_ns(&self) -> f64 {
+        let last = self.times.peek().filter(|_| self.times.len() >= self.wanted.top);
+        last.map_or(f64::INFINITY, |bits| f64::from_bits(*bits)).min(self.wanted.slowest_ns)
     }
 }
 
-impl Weighed<'_> {
-    fn timed(mut self) -> Found {
-        self.pricing.add_time(&mut self.estimate);
-        found(&self.estimate)
+impl<'s, 'a> Search<'s, 'a> {
+    pub fn new(candidates: &'s Candidates<'a>, menu: Option<&'s Menu>, limit_bytes: f64) -> Self {
+        Self { candidates, fitter: Fitter::new(candidates, limit_bytes), menu }
     }
-}
 
-fn found(estimate: &Estimate) -> Found {
-    Found {
-        layout: estimate.layout.clone(),
-        step_ns: estimate.step_ns(),
-        memory_bytes: estimate.memory_bytes(),
+    fn scope(&self) -> &'s Scope<'a> {
+        &self.candidates.scope
     }
-}
 
-impl<'a> Search<'a> {
-    fn run(&self, widest: u32, top: usize) -> Result<SearchOutcome, Refusal> {
-        let bases = self.bases(widest)?;
-        let least_ns = |base: &Candidate| {
-            BOUND_SLACK
-                * base.pricing.least_step_ns(&base.layout)
-                * base.pricing.time_correction(&base.layout)
-        };
-        let mut queue: Vec<_> = bases.iter().map(|base| (least_ns(base), base)).collect();
-        queue.sort_by(|a, b| a.0.total_cmp(&b.0));
+    fn switcher(&self) -> Option<Switcher<'_, 'a>> {
+        Some(Switcher { fitter: &self.fitter, menu: self.menu? })
+    }
 
-        let mut results = self.already_run();
-        let mut offered: BTreeSet<_> = results.iter().map(|result| result.layout.clone()).collect();
-        // The bits of the `top` best times, which sort as the times do.
-        let mut best = BinaryHeap::new();
-        for (bound_ns, base) in queue {
-            let to_beat_ns =
-                best.peek().filter(|_| best.len() >= top).map_or(f64::INFINITY, |&bits| f64::from_bits(bits));
+    /// In no order.
+    pub fn fastest(&self, wanted: Wanted) -> Result<Vec<Found>, Refusal> {
+        let (scope, cluster) = (self.scope(), self.scope().workload.cluster);
+        let measured = self.candidates.model.measured_shapes().map(|shape| shape.tp());
+        let widest = measured.fold(cluster.devices_per_node, u32::max);
+        let mut results = self.among(scope.grids(widest)?, wanted)?;
+        results.extend(self.already_run(&results));
+        // Tensor parallelism across nodes is slow, and so the last resort.
+        if results.is_empty() && wanted.slowest_ns.is_infinite() && widest < cluster.devices {
+            let mut wider = scope.grids(cluster.devices)?;
+            wider.retain(|grid| grid.tp > widest);
+            return self.among(wider, wanted);
+        }
+        Ok(results)
+    }
+
+    fn among(&self, grids: Vec<Layout>, wanted: Wanted) -> Result<Vec<Found>, Refusal> {
+        let top = if self.menu.is_some() { wanted.top.max(wanted.finalists) } else { wanted.top };
+        let mut leaders = Leaders { times: BinaryHeap::new(), wanted: Wanted { top, ..wanted } };
+        let (mut results, mut switched) = (Vec::new(), Vec::new());
+        let mut offered = BTreeSet::new();
+        for (bound_ns, grid) in self.by_bound(&grids)? {
+            let to_beat_ns = leaders.to_beat_ns();
             if to_beat_ns < bound_ns {
                 break;
             }
-            for variant in self.variants(base) {
-                let layout = &variant.estimate.layout;
-                let may_place = to_beat_ns.is_infinite() || variant.pricing.bound_ns(layout) <= to_beat_ns;
-                if may_place && offered.insert(layout.clone()) {
+            let Some((grid, draft)) = self.base(grid) else { continue };
+            if let Some(switcher) = self.switcher() {
+                let best = switcher.with_usual_switches(&grid, &draft, to_beat_ns);
+                if let Some(best) = best.filter(|best| offered.insert(best.found.layout.clone())) {
+                    leaders.add(best.found.step_ns);
+                    switched.push(best);
+                }
+                continue;
+            }
+            for variant in self.fitter.variants(&self.candidates.price(&draft)?).all {
+                if variant.may_reach(to_beat_ns) && offered.insert(variant.estimate.layout.clone()) {
                     let result = variant.timed();
-                    best.push(result.step_ns.to_bits());
+                    leaders.add(result.step_ns);
                     results.push(result);
                 }
             }
-            while best.len() > top {
-                best.pop();
-            }
         }
-        Ok(SearchOutcome::new(results, || self.closest(&bases)))
+        switched.sort_by(|a, b| a.found.step_ns.total_cmp(&b.found.step_ns));
+        for (place, best) in switched.into_iter().enumerate() {
+            results.push(match self.switcher().filter(|_| place < wanted.finalists) {
+                Some(switcher) => switcher.improve(best),
+                None => best.found,
+            });
+        }
+        Ok(results)
+    }
+
+    /// The grids, each with a time that its step cannot beat, shortest first. The rules are not yet asked,
+    /// since most grids are never reached.
+    fn by_bound<'g>(&self, grids: &'g [Layout]) -> Result<Vec<(f64, &'g Layout)>, Refusal> {
+        let mut job = self.scope().workload.clone();
+        job.arguments.apply(&match self.menu {
+            Some(menu) => menu.usual(&menu.all_offers(), Thrift::Fastest),
+            None => self.scope().space.switches.clone(),
+        });
+        let mut pricings: HashMap<BlockShape, Pricing> = HashMap::new();
+        let mut queue = Vec::with_capacity(grids.len());
+        for grid in grids {
+            let shape = BlockShape::of(grid);
+            if !pricings.contains_key(&shape) {
+                // Whole experts need no collectives of their own, and so are the fastest.
+                let ideal = Layout { etp: Some(1), ..grid.clone() };
+                pricings.insert(shape, self.candidates.model.pricing(&job, &ideal)?);
+            }
+            let pricing = &pricings[&shape];
+            queue.push((BOUND_SLACK * pricing.least_step_ns(grid) * pricing.time_correction(grid), grid));
+        }
+        queue.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(queue)
+    }
+
+    /// A grid that the rules allow, with their draft of it.
+    fn base(&self, grid: &Layout) -> Option<(Layout, Draft<'a>)> {
+        let scope = self.scope();
+        if let Some(draft) = scope.base(grid) {
+            return Some((grid.clone(), draft));
+        }
+        let other = self.fitter.other_split(grid)?;
+        let draft = scope.base(&other)?;
+        Some((other, draft))
     }
 
     /// A layout that ran is offered as it ran, whatever split the formulas would choose.
-    fn already_run(&self) -> Vec<Found> {
-        let layouts =
-            self.model.layouts_run(self.workload).into_iter().filter(|run| self.space.contains(run));
-        let drafts =
-            layouts.filter_map(|layout| self.rules.draft(&layout).ok()).filter(Draft::keeps_the_training);
-        let settled = drafts.map(|draft| draft.finish());
-        let estimates = settled.filter_map(|settled| self.model.estimate(&settled.job, &settled.layout).ok());
-        estimates
-            .filter(|estimate| estimate.fits(self.limit_bytes))
-            .map(|estimate| found(&estimate))
-            .collect()
-    }
-
-    /// Every legal layout in the space, without recompute and with the split that the rules give it.
-    fn bases(&self, widest: u32) -> Result<Vec<Candidate<'a>>, Refusal> {
-        let grids = Grids { workload: self.workload, rules: self.rules, space: self.space, widest };
-        let mut bases = Vec::new();
-        for grid in grids.all(MAX_LAYOUTS * TRIES_A_LAYOUT).ok_or_else(too_many_layouts)? {
-            // The most even split may be one that the trainer cannot run, where others would do.
-            let with_other_split = || {
-                let splits = self.chooses_split(&grid).then(|| self.possible_splits(grid.pp))?;
-                self.draft(&Layout { num_layer_list: splits.first()?.clone(), ..grid.clone() })
-            };
-            if let Some(draft) = self.draft(&grid).or_else(with_other_split) {
-                bases.push(self.price(&draft)?);
-            }
-            if bases.len() > MAX_LAYOUTS {
-                return Err(too_many_layouts());
+    fn already_run(&self, known: &[Found]) -> Vec<Found> {
+        let (scope, model) = (self.scope(), self.candidates.model);
+        let mut found = Vec::new();
+        for layout in model.layouts_run(scope.workload).iter().filter(|run| scope.space.contains(run)) {
+            let Ok(draft) = scope.rules.draft(layout) else { continue };
+            let is_new = !known.iter().chain(&found).any(|result| result.layout == *draft.layout());
+            if is_new && draft.keeps_the_training() && scope.keeps_switches(&draft) {
+                let settled = draft.finish();
+                let estimate = model.estimate(&settled.job, &settled.layout).ok();
+                found
+                    .extend(estimate.filter(|own| own.fits(self.fitter.limit_bytes)).as_ref().map(Found::of));
             }
         }
-        Ok(bases)
-    }
-
-    fn draft(&self, layout: &Layout) -> Option<Draft<'a>> {
-        let draft = self.rules.draft(layout).ok().filter(Draft::may_be_offered)?;
-        (!self.space.even_stages || !draft.layout().has_uneven_stages()).then_some(draft)
-    }
-
-    fn price(&self, draft: &Draft) -> Result<Candidate<'a>, Refusal> {
-        let layout = draft.layout();
-        let key = (BlockShape::of(layout), draft.edits_beside_layout());
-        let known = self.pricings.borrow().get(&key).cloned();
-        let pricing = match known {
-            Some(pricing) => pricing,
-            None => {
-                let pricing = Rc::new(self.model.pricing(self.jobs.alloc(draft.finish().job), layout)?);
-                self.pricings.borrow_mut().insert(key, Rc::clone(&pricing));
-                pricing
-            }
-        };
-        Ok(Candidate { layout: layout.clone(), pricing, lost_flags: draft.lost_flags() })
-    }
-
-    fn settle(&self, layout: &Layout) -> Option<Candidate<'a>> {
-        self.price(&self.draft(layout)?).ok()
-    }
-
-    fn recomputing(&self, layout: &Layout, recompute: Recompute) -> Option<Candidate<'a>> {
-        let layout = Layout { recompute, ..layout.clone() };
-        self.space.contains(&layout).then(|| self.settle(&layout))?
-    }
-
-    /// The splits and recompute settings of a layout that fit.
-    fn variants(&self, base: &Candidate<'a>) -> Vec<Weighed<'a>> {
-        let mut variants = Vec::new();
-        let Some(level) = self.split(base, Goal::Fastest { room_bytes: f64::INFINITY }) else {
-            return variants;
-        };
-        let is_level =
-            |variant: &Weighed| variant.estimate.layout.num_layer_list == level.layout.num_layer_list;
-        // Fused attention keeps no scores for selective recompute to save.
-        let keeps_scores = self.workload.model.flash_attention == Some(false)
-            || !self.space[Dimension::SelectiveRecompute].contains(false);
-        for recompute in
-            [Some(Recompute::Off), keeps_scores.then_some(Recompute::Selective)].into_iter().flatten()
-        {
-            variants.extend(self.recomputing(&base.layout, recompute).and_then(|light| self.fitting(&light)));
-            if variants.iter().any(is_level) {
-                return variants;
-            }
-        }
-        let on_other_split = || {
-            let whole = self.fitting(&self.recomputing(&base.layout, Recompute::Full)?)?;
-            self.fewest_recomputed(&whole.estimate.layout)
-        };
-        variants.extend(self.fewest_recomputed(&level.layout).or_else(on_other_split));
-        variants
-    }
-
-    /// With virtual stages, or more stages than layers, the split is the one that the rules give.
-    fn chooses_split(&self, layout: &Layout) -> bool {
-        let layers = self.workload.model.num_layers.unwrap_or(0);
-        layout.vpp == 1 && (2..=layers).contains(&layout.pp) && !self.space.even_stages
-    }
-
-    fn possible_splits(&self, pp: u32) -> Rc<[Vec<u32>]> {
-        let list = || {
-            let mut splits = splits_with_equal_middle(self.workload.model.num_layers.unwrap_or(0), pp);
-            let own = self.rules.own_layout().map(|own| own.num_layer_list.clone());
-            splits.extend(own.filter(|own| own.len() == pp as usize));
-            splits.retain(|split| self.rules.can_split(split));
-            splits.into()
-        };
-        Rc::clone(self.possible_splits.borrow_mut().entry(pp).or_insert_with(list))
-    }
-
-    /// The layout with the split that best meets the goal, among those that the trainer can run.
-    fn split(&self, given: &Candidate<'a>, goal: Goal) -> Option<Candidate<'a>> {
-        let as_given = || {
-            (goal.room_bytes().is_infinite() || given.peak_bytes() < goal.room_bytes()).then(|| given.clone())
-        };
-        if !self.chooses_split(&given.layout) {
-            return as_given();
-        }
-        let costs = given.pricing.stages(&given.layout);
-        let mut split = goal.best_split(&costs)?;
-        if !self.rules.can_split(&split) {
-            let others = self.possible_splits(given.layout.pp);
-            split = best_of(&costs, goal, others.iter().chain([&given.layout.num_layer_list]))?.clone();
-        }
-        match self.settle(&Layout { num_layer_list: split, ..given.layout.clone() }) {
-            // A schedule such as DualPipeV needs equal chunks, and is worth more than a level split.
-            Some(other) if other.lost_flags > given.lost_flags => as_given().or(Some(other)),
-            Some(other) => Some(other),
-            None => as_given(),
-        }
-    }
-
-    /// The fastest split that fits. The margin depends on the split, so the room is narrowed until one does.
-    fn fitting(&self, candidate: &Candidate<'a>) -> Option<Weighed<'a>> {
-        let mut room_bytes = self.limit_bytes - self.model.outside_bytes();
-        for _ in 0..NARROWINGS {
-            let weighed = self.split(candidate, Goal::Fastest { room_bytes })?.weighed();
-            let estimate = &weighed.estimate;
-            if estimate.fits(self.limit_bytes) {
-                return Some(weighed);
-            }
-            let peak = estimate.memory_bytes();
-            let share_without_margin = peak / (peak + estimate.margin_bytes);
-            room_bytes = peak.min((self.limit_bytes - estimate.outside_bytes) * share_without_margin);
-        }
-        None
-    }
-
-    /// The layout, split as it is, with as few whole layers recomputed as make it fit.
-    fn fewest_recomputed(&self, layout: &Layout) -> Option<Weighed<'a>> {
-        let all = layout.num_layer_list.iter().max()?.div_ceil(layout.vpp);
-        let room_bytes = self.limit_bytes - self.model.outside_bytes();
-        let fitting = |count: u32| {
-            let candidate = self.recomputing(layout, Recompute::of_layers((count < all).then_some(count)))?;
-            let weighed = (candidate.peak_bytes() < room_bytes).then(|| candidate.weighed())?;
-            weighed.estimate.fits(self.limit_bytes).then_some(weighed)
-        };
-        let mut best = fitting(all)?;
-        let (mut too_few, mut enough) = (0, all);
-        while enough - too_few > 1 {
-            let count = too_few.midpoint(enough);
-            match fitting(count) {
-                Some(weighed) => (enough, best) = (count, weighed),
-                None => too_few = count,
-            }
-        }
-        Some(best)
+        found
     }
 
     /// The layout that needs least memory.
-    fn closest(&self, bases: &[Candidate<'a>]) -> Option<Found> {
-        // Memory only grows with the micro-batch, so of a layout's sizes the first will do.
+    fn closest(&self) -> Result<Option<Found>, Refusal> {
         let mut seen = BTreeSet::new();
-        let smallest = bases.iter().filter(|base| seen.insert(Layout { mbs: 0, ..base.layout.clone() }));
-        let weighed = smallest.filter_map(|base| {
-            let mut modes = [Recompute::Full, Recompute::Selective, Recompute::Off].into_iter();
-            let lightest = modes.find_map(|recompute| self.recomputing(&base.layout, recompute))?;
-            Some(self.split(&lightest, Goal::Smallest)?.weighed())
-        });
-        Some(weighed.min_by(|a, b| a.estimate.needed_bytes().total_cmp(&b.estimate.needed_bytes()))?.timed())
+        let mut closest = None;
+        let mut least_bytes = f64::INFINITY;
+        for grid in self.scope().grids(self.scope().workload.cluster.devices)? {
+            // Memory only grows with the micro-batch, so of a layout's sizes the first will do.
+            let family = Layout { mbs: 0, ..grid.clone() };
+            if seen.contains(&family) {
+                continue;
+            }
+            let Some((_, draft)) = self.base(&grid) else { continue };
+            seen.insert(family);
+            let base = match self.switcher().and_then(|switcher| switcher.leanest(&draft)) {
+                Some(lean) => lean,
+                None => self.candidates.price(&draft)?,
+            };
+            let smallest = self.fitter.smallest(&base, least_bytes);
+            if let Some(smallest) = smallest.filter(|own| own.estimate.needed_bytes() < least_bytes) {
+                least_bytes = smallest.estimate.needed_bytes();
+                closest = Some(smallest);
+            }
+        }
+        Ok(closest.map(|closest| closest.timed()))
     }
 }

@@ -34,9 +34,10 @@ pub(super) struct Grids<'a> {
 impl Grids<'_> {
     /// Every layout whose sizes divide what they share out, or None if there are more than `most`.
     pub fn all(&self, most: usize) -> Option<Vec<Layout>> {
-        let mut layouts = vec![Layout::default()];
+        let mut layouts = vec![Layout { switches: self.space.switches.clone(), ..Layout::default() }];
         for &dimension in ORDER {
-            if dimension.is_kept_from_the_job() && self.space[dimension].is_any() {
+            let is_searched = self.space.searches_switches && self.workload.model.num_experts.is_some();
+            if dimension.is_kept_from_the_job() && self.space[dimension].is_any() && !is_searched {
                 continue;
             }
             let mut longer = Vec::new();
@@ -59,8 +60,9 @@ impl Grids<'_> {
         let (model, devices) = (&self.workload.model, self.workload.cluster.devices);
         let allowed = &self.space[dimension];
         // Our own bounds give way to the user's.
-        let parts =
-            |whole: u32, usual: u32| divisors(whole, if allowed.is_any() { usual } else { whole }).collect();
+        let parts = |whole: u32, usual: u32| -> Vec<u32> {
+            divisors(whole, if allowed.is_any() { usual } else { whole }).collect()
+        };
         let mut values: Vec<u32> = match dimension {
             Dimension::Tp => parts(devices, self.widest),
             Dimension::Cp => {
@@ -82,7 +84,13 @@ impl Grids<'_> {
                 let sizes = divisors(model.num_experts.unwrap_or(1).max(1), devices);
                 sizes.filter(|ep| (devices / layout.pp).is_multiple_of(*ep)).collect()
             }
-            Dimension::Etp => parts(devices / (layout.pp * layout.ep), devices),
+            Dimension::Etp => {
+                let own = self.workload.expert_tp(layout);
+                let mut sizes = parts(devices / (layout.pp * layout.ep), devices);
+                // Unless the user asks for more, the experts are whole, or sharded as attention is.
+                sizes.retain(|size| !allowed.is_any() || [1, layout.tp, own].contains(size));
+                sizes
+            }
             Dimension::Sp | Dimension::DistOpt | Dimension::Recompute | Dimension::SelectiveRecompute => {
                 vec![0]
             }
@@ -95,6 +103,8 @@ impl Grids<'_> {
     fn may_shard_optimizer(&self, layout: &Layout) -> bool {
         layout.dp * layout.cp > 1
             || !self.space[Dimension::DistOpt].contains(false)
+            || self.space.searches_switches
+            || !self.space.switches.is_empty()
             || self.rules.depends_on_distributed_optimizer()
     }
 }

@@ -2,12 +2,24 @@
 
 use profile_agent_core::job::Layout;
 
+use crate::cost::Estimate;
+
 /// A layout with its split. The cost model gives the rest of its price on demand.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Found {
     pub layout: Layout,
     pub step_ns: f64,
     pub memory_bytes: f64,
+}
+
+impl Found {
+    pub(super) fn of(estimate: &Estimate) -> Self {
+        Self {
+            layout: estimate.layout.clone(),
+            step_ns: estimate.step_ns(),
+            memory_bytes: estimate.memory_bytes(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Index, RangeInclusive};
 use std::str::FromStr;
 
-use profile_agent_core::job::{Dimension, Layout};
+use profile_agent_core::job::{Dimension, Layout, Switches};
 
 /// The values that one dimension may take, as in `2`, `1,2,4`, `2-8` or `4-`. The default is any.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,7 +21,14 @@ impl Allowed {
 
     /// The values, where each was named on its own.
     pub fn listed(&self) -> Option<Vec<u32>> {
-        self.0.iter().map(|range| (range.start() == range.end()).then_some(*range.start())).collect()
+        let mut values = Vec::new();
+        for range in &self.0 {
+            if range.start() != range.end() {
+                return None;
+            }
+            values.push(*range.start());
+        }
+        Some(values)
     }
 
     pub fn contains(&self, value: impl Into<u32>) -> bool {
@@ -34,14 +41,26 @@ impl FromStr for Allowed {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let end =
-            |text: &str, open| if text.trim().is_empty() { Some(open) } else { text.trim().parse().ok() };
-        let range = |part: &str| match part.split_once('-') {
-            Some((low, high)) => Some(end(low, 0)?..=end(high, u32::MAX)?).filter(|range| !range.is_empty()),
-            None => part.trim().parse().ok().map(|value| value..=value),
-        };
-        let ranges: Option<_> = text.split(',').map(range).collect();
+        let ranges: Option<Vec<_>> = text.split(',').map(parse_range).collect();
         ranges.map(Self).ok_or_else(|| "write a value, a list or a range, as in 2, 1,2,4 or 2-8".to_owned())
+    }
+}
+
+/// One value, or a range that may be open at either end.
+fn parse_range(text: &str) -> Option<RangeInclusive<u32>> {
+    let Some((low, high)) = text.split_once('-') else {
+        let value = text.trim().parse().ok()?;
+        return Some(value..=value);
+    };
+    let low = parse_end(low, 0)?;
+    let high = parse_end(high, u32::MAX)?;
+    (low <= high).then_some(low..=high)
+}
+
+fn parse_end(text: &str, if_open: u32) -> Option<u32> {
+    match text.trim() {
+        "" => Some(if_open),
+        number => number.parse().ok(),
     }
 }
 
@@ -50,16 +69,32 @@ pub struct Space {
     bounds: BTreeMap<Dimension, Allowed>,
     /// Every stage must have as many layers.
     pub even_stages: bool,
+    /// Every layout gets these.
+    pub switches: Switches,
+    /// Further switches are searched, and so is the experts' tensor-parallel size.
+    pub searches_switches: bool,
 }
 
 impl Space {
     pub fn with(mut self, dimension: Dimension, allowed: Allowed) -> Self {
-        self.bounds.insert(dimension, allowed);
-        self.bounds.retain(|_, allowed| !allowed.is_any());
+        if allowed.is_any() {
+            self.bounds.remove(&dimension);
+        } else {
+            self.bounds.insert(dimension, allowed);
+        }
         self
     }
 
     pub fn contains(&self, layout: &Layout) -> bool {
+        let has_its_switches = match self.searches_switches {
+            true => layout.switches.include(&self.switches),
+            false => layout.switches == self.switches,
+        };
+        has_its_switches && self.bounds_hold(layout)
+    }
+
+    /// [`Self::contains`], whatever the layout's switches.
+    pub(super) fn bounds_hold(&self, layout: &Layout) -> bool {
         self.bounds.iter().all(|(dimension, allowed)| allowed.contains(layout.get(*dimension)))
     }
 }

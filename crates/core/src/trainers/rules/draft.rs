@@ -23,6 +23,16 @@ pub struct Draft<'a> {
     pub(super) passes_sequence_parallel: bool,
     /// A flag's new value, or None where it goes. The flags of [`stating_flag`] and of the stages are not here.
     pub(super) edits: BTreeMap<Flag, Option<String>>,
+    /// The flags that the layout's switches add.
+    pub(super) added: Vec<Flag>,
+}
+
+/// What a draft's job has that its layout does not tell. Drafts with the same key can be priced as one job.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct JobKey {
+    edits: Vec<(Flag, Option<String>)>,
+    /// The stages, the chunks' lengths and the no-op layers, unless the chunks are plain.
+    stages: Option<(u32, Vec<u32>, Vec<u32>)>,
 }
 
 /// The flag that states a dimension by itself.
@@ -63,6 +73,7 @@ impl<'a> Draft<'a> {
             placement,
             passes_sequence_parallel,
             edits: BTreeMap::new(),
+            added: Vec::new(),
         };
         if has_experts {
             draft.state_expert_tp();
@@ -98,17 +109,27 @@ impl<'a> Draft<'a> {
         !self.all_changes().any(|change| matches!(change, Change::Model(_) | Change::Routing(_)))
     }
 
-    /// How many of the job's flags must go, but for those that stated its layout.
-    pub fn lost_flags(&self) -> usize {
-        self.edits.values().filter(|value| value.is_none()).count()
+    /// Whether the stages are those of DualPipeV.
+    pub fn is_folded(&self) -> bool {
+        self.stages().is_folded
     }
 
-    /// The edits that a layout does not tell. Drafts with the same ones can be priced as one job.
-    pub fn edits_beside_layout(&self) -> Vec<(Flag, Option<String>)> {
+    /// The no-op layers among the stages.
+    pub fn noop_layers(&self) -> u32 {
+        self.stages().noop.len() as u32
+    }
+
+    pub fn job_key(&self) -> JobKey {
         let is_told =
             |flag: Flag| flag == flag::RECOMPUTE_NUM_LAYERS && self.is(flag::RECOMPUTE_METHOD, "block");
         let edits = self.edits.iter().filter(|(flag, _)| !is_told(**flag));
-        edits.map(|(flag, value)| (*flag, value.clone())).collect()
+        let Stages { pp, vpp, chunks, noop, is_folded, .. } = self.stages();
+        let has_uneven_chunks = *vpp > 1 && chunks.windows(2).any(|pair| pair[0] != pair[1]);
+        let is_irregular = *is_folded || !noop.is_empty() || has_uneven_chunks;
+        JobKey {
+            edits: edits.map(|(flag, value)| (*flag, value.clone())).collect(),
+            stages: is_irregular.then(|| (*pp, chunks.clone(), noop.iter().copied().collect())),
+        }
     }
 
     pub(super) fn all_changes(&self) -> impl Iterator<Item = &Change> {
@@ -154,6 +175,10 @@ impl<'a> Draft<'a> {
 
     pub(super) fn has(&self, flag: Flag) -> bool {
         self.value(flag).is_some()
+    }
+
+    pub(super) fn has_none(&self, flags: &[Flag]) -> bool {
+        !flags.iter().any(|flag| self.has(*flag))
     }
 
     pub(super) fn is(&self, flag: Flag, value: &str) -> bool {

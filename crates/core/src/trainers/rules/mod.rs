@@ -10,6 +10,8 @@
 //! | `numbering` | layers whose kind follows their number |
 //! | `recompute`, `context`, `experts` | flags whose value follows the layout |
 //! | `needs` | flags that must go |
+//! | `switches` | flags that are added or dropped on request |
+//! | `offers`, `pins` | the switches that a search may try, and what it must leave alone |
 //! | `limits` | layouts that cannot run |
 //! | `effects` | what the layout does to the routing, the loss and a checkpoint |
 
@@ -21,27 +23,33 @@ mod experts;
 mod limits;
 mod needs;
 mod numbering;
+mod offers;
 mod original;
+mod pins;
 mod placement;
 mod recompute;
 mod settled;
 mod spelling;
+mod switches;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 pub use change::Change;
 pub use context::{CONTEXT_TUNING_FLAGS, ContextAlgorithm};
-pub use draft::{Draft, stating_flag};
+pub use draft::{Draft, JobKey, stating_flag};
+pub use offers::{Menu, Offer, Platform, Thrift};
 use original::Original;
+pub use pins::Pin;
 use placement::Placement;
 pub use settled::Settled;
 use spelling::Wanted;
 
-use super::table::flag;
+use super::table::{Flag, Role, flag};
 use crate::job::{Dimension, Illegal, Layout, Trainer, Trainers, Workload, divisors};
 
 /// The job as it would run under `layout`, or the rule that stands in the way.
@@ -50,6 +58,14 @@ use crate::job::{Dimension, Illegal, Layout, Trainer, Trainers, Workload, diviso
 /// settles to itself.
 pub fn settle(job: &Workload, layout: &Layout) -> Result<Settled, Illegal> {
     Ok(Rulebook::of(job).draft(layout)?.finish())
+}
+
+impl Workload {
+    /// The job with a layout's switches made, where it has any.
+    pub fn under_switches(&self, layout: &Layout) -> Cow<'_, Self> {
+        let settled = (!layout.switches.is_empty()).then(|| settle(self, layout).ok()).flatten();
+        settled.map_or(Cow::Borrowed(self), |settled| Cow::Owned(settled.job))
+    }
 }
 
 /// The rules for one job. It remembers what it has worked out, for callers that try many layouts.
@@ -62,6 +78,7 @@ impl<'a> Rulebook<'a> {
     pub fn of(job: &'a Workload) -> Self {
         let mut original = Original::of(job);
         original.trainers = trainers_that_run(&original);
+        original.idle_flags = idle_flags(&original);
         Self { original, placements: RefCell::default() }
     }
 
@@ -93,6 +110,7 @@ impl<'a> Rulebook<'a> {
             may_fold: needs::suits_dualpipe(&self.original, &layout),
         })?;
         let mut draft = Draft::new(&self.original, layout, wanted.sp, placement);
+        switches::write(&mut draft)?;
         recompute::write(&mut draft);
         Ok(draft)
     }
@@ -111,7 +129,9 @@ impl<'a> Rulebook<'a> {
         recompute::adjust(&mut draft);
         context::adjust(&mut draft);
         experts::adjust(&mut draft);
+        switches::make_way(&mut draft)?;
         needs::apply(&mut draft);
+        switches::check_kept(&draft)?;
         limits::check(&draft, draft.trainers())?;
         effects::keep_routing(&mut draft);
         effects::doubt_distributed_optimizer(&mut draft);
@@ -146,6 +166,29 @@ impl<'a> Rulebook<'a> {
         self.place(wanted).is_ok_and(|placement| placement.is_sure())
     }
 
+    /// The dimensions that a search must leave at the job's own values.
+    pub fn pins(&self) -> Vec<Pin> {
+        pins::pins(&self.original)
+    }
+
+    /// The job's flags that have no price, and that some layouts would lose or that pin a dimension.
+    pub fn unpriced_with_needs(&self) -> impl Iterator<Item = Flag> {
+        let pins = self.pins();
+        let limits_layouts = move |flag: &Flag| {
+            needs::has_rule(*flag)
+                || recompute::FLAGS.contains(flag)
+                || pins.iter().any(|pin| pin.flag == *flag)
+        };
+        let unpriced = self.original.flags().filter(|flag| flag.role() == Role::Unpriced);
+        unpriced.filter(|flag| self.original.is_switch(*flag)).filter(limits_layouts)
+    }
+
+    /// Whether a layout may lose this flag for want of recompute.
+    pub fn may_need_recompute(flag: Flag) -> bool {
+        let needs_recompute = flag.needs().any(|need| need.dimension == Dimension::Recompute);
+        needs_recompute || flag == flag::RECOMPUTE_IN_ADVANCE || recompute::FLAGS.contains(&flag)
+    }
+
     /// The job's own layout, where its flags state one.
     pub fn own_layout(&self) -> Option<&Layout> {
         self.original.layout.as_ref()
@@ -156,6 +199,23 @@ impl<'a> Rulebook<'a> {
         let is_on = self.own_layout().is_some_and(|own| own.uses(Dimension::DistOpt));
         self.original.has(flag::SWAP_OPTIMIZER) || (is_on && self.original.has(flag::USE_MEGATRON_FSDP))
     }
+}
+
+/// The flags that the rules would take even from the job's own layout.
+fn idle_flags(original: &Original) -> Vec<Flag> {
+    let Some(layout) = &original.layout else { return Vec::new() };
+    let is_unmet = |flag: &Flag| needs::unmet_need(layout, *flag).is_some();
+    let mut idle: Vec<Flag> = original.flags_with_needs.iter().copied().filter(is_unmet).collect();
+    if layout.cp == 1 {
+        idle.extend(CONTEXT_TUNING_FLAGS);
+    }
+    if let Some(stages) = original.stages.clone().filter(|_| original.job.check_grid(layout).is_ok()) {
+        let mut own = Draft::new(original, layout.clone(), false, Rc::new(Placement::unchanged(stages)));
+        experts::adjust(&mut own);
+        needs::apply(&mut own);
+        idle.extend(own.edits.iter().filter(|(_, value)| value.is_none()).map(|(flag, _)| *flag));
+    }
+    idle
 }
 
 /// A job's own layout tells its trainer's version: one that would refuse it is not the one in use.

@@ -5,6 +5,7 @@
 use super::context::ULYSSES;
 use super::draft::Draft;
 use super::original::{NEWEST_MEGATRON, Original};
+use super::switches::value_under;
 use crate::job::{Layout, Recompute};
 use crate::trainers::table::{Flag, Need, flag};
 
@@ -30,7 +31,7 @@ const RULES: &[Rule] = &[
         holds: |draft| {
             let grid = [flag::TP_X, flag::TP_Y].map(|flag| draft.count(flag).unwrap_or(1));
             let layout = &draft.layout;
-            !draft.original.has(flag::TP_2D)
+            !draft.has(flag::TP_2D)
                 || (grid[0].checked_mul(grid[1]) == Some(layout.tp) && !layout.sp && layout.ep == 1)
         },
     },
@@ -48,7 +49,7 @@ const RULES: &[Rule] = &[
         flags: &[flag::SCHEDULES_METHOD, flag::DUALPIPEV_DW_DETACH],
         need: "pp above 1, two equal chunks on each stage, 2·pp − 1 micro-batches, and neither cp nor vpp",
         holds: |draft| {
-            let is_in_use = draft.original.value(flag::SCHEDULES_METHOD) == Some("dualpipev");
+            let is_in_use = draft.is(flag::SCHEDULES_METHOD, "dualpipev");
             !is_in_use || (draft.stages().is_folded && suits_dualpipe(draft.original, &draft.layout))
         },
     },
@@ -185,8 +186,8 @@ const RULES: &[Rule] = &[
 ];
 
 pub(super) fn apply(draft: &mut Draft) {
-    for &flag in &draft.original.flags_with_needs {
-        if let Some(unmet) = flag.needs().find(|need| draft.layout.uses(need.dimension) != need.is_used) {
+    for flag in draft.original.flags_with_needs.iter().copied().chain(draft.added.clone()) {
+        if let Some(unmet) = unmet_need(&draft.layout, flag) {
             draft.drop(flag, describe(unmet));
         }
     }
@@ -197,6 +198,22 @@ pub(super) fn apply(draft: &mut Draft) {
             }
         }
     }
+}
+
+/// Whether the draft's layout would let a flag stay.
+pub(super) fn allows(draft: &Draft, flag: Flag) -> bool {
+    // This one needs another switch, which may come with it.
+    let asks_of_layout = |rule: &&Rule| rule.flags.contains(&flag) && flag != flag::MOE_ZERO_MEMORY;
+    unmet_need(&draft.layout, flag).is_none()
+        && RULES.iter().filter(asks_of_layout).all(|rule| (rule.holds)(draft))
+}
+
+pub(super) fn has_rule(flag: Flag) -> bool {
+    RULES.iter().any(|rule| rule.flags.contains(&flag))
+}
+
+pub(super) fn unmet_need(layout: &Layout, flag: Flag) -> Option<Need> {
+    flag.needs().find(|need| layout.uses(need.dimension) != need.is_used)
 }
 
 fn describe(need: Need) -> String {
@@ -210,7 +227,7 @@ fn describe(need: Need) -> String {
 
 /// Whether the job runs under DualPipeV, and all but its layers let it go on doing so.
 pub(super) fn suits_dualpipe(original: &Original, layout: &Layout) -> bool {
-    original.value(flag::SCHEDULES_METHOD) == Some("dualpipev")
+    value_under(original, layout, flag::SCHEDULES_METHOD) == Some("dualpipev")
         && layout.pp > 1
         && layout.vpp == 1
         && layout.cp == 1

@@ -23,6 +23,8 @@ pub(super) struct Original<'a> {
     pub always_lists_layers: bool,
     /// The flags for which the table of flags names a need.
     pub flags_with_needs: Vec<Flag>,
+    /// The flags that even the job's own layout has no use for, so that no other loses by dropping them.
+    pub idle_flags: Vec<Flag>,
     values: BTreeMap<Flag, &'a str>,
 }
 
@@ -43,12 +45,17 @@ impl<'a> Original<'a> {
             layout: layout.map(|layout| Layout { sp: layout.sp && layout.tp > 1, ..layout }),
             always_lists_layers: false,
             flags_with_needs: values.keys().copied().filter(|flag| flag.needs().next().is_some()).collect(),
+            idle_flags: Vec::new(),
             values,
         }
     }
 
     pub fn value(&self, flag: Flag) -> Option<&'a str> {
         self.values.get(&flag).copied()
+    }
+
+    pub fn flags(&self) -> impl Iterator<Item = Flag> {
+        self.values.keys().copied()
     }
 
     pub fn has(&self, flag: Flag) -> bool {

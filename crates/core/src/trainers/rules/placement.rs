@@ -31,7 +31,7 @@ pub(super) fn place(original: &Original, wanted: &Wanted) -> Result<Placement, I
     let listed =
         (!wanted.list.is_empty()).then(|| wanted.list.iter().fold(0u32, |sum, n| sum.saturating_add(*n)));
     let own =
-        original.stages.as_ref().filter(|own| has_shape(own, wanted) && (wanted.may_fold || !own.is_folded));
+        original.stages.as_ref().filter(|own| has_shape(own, wanted) && wanted.may_fold == own.is_folded);
     let Some(layers) = original.job.model.num_layers.or(listed) else {
         return match own {
             Some(own) => Ok(Placement::unchanged(own.clone())),

@@ -5,7 +5,7 @@ use crate::job::{Recompute, Trainers};
 use crate::trainers::table::{Flag, flag};
 
 /// Every flag that says which layers are recomputed, or how its count is meant.
-const FLAGS: [Flag; 8] = [
+pub(super) const FLAGS: [Flag; 8] = [
     flag::RECOMPUTE_GRANULARITY,
     flag::RECOMPUTE_METHOD,
     flag::RECOMPUTE_NUM_LAYERS,

@@ -2,10 +2,11 @@
 
 use super::change::Change;
 use super::draft::{Draft, stating_flag};
-use super::effects;
-use crate::job::{Arguments, Dimension, Layout, Workload};
+use super::switches::KERNEL_FLAGS;
+use super::{effects, offers};
+use crate::job::{Arguments, Dimension, Layout, Switches, Workload};
 use crate::trainers::stages::Stages;
-use crate::trainers::table::flag;
+use crate::trainers::table::{Flag, Role, flag};
 
 /// A job as it would run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,9 +15,18 @@ pub struct Settled {
     pub job: Workload,
     /// With `dp` and the layer list filled in, and in the one spelling of [`Workload::usual_form`].
     pub layout: Layout,
+    /// Those of the layout's switches that change anything, and the job's own that the layout cannot have.
+    pub switches: Switches,
     pub changes: Vec<Change>,
     /// Environment variables that this layout needs and the job's own did not, with their values.
     pub variables: Vec<(&'static str, &'static str)>,
+}
+
+impl Settled {
+    /// The layout with every switch spelled out, also those that its sizes alone would bring about.
+    pub fn layout_with_switches(&self) -> Layout {
+        Layout { switches: self.switches.clone(), ..self.layout.clone() }
+    }
 }
 
 impl Draft<'_> {
@@ -32,10 +42,60 @@ impl Draft<'_> {
                 None => drop(job.arguments.remove(flag)),
             }
         }
+        // These are the dropped flags that the table lacks.
+        job.arguments.retain(|name, _| !self.layout.switches.drops(name));
+        if KERNEL_FLAGS.iter().any(|flag| self.edits.contains_key(flag)) {
+            job.model.flash_attention = job.arguments.model().flash_attention;
+        }
+        changes.extend(self.remarks_on_switches());
         changes.extend(self.all_changes().cloned());
         changes.extend(effects::on_loss(self));
         changes.extend(effects::on_checkpoint(self));
-        Settled { job, layout: self.layout.clone(), changes, variables: self.variables() }
+        Settled {
+            job,
+            layout: self.layout.clone(),
+            switches: self.switches_made(),
+            changes,
+            variables: self.variables(),
+        }
+    }
+
+    fn switches_made(&self) -> Switches {
+        let mut made = self.layout.switches.clone();
+        for flag in self.added.iter().filter(|flag| !self.edits.contains_key(flag)) {
+            made.forget(flag.name());
+        }
+        made.drop.retain(|name| self.is_passed(name));
+        for flag in self.lost_switches() {
+            made.drop_flag(flag.name());
+        }
+        made
+    }
+
+    fn is_passed(&self, name: &str) -> bool {
+        let arguments = &self.job().arguments;
+        arguments.has(name) || (Flag::named(name).is_none() && arguments.iter().any(|(own, _)| own == name))
+    }
+
+    fn remarks_on_switches(&self) -> Vec<Change> {
+        let mut remarks = Vec::new();
+        for name in self.layout.switches.drop.iter().filter(|name| !self.is_passed(name)) {
+            remarks.push(format!("the job has no {name} to drop"));
+        }
+        for &flag in self.edits.keys().filter(|flag| self.layout.switches.mentions(flag.name())) {
+            if flag.role() == Role::Unpriced {
+                remarks.push(format!(
+                    "{flag} has no price, so no predicted figure shows what it costs or saves"
+                ));
+            }
+            if !offers::is_on_menu(flag) && !KERNEL_FLAGS.contains(&flag) {
+                remarks.push(format!("whether {flag} changes what is trained has not been checked"));
+            }
+            if self.has(flag) && flag.spelling(self.trainers()).is_none() {
+                remarks.push(format!("not every trainer that the job may be for has {flag}"));
+            }
+        }
+        remarks.into_iter().map(Change::Remark).collect()
     }
 
     fn write_dimensions(&self, arguments: &mut Arguments, changes: &mut Vec<Change>) {

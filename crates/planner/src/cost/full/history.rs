@@ -82,7 +82,8 @@ impl History {
             too_large: shapes(|set| set.out_of_memory),
         };
         for run in all {
-            let layout = run.workload.usual_form(&run.layout);
+            // A run's switches are among its job's flags, and are compared there.
+            let layout = run.workload.usual_form(&run.layout).without_switches();
             if run.out_of_memory {
                 history.failed.push(MeasuredRun { layout: layout.clone(), ..run.clone() });
             }
@@ -114,14 +115,17 @@ impl History {
 
     /// The runs of this job, whatever their layouts.
     pub fn layouts_run(&self, workload: &Workload) -> Vec<Layout> {
-        let ran = |run: &MeasuredRun| is_run_of(run, workload);
-        let mut layouts: Vec<_> = self
-            .runs
-            .iter()
-            .filter(|(_, runs)| runs.iter().any(ran))
-            .map(|(layout, _)| layout.clone())
-            .collect();
+        let mut layouts = Vec::new();
+        for (layout, runs) in &self.runs {
+            for run in runs {
+                let switches = run.layout.switches.clone();
+                if !switches.is_empty() || is_run_of(run, workload) {
+                    layouts.push(Layout { switches, ..layout.clone() });
+                }
+            }
+        }
         layouts.sort();
+        layouts.dedup();
         layouts
     }
 
@@ -135,7 +139,7 @@ impl History {
         if self.runs.is_empty() {
             return LayoutRecord { failed_within_bytes: block_failed, ..LayoutRecord::default() };
         }
-        let layout = &workload.usual_form(layout);
+        let layout = &workload.usual_form(layout).without_switches();
         let is_of_job = |run: &&MeasuredRun| is_run_of(run, workload);
         let failed = self.failed.iter().filter(|run| needs_no_less(layout, &run.layout)).filter(is_of_job);
         let failed_limits = failed.map(|run| run.limit_bytes.unwrap_or(f64::INFINITY));

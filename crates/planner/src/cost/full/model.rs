@@ -80,6 +80,11 @@ impl FullModel {
         self.history.layouts_finished()
     }
 
+    /// The device that it prices.
+    pub fn hardware(&self) -> &Hardware {
+        &self.machine.hardware
+    }
+
     pub fn has_operator_times(&self) -> bool {
         !self.machine.operators.is_empty()
     }
