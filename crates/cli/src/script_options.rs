@@ -1,13 +1,21 @@
 //! The options that say how a launch script is started, and whose flags it is written in.
 
+use std::path::Path;
+
+use anyhow::Result;
 use profile_agent_core::trainers::Trainer;
-use profile_agent_script::{Dialect, Inputs};
+use profile_agent_script::{Dialect, Inputs, Script};
+
+use crate::output::{self, printable};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct InputOptions {
     /// A variable of the script's environment, or one whose value only running it would tell.
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = assignment)]
     variables: Vec<(String, String)>,
+    /// This process's variables, which those of `--set` go before.
+    #[arg(skip)]
+    environment: Vec<(String, String)>,
     /// The script's own arguments.
     #[arg(last = true)]
     arguments: Vec<String>,
@@ -20,13 +28,32 @@ impl InputOptions {
         let own = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let own = own.filter(|(name, _)| !SET_BY_THE_SHELL.contains(&name.as_str()));
-        Self { variables: own.chain(self.variables).collect(), ..self }
+        Self { environment: own.collect(), ..self }
+    }
+
+    /// A warning for each `--set` that the script overrides.
+    pub fn overridden(&self, script: &Script) -> Vec<String> {
+        let warning = |(name, given): &(String, String)| {
+            let (place, value) = script.override_of(name)?;
+            Some(format!(
+                "{place}: the script overrides --set {name}={given} with {name}={value}; edit that line, or write \
+                 {name}=${{{name}:-{value}}} there"
+            ))
+        };
+        self.variables.iter().filter_map(warning).collect()
+    }
+
+    /// Reads the script, and warns of each `--set` that it overrides.
+    pub fn read(&self, path: &Path) -> Result<Script> {
+        let script = Script::read_with(path, self.clone().into())?;
+        self.overridden(&script).iter().for_each(|warning| output::note(printable(warning)));
+        Ok(script)
     }
 }
 
 impl From<InputOptions> for Inputs {
-    fn from(InputOptions { variables, arguments }: InputOptions) -> Self {
-        Self { variables, arguments, workspace: None }
+    fn from(InputOptions { variables, environment, arguments }: InputOptions) -> Self {
+        Self { variables: [environment, variables].concat(), arguments, workspace: None }
     }
 }
 

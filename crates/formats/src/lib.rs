@@ -5,6 +5,7 @@
 pub mod bandwidth;
 pub mod csv;
 pub mod folder;
+pub mod hugging_face;
 pub mod json;
 mod link_tables;
 pub mod mindspeed;

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::Layout;
-use profile_agent_core::trainers::{Change, Flag, Pin, Role};
+use profile_agent_core::trainers::{Change, Flag, Pin, Role, Trainer};
 use profile_agent_core::units::MIB;
 use serde::{Serialize, Serializer};
 
@@ -21,6 +21,16 @@ pub enum Note {
         in_profile: String,
     },
     VocabularyAssumed(u32),
+    SeqLengthAssumed(u32),
+    /// In devices.
+    OtherCluster {
+        scripted: u32,
+        planned: u32,
+    },
+    /// The job is made from a model's configuration, for this trainer.
+    FromConfiguration {
+        trainer: Trainer,
+    },
     DeviceAssumed(Hardware),
     /// The times were measured on one named device, and the plan is for another.
     TimesScaled {
@@ -81,7 +91,20 @@ impl Display for Note {
             }
             Self::VocabularyAssumed(size) => write!(
                 out,
-                "the script leaves the vocabulary to its tokenizer, so it is taken as {size} until a run shows it"
+                "the script leaves the vocabulary to its tokenizer, so it is taken as {size} until --model or a run shows it"
+            ),
+            Self::OtherCluster { scripted, planned } => write!(
+                out,
+                "the script starts {scripted} devices and the plan is for {planned}, so its own layout is priced on \
+                 those, and its launcher must be changed too"
+            ),
+            Self::SeqLengthAssumed(length) => {
+                write!(out, "the sequence length is taken as {length}; --seq-length sets it")
+            }
+            Self::FromConfiguration { trainer } => write!(
+                out,
+                "with no script, the plan is for training all weights in {trainer}, in bf16 and with its usual fused \
+                 kernels and overlaps"
             ),
             Self::DeviceAssumed(hardware) => {
                 let device = match hardware {

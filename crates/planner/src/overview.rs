@@ -10,6 +10,7 @@ use crate::planner::Planner;
 use crate::priced::PricedLayout;
 use crate::problem::CostModelKind;
 use crate::search::{Found, Space};
+use crate::sweep::Sweep;
 
 /// So many of the fastest are shown, and as many again of the rest.
 const FASTEST_SHOWN: usize = 500;
@@ -42,12 +43,18 @@ pub struct Overview {
     pub smallest_over_limit: Option<Estimate>,
     /// Each layout once, those that matter most first.
     pub shown: Vec<ShownLayout>,
+    /// The device whose rates were taken, unless that is a typical one.
+    pub device: Option<String>,
+    /// The sweep whose answer this plan is. The caller adds it.
+    pub sweep: Option<Sweep>,
+    /// All the flags of the best layout, for a job that has no script. The caller adds them.
+    pub trainer_flags: Vec<String>,
 }
 
 pub struct ShownLayout {
     pub estimate: Estimate,
     pub priced: PricedLayout,
-    /// Its stages and its schedule are to be drawn too.
+    /// Its stages, its schedule and its comparison with the script are to be shown too.
     pub is_detailed: bool,
 }
 
@@ -64,7 +71,8 @@ impl Planner {
         let (problem, workload) = (&self.problem, &self.problem.workload);
         let best_layout = chosen.or(results.first().map(|found| &found.layout));
         let best = best_layout.map(|layout| self.estimate(layout)).transpose()?;
-        let original = self.own_layout().ok();
+        let baseline = self.baseline();
+        let original = baseline.own().cloned();
         let over_limit = self.over_limit(space)?;
         let smallest_over_limit =
             over_limit.iter().min_by(|a, b| a.needed_bytes().total_cmp(&b.needed_bytes())).cloned();
@@ -73,8 +81,11 @@ impl Planner {
         let mut seen = HashSet::new();
         let mut show = |estimate: Estimate, is_detailed: bool| {
             if seen.insert(workload.usual_form(&estimate.layout)) {
-                let priced = self.priced(&estimate);
-                let priced = if is_detailed { priced.with_terms(&estimate) } else { priced };
+                let priced = if is_detailed {
+                    baseline.priced(&estimate).with_terms(&estimate)
+                } else {
+                    self.priced(&estimate)
+                };
                 shown.push(ShownLayout { estimate, priced, is_detailed });
             }
         };
@@ -109,6 +120,9 @@ impl Planner {
             fastest_over_limit: over_limit.into_iter().next(),
             smallest_over_limit,
             shown,
+            device: problem.evidence.device().map(|device| device.name.clone()),
+            sweep: None,
+            trainer_flags: Vec::new(),
         })
     }
 

@@ -61,7 +61,7 @@ impl Planner {
         let limit_bytes = self.problem.limit_bytes;
         match self.own_layout() {
             Err(refusal) => Some(Note::OwnLayoutUnpriced { cause: refusal.to_string() }),
-            Ok(own) if own.fits(limit_bytes) || own.has_run() => None,
+            Ok(own) if own.fits(limit_bytes) || own.has_run() || !self.problem.is_as_scripted() => None,
             Ok(own) => Some(Note::OwnLayoutOverLimit { needed_bytes: own.needed_bytes(), limit_bytes }),
         }
     }

@@ -6,10 +6,12 @@ use profile_agent_core::units::{MIB, NS_PER_MS};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
+use crate::comparison::Comparison;
 use crate::cost::{Basis, Estimate, training_flops};
 use crate::problem::Problem;
 
 const NS_PER_S: f64 = 1e9;
+const SECONDS_AN_HOUR: f64 = 3600.0;
 const SECONDS_A_DAY: f64 = 86400.0;
 const FLOPS_PER_TFLOP: f64 = 1e12;
 
@@ -21,6 +23,9 @@ pub struct PricedLayout {
     pub flags: String,
     /// The trainer's flags that it adds or drops. Unlike the layout's, these include those that it cannot keep.
     pub switches: Switches,
+    pub nodes: u32,
+    pub devices: u32,
+    pub seq_length: Option<u32>,
     pub global_batch_size: u32,
     pub time_ms: f64,
     pub memory_mib: f64,
@@ -30,10 +35,12 @@ pub struct PricedLayout {
     pub tokens_per_device_per_s: Option<f64>,
     /// The model's own arithmetic, without recompute.
     pub tflops_per_device: Option<f64>,
-    /// That as a share of the device's peak.
+    /// That as a share of the device's peak. Times that would pass the peak are of another device, and give none.
     pub mfu: Option<f64>,
     /// The whole training, where the job says how long it is.
+    pub training_steps: Option<u64>,
     pub days: Option<f64>,
+    pub device_hours: Option<f64>,
     pub fits: bool,
     /// This very layout was rehearsed.
     pub rehearsed: bool,
@@ -41,6 +48,9 @@ pub struct PricedLayout {
     pub stage_memory_mib: Vec<f64>,
     #[serde(flatten)]
     pub intervals: Option<Intervals>,
+    /// With the script, where there is one. [`crate::Baseline`] fills it in.
+    #[serde(flatten)]
+    pub comparison: Option<Comparison>,
     /// Empty until [`Self::with_terms`].
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub stages: Vec<StageTerms>,
@@ -68,10 +78,15 @@ impl PricedLayout {
         let device_seconds = f64::from(job.cluster.devices) * step_s;
         let tflops_per_device = training_flops(job, &problem.evidence.profile)
             .map(|flops| flops / FLOPS_PER_TFLOP / device_seconds);
+        let mfu = tflops_per_device.zip(problem.evidence.peak_tflops()).map(|(reached, peak)| reached / peak);
+        let steps = training_steps(job, problem.train_tokens);
         Self {
             layout: estimate.layout.clone(),
             flags: estimate.layout.flags(),
             switches: estimate.layout.switches.clone(),
+            nodes: job.cluster.devices.div_ceil(job.cluster.devices_per_node),
+            devices: job.cluster.devices,
+            seq_length: job.model.seq_length,
             global_batch_size: job.global_batch_size,
             time_ms,
             memory_mib,
@@ -79,8 +94,10 @@ impl PricedLayout {
             samples_per_s: f64::from(job.global_batch_size) / step_s,
             tokens_per_device_per_s: estimate.tokens_per_device_per_s(job),
             tflops_per_device,
-            mfu: tflops_per_device.zip(problem.evidence.peak_tflops()).map(|(reached, peak)| reached / peak),
-            days: training_steps(job).map(|steps| steps * step_s / SECONDS_A_DAY),
+            mfu: mfu.filter(|share| *share <= 1.0),
+            training_steps: steps.map(|steps| steps as u64),
+            days: steps.map(|steps| steps * step_s / SECONDS_A_DAY),
+            device_hours: steps.map(|steps| steps * device_seconds / SECONDS_AN_HOUR),
             fits: estimate.fits(problem.limit_bytes),
             rehearsed: estimate.is_rehearsed,
             stage_time_ms: estimate.stages.iter().map(|stage| stage.time.total() / NS_PER_MS).collect(),
@@ -90,6 +107,7 @@ impl PricedLayout {
                 time_interval_ms: confidence.time.interval(time_ms),
                 memory_interval_mib: confidence.memory.interval(memory_mib),
             }),
+            comparison: None,
             stages: Vec::new(),
         }
     }
@@ -121,9 +139,15 @@ fn with_every_size<S: Serializer>(layout: &Layout, serializer: S) -> Result<S::O
     Layout { etp: layout.etp.or(Some(layout.tp)), ..layout.clone() }.without_switches().serialize(serializer)
 }
 
-/// The steps of the whole training. Megatron takes its length in steps or in samples.
-fn training_steps(job: &Workload) -> Option<f64> {
-    let samples = job.arguments.number(flag::TRAIN_SAMPLES);
-    let steps = job.arguments.number(flag::TRAIN_ITERS);
-    steps.or(samples.map(|samples| (samples / f64::from(job.global_batch_size)).floor()))
+/// The steps of the whole training. Megatron takes its length in steps or in samples, and DeepSpeed's
+/// ends early at a number of tokens.
+fn training_steps(job: &Workload, stated_tokens: Option<f64>) -> Option<f64> {
+    let batch = f64::from(job.global_batch_size);
+    let for_tokens = |tokens: f64| Some((tokens / batch / f64::from(job.model.seq_length?)).ceil());
+    if let Some(tokens) = stated_tokens {
+        return for_tokens(tokens);
+    }
+    let for_samples = job.arguments.number(flag::TRAIN_SAMPLES).map(|samples| (samples / batch).floor());
+    let steps = job.arguments.number(flag::TRAIN_ITERS).or(for_samples);
+    steps.into_iter().chain(job.arguments.number(flag::TRAIN_TOKENS).and_then(for_tokens)).reduce(f64::min)
 }

@@ -1,15 +1,11 @@
 //! The next run to make, and the predictions behind it.
 
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
-use profile_agent_planner::PricedLayout;
 use profile_agent_planner::cost::Basis;
-use profile_agent_planner::proposal::{Price, PricedSetting, Proposal};
+use profile_agent_planner::proposal::{Candidate, Price, PricedSetting, Proposal};
 
-use crate::plan::{summary, yes_or_no};
+use crate::plan::{Answer, summary, yes_or_no};
 use crate::terminal::table;
-
-/// The fastest layouts that are shown. The next run and the fastest that was timed are shown beside them.
-const LAYOUTS_SHOWN: usize = 8;
 
 /// The verdict, under a table of what was weighed.
 pub fn show(proposal: &Proposal) -> String {
@@ -17,7 +13,16 @@ pub fn show(proposal: &Proposal) -> String {
     if proposal.partial {
         lines.push("Note: some pipeline stages have no capture, and may need more.".into());
     }
-    if let Some(best) = proposal.best.as_ref().filter(|_| proposal.next.is_some()) {
+    let answer = proposal.best.as_ref().and_then(Candidate::priced).map(|priced| Answer {
+        priced,
+        original: proposal.original.as_ref(),
+        limit_mib: proposal.memory_limit_mib,
+        is_first_answer: proposal.first_answer,
+    });
+    if let Some(answer) = answer {
+        let title = if proposal.next.is_some() { "Best so far" } else { "Best" };
+        lines.push(format!("{title}: {}\n{}\n", answer.priced.flags, answer.text()));
+    } else if let Some(best) = proposal.best.as_ref().filter(|_| proposal.next.is_some()) {
         lines.push(format!("Best so far: {}.", best.describe()));
     }
     lines.push(format!("Proposal: {}.", proposal.summary));
@@ -38,27 +43,18 @@ pub fn show(proposal: &Proposal) -> String {
 }
 
 fn weighed(proposal: &Proposal) -> Option<String> {
-    let mut layouts: Vec<&PricedLayout> = Vec::new();
     let mut settings: Vec<&PricedSetting> = Vec::new();
     for candidate in &proposal.candidates {
-        match &candidate.price {
-            Price::Layout(priced) if priced.fits => layouts.push(priced),
-            Price::Layout(_) => {}
-            Price::Setting(priced) => settings.push(priced),
+        if let Price::Setting(priced) = &candidate.price {
+            settings.push(priced);
         }
     }
     if !settings.is_empty() {
         return Some(settings_table(&settings));
     }
-    let fastest_timed = layouts.iter().position(|priced| priced.is_measured());
-    let next = proposal.next.as_ref().map(|next| next.layout());
-    let mut shown = Vec::new();
-    for (place, priced) in layouts.into_iter().enumerate() {
-        if place < LAYOUTS_SHOWN || Some(place) == fastest_timed || Some(&priced.layout) == next {
-            shown.push(priced.clone());
-        }
-    }
-    (!shown.is_empty()).then(|| summary(&shown, None))
+    let shortlist = proposal.shortlist().into_iter();
+    let shown: Vec<_> = shortlist.filter_map(|place| proposal.candidates[place].priced().cloned()).collect();
+    (!shown.is_empty()).then(|| summary(&shown, proposal.original.as_ref()))
 }
 
 fn settings_table(settings: &[&PricedSetting]) -> String {

@@ -7,7 +7,7 @@ const MEMORY_TERMS = [["weights", "slate"], ["gradients", "orange"], ["optimizer
 const limit = data.limit_mib * MIB;
 const layouts = data.layouts.map((layout) => ({ ...layout, ns: layout.time_ms * 1e6, bytes: layout.needed_mib * MIB })).sort((a, b) => a.ns - b.ns);
 const best = layouts.find((layout) => layout.is_best);
-const detailed = layouts.filter((layout) => layout.detail).sort((a, b) => b.is_best - a.is_best || b.fits - a.fits || a.ns - b.ns);
+const detailed = layouts.filter((layout) => layout.detail).sort((a, b) => b.is_best - a.is_best || b.is_current - a.is_current || b.fits - a.fits || a.ns - b.ns);
 // A tune prefers what it has measured to what is only predicted to be faster.
 const bestName = data.trials.length ? "chosen" : "best";
 const listeners = [];
@@ -18,15 +18,17 @@ function select(layout) {
   listeners.forEach((listener) => listener());
 }
 
-const signed = (share) => (share > 0 ? "+" : "") + percent(share);
+const times = (ratio) => `${ratio.toFixed(2)}×`;
+// From twice as much, a share would pass 100%.
+const signed = (share) => (share >= 1 ? times(1 + share) : (share > 0 ? "+" : "") + percent(share));
 const tags = (layout) => [layout.is_best && tag(bestName), layout.is_current && tag("the script's"),
-  layout.trial != null && tag(`trial ${layout.trial + 1}`), !layout.fits && tag("does not fit", true)];
+  layout.trial != null && tag(`trial ${layout.trial + 1}`), !layout.fits && tag("does not fit", true), layout.must_convert && tag("convert the checkpoint", true)];
 
 function scatter() {
   return chart("Step time against memory of each layout", 360, (width, canvas) => {
-    const [times, sizes] = [layouts.map((layout) => layout.ns), [limit, ...layouts.map((layout) => layout.bytes)]];
+    const [steps, sizes] = [layouts.map((layout) => layout.ns), [limit, ...layouts.map((layout) => layout.bytes)]];
     const x = scale(0.92 * least(sizes), 1.05 * most(sizes), 62, width - 20, { format: size, isLog: most(sizes) > 12 * least(sizes) });
-    const y = scale(0.9 * least(times), 1.05 * most(times), 322, 22, { format: time, isLog: most(times) > 5 * least(times) });
+    const y = scale(0.9 * least(steps), 1.05 * most(steps), 322, 22, { format: time, isLog: most(steps) > 5 * least(steps) });
     const nearest = (event) => {
       // One that can be opened wins over a neighbour that is barely nearer.
       const away = (layout) => Math.hypot(x(layout.bytes) - event.offsetX, y(layout.ns) - event.offsetY) - (layout.detail ? 2 : 0);
@@ -66,21 +68,46 @@ function showLayouts() {
   const body = section("layouts", "Layouts", `Predicted time against memory. Choose a row or a solid dot to see its stages.${sample}`);
   if (!selected) return replace(body, html("p", {}, "No layout could be priced."));
   const spread = ({ intervals }) => intervals && html("small", {}, intervals.time_interval_ms.map((ms) => time(ms * 1e6)).join(" to "));
+  const gain = ({ gain, is_current: isOwn }) => gain && !isOwn && [times(gain.ratio), gain.interval && html("small", {}, gain.interval.map((end) => end.toFixed(2)).join(" to "))];
+  const some = (key) => detailed.some((layout) => layout[key] != null);
   const plot = scatter();
   const rows = table([
-    { name: "Layout", left: true, cell: (layout) => [html("button", {}, layout.name), tags(layout)] },
+    { name: "Layout", left: true, cell: (layout) => [html("button", {}, layout.name), layout.split && html("small", {}, `layers ${layout.split}`), tags(layout)] },
     { name: "Step", key: (layout) => layout.ns, cell: (layout) => time(layout.ns) },
     selected.intervals && { name: "90% interval", cell: spread },
-    best && { name: `Against the ${bestName}`, cell: (layout) => (layout.is_best ? "" : signed(layout.ns / best.ns - 1)) },
+    some("gain") ? { name: "Speed over the script's, 90%", cell: gain }
+      : best && { name: `Against the ${bestName}`, cell: (layout) => (layout.is_best ? "" : signed(layout.ns / best.ns - 1)) },
     { name: "Tokens/s a device", key: (layout) => layout.rate, cell: (layout) => layout.rate ?? "–" },
+    some("mfu") && { name: "MFU", cell: (layout) => percent(layout.mfu) },
+    some("days") && { name: "Days", cell: (layout) => layout.days },
     { name: "Memory needed", key: (layout) => layout.bytes, cell: (layout) => size(layout.bytes) },
-    selected.intervals && { name: "Basis", cell: (layout) => layout.intervals?.basis },
+    detailed.some((layout) => layout.intervals && layout.intervals.basis !== "extrapolated") && { name: "Basis", cell: (layout) => layout.intervals?.basis },
   ], detailed, { shown: 8, rowAttributes: (layout) => ({ class: layout === selected ? "pick selected" : "pick", onclick: () => select(layout) }) });
   listeners.push(plot.redraw, () => rows.redraw());
   replace(body, plot, legend([["fits", "blue"], ["does not fit", "slate"]]), rows);
 }
 
 const heading = () => html("p", { class: "chosen" }, html("b", {}, selected.name), tags(selected));
+
+function showSweep({ header, rows, sentences }) {
+  const columns = header.map((name, index) => ({ name, left: name === "layout", cell: (row) => row[index] }));
+  replace(section("sweep", "Sweep", sentences.join(" ")), rows.length > 0 && table(columns, rows, { shown: 16 }));
+}
+
+function showChange() {
+  const body = section("change", "Change", "What it takes to move the script to the chosen layout.");
+  listeners.push(() => {
+    const { diff, sentences } = selected.detail.change ?? { diff: [], sentences: ["The trainer's rules refuse this layout."] };
+    const lines = diff.map(({ kind, text }) => html("div", { class: kind }, `${kind === "added" ? "+" : "-"} ${text}`));
+    replace(body, heading(), sentences.map((sentence) => html("p", {}, sentence)),
+      lines.length ? html("pre", {}, lines) : html("p", {}, "No flag changes."));
+  });
+}
+
+function showFlags() {
+  const body = section("flags", "Flags", "The best layout as the trainer takes it. Add the data, the tokenizer and the optimizer's settings.");
+  replace(body, html("code", {}, data.trainer_flags.join(" ")));
+}
 
 function showStages() {
   const body = section("stages", "Stages", "What each pipeline stage holds at its peak, and where its step goes.");
@@ -91,7 +118,7 @@ function showStages() {
       values: terms.map(([name]) => unit * figures(stage)[name.replaceAll(" ", "_")]),
     }));
     const memory = rows(MEMORY_TERMS, (stage) => ({ ...stage.memory_mib, outside_the_allocator: outside, margin }), MIB);
-    const times = rows(TIME_TERMS, (stage) => stage.time_ms, 1e6);
+    const steps = rows(TIME_TERMS, (stage) => stage.time_ms, 1e6);
     const figures = (rows, terms, format) => table([
       { name: "Stage", left: true, cell: (row) => [row.name, html("small", {}, row.about)] },
       ...terms.map(([name], term) => rows.some((row) => row.values[term]) && { name, cell: (row) => format(row.values[term]) }),
@@ -100,7 +127,7 @@ function showStages() {
     replace(body, heading(), html("p", { class: "spaced" }, html("code", {}, flags)),
       html("div", { class: "pair" },
         html("div", {}, html("h3", {}, "Memory"), stackedRows("Memory of each stage", memory, MEMORY_TERMS, size, limit)),
-        html("div", {}, html("h3", {}, "Time"), stackedRows("Time of each stage", times, TIME_TERMS, time))),
+        html("div", {}, html("h3", {}, "Time"), stackedRows("Time of each stage", steps, TIME_TERMS, time))),
       html("h3", {}, "Memory, term by term"), figures(memory, MEMORY_TERMS, size));
   });
 }
@@ -140,7 +167,9 @@ function showSchedule() {
   const body = section("schedule", "Schedule", "The passes of one step, with each stage's mean times. Gradient reduction and the optimizer follow them.");
   listeners.push(() => {
     const { schedule, stages, micro_batches: all } = selected.detail;
-    const bubble = sum(stages.map((stage) => stage.time_ms.bubble)) / stages.length / selected.time_ms;
+    // The terms leave out what measured runs add, so they are set against the step without it too.
+    const step = most(stages.map(({ time_ms: terms }) => sum(Object.values(terms)) - terms.correction));
+    const bubble = sum(stages.map((stage) => stage.time_ms.bubble)) / stages.length / step;
     const waits = stages.length > 1 ? `A stage waits for ${percent(bubble)} of the step on average.` : "With one stage there are no bubbles.";
     const drawn = !schedule ? " The schedule is too long to draw."
       : schedule.micro_batches < all ? ` ${schedule.micro_batches} of the ${all} micro-batches are drawn; the rest lengthen the middle.` : "";
@@ -192,8 +221,11 @@ function showTrials() {
     html("div", { class: "pair" }, parity("Step time", points("time"), time), parity("Peak memory", points("memory"), size)), rows);
 }
 
+if (data.sweep) showSweep(data.sweep);
 showLayouts();
 if (selected) {
+  if (detailed.some((layout) => layout.detail.change)) showChange();
+  if (data.trainer_flags.length) showFlags();
   showStages();
   showSchedule();
   select(selected);

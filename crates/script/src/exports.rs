@@ -1,11 +1,23 @@
 //! Gives the training program an environment variable that its new layout needs.
 
-use profile_agent_shell::{MAIN_FILE, Text, extent, string};
+use profile_agent_shell::{MAIN_FILE, Text, extent, first_unknown, string};
 
 use super::Script;
 use super::edits::Edit;
 
 impl Script {
+    /// The training program's variables, as far as their values are known.
+    pub fn exported_values(&self) -> Vec<(String, String)> {
+        let known =
+            self.training_invocation().environment().filter(|(_, text)| first_unknown(text).is_none());
+        known.map(|(name, text)| (name.to_owned(), string(text))).collect()
+    }
+
+    /// Where the script replaces a variable that it was given, as `file:line`, and with which value.
+    pub fn override_of(&self, name: &str) -> Option<(String, &str)> {
+        self.trace.overridden.get(name).map(|(place, value)| (self.trace.name(*place), value.as_str()))
+    }
+
     /// The script with `name` exported as `value`. Where no edit has that effect, a note asks the user.
     pub(super) fn exporting(self, name: &str, value: &str, notes: &mut Vec<String>) -> Self {
         let is_right = |script: &Self| script.exported(name).is_some_and(|text| string(text) == value);

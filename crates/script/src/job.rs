@@ -15,6 +15,8 @@ impl Script {
         let mut arguments = Arguments::from_pairs(named.map(|used| (&used.name, used.value())));
         arguments.narrow_to(dialect::hinted_trainers(&self.text()));
         arguments.retain(|name, _| match Flag::named(name) {
+            // That a checkpoint is loaded matters, wherever it lies.
+            Some(flag::LOAD) => true,
             Some(flag) => !self.is_unknown(flag),
             None => true,
         });

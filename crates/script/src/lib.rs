@@ -57,7 +57,7 @@ use launch::Launch;
 pub use launcher::{MASTER_VARIABLE, NODE_RANK_VARIABLE, RANK_VARIABLES};
 pub use logs::{FOLDER_VARIABLE, is_log_option};
 use plan::Plan;
-pub use plan::{ApplyOptions, layout_flags, layout_fragment, settled_layout_flags};
+pub use plan::{ApplyOptions, fragment, layout_flags, layout_fragment, settled_flags, settled_layout_flags};
 pub use profile_agent_shell::Inputs;
 pub use reach::{Access, COMMAND_VARIABLE, ENTER};
 pub use report::{Report, UnknownValue};

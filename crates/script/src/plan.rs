@@ -17,6 +17,8 @@ use super::flags::Values;
 pub struct ApplyOptions {
     /// None keeps the script's.
     pub global_batch_size: Option<u32>,
+    /// None keeps the script's.
+    pub seq_length: Option<u32>,
     /// The devices to check the layout against. None takes the launcher's, which are never rewritten.
     pub devices: Option<u32>,
     /// None writes what all the trainers accept that the script may be for.
@@ -60,7 +62,12 @@ impl Plan {
         }
         keep_global_batch(&mut arguments, own, layout, devices.is_some(), options, &mut notes);
 
-        let job = job_to_check(script.model(), arguments, layout, devices);
+        let mut model = script.model();
+        if let Some(length) = options.seq_length.filter(|length| Some(*length) != model.seq_length) {
+            arguments.set_seq_length(length);
+            model.seq_length = Some(length);
+        }
+        let job = job_to_check(model, arguments, layout, devices);
         let mut settled = rulebook(&job, options).draft(layout)?.finish();
         if options.like_tinker {
             add_tinkers_habits(&mut settled);
@@ -207,6 +214,14 @@ pub fn settled_layout_flags(settled: &Settled) -> Vec<String> {
     spelled(arguments.iter().filter(|(name, _)| Flag::named(name).is_some_and(states_layout)))
 }
 
+/// All the flags of a settled job, each with its value, for a job that has no script.
+pub fn settled_flags(settled: &Settled) -> Vec<String> {
+    let mut arguments = settled.job.arguments.clone();
+    state_main_sizes(&mut arguments, &settled.layout);
+    arguments.set(flag::GLOBAL_BATCH_SIZE, settled.job.global_batch_size);
+    spelled(arguments.iter())
+}
+
 /// As a shell would need them, with the sizes first.
 fn spelled<'a>(flags: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<String> {
     let sizes = [Dimension::Tp, Dimension::Pp, Dimension::Ep, Dimension::Cp, Dimension::Mbs];
@@ -218,7 +233,7 @@ fn spelled<'a>(flags: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<String> {
     });
     let spell = |(name, value): (&str, &str)| match value {
         "" => name.to_owned(),
-        _ if value.contains('|') => format!("{name} '{value}'"),
+        _ if value.contains(['|', '(']) => format!("{name} '{value}'"),
         _ => format!("{name} {value}"),
     };
     flags.into_iter().map(spell).collect()
@@ -230,8 +245,12 @@ pub fn layout_fragment(
     layers: Option<u32>,
     options: &ApplyOptions,
 ) -> Result<String, Illegal> {
-    let lines: String =
-        layout_flags(layout, layers, options)?.iter().map(|flag| format!("    {flag} \\\n")).collect();
+    Ok(fragment(&layout_flags(layout, layers, options)?))
+}
+
+/// These flags as a shell fragment that sets `LAYOUT_ARGS`.
+pub fn fragment(flags: &[String]) -> String {
+    let lines: String = flags.iter().map(|flag| format!("    {flag} \\\n")).collect();
     // Quotes inside a variable would reach the program as text.
-    Ok(format!("LAYOUT_ARGS=\"\n{}\"\n", lines.replace('\'', "")))
+    format!("LAYOUT_ARGS=\"\n{}\"\n", lines.replace('\'', ""))
 }

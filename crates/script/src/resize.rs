@@ -29,9 +29,8 @@ pub(super) fn resized(values: Values, whole: &ModelSizes, job: &Workload) -> Val
     let mut arguments = Arguments::from_pairs(&values);
     let model = &job.model;
     set_sizes(&mut arguments, whole, model);
-    let longest = arguments.count(flag::MAX_POSITION_EMBEDDINGS);
-    if let Some(length) = model.seq_length.filter(|&length| longest.is_some_and(|longest| longest < length)) {
-        arguments.set(flag::MAX_POSITION_EMBEDDINGS, length);
+    if let Some(length) = model.seq_length.filter(|_| model.seq_length != whole.seq_length) {
+        arguments.set_seq_length(length);
     }
     if model.num_experts != whole.num_experts {
         for flag in EXPERT_GROUPS {
@@ -61,7 +60,6 @@ fn set_sizes(arguments: &mut Arguments, old: &ModelSizes, new: &ModelSizes) {
         (flag::NUM_ATTENTION_HEADS, old.num_attention_heads, new.num_attention_heads),
         (flag::KV_CHANNELS, old_head_width, new.kv_channels),
         (flag::FFN_HIDDEN_SIZE, old.ffn_hidden_size, new.ffn_hidden_size),
-        (flag::SEQ_LENGTH, old.seq_length, new.seq_length),
         (flag::NUM_EXPERTS, old.num_experts, new.num_experts),
         (flag::MOE_ROUTER_TOPK, old.moe_router_topk, new.moe_router_topk),
         (vocabulary, old.vocab_size, new.vocab_size),

@@ -193,6 +193,7 @@ impl Script {
         notes: &mut Vec<String>,
     ) -> Result<Self> {
         let options = ApplyOptions {
+            seq_length: None,
             global_batch_size: Some(job.global_batch_size),
             devices: Some(job.cluster.devices),
             dialect,

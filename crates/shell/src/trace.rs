@@ -73,6 +73,8 @@ pub struct Trace {
     /// For each file read with `source`, the script's own command that led to it.
     pub sourced_at: BTreeMap<usize, Span>,
     pub warnings: Vec<(Span, String)>,
+    /// For each variable that the script was given, where it first sets another value without regard to that.
+    pub overridden: BTreeMap<String, (Span, String)>,
     /// The `exit` that ended the script.
     pub exit: Option<Span>,
     pub record: Record,

@@ -88,8 +88,19 @@ impl Shell<'_> {
         if integer && string(&text).parse::<u32>().is_err() {
             text = self.arithmetic_text(&text)?;
         }
+        let mut names_used = value.value.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        if !assignment.append && !names_used.any(|used| used == name) {
+            self.record_override(name, &text);
+        }
         self.set_element(name, &key, text);
         Ok(())
+    }
+
+    fn record_override(&mut self, name: &str, text: &[Cell]) {
+        let value = string(text);
+        if first_unknown(text).is_none() && self.inputs.get(name).is_some_and(|given| given != value) {
+            self.trace.overridden.entry(name.to_owned()).or_insert((self.place, value));
+        }
     }
 
     fn assign_array(&mut self, source: &Source, assignment: &ast::Assignment) -> Result<()> {

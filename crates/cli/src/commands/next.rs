@@ -6,9 +6,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use profile_agent_core::trainers::settle;
 use profile_agent_formats::runs::read_layouts;
+use profile_agent_planner::Note;
 use profile_agent_planner::proposal::{Proposal, propose, propose_among_rows};
 use profile_agent_report as report;
-use profile_agent_script::{ApplyOptions, Script, layout_flags, settled_layout_flags, size_flags};
+use profile_agent_script::{
+    ApplyOptions, Script, layout_flags, settled_flags, settled_layout_flags, size_flags,
+};
 
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, Request};
@@ -36,7 +39,7 @@ pub struct Arguments {
     #[arg(
         long,
         value_name = "LAYOUTS.csv",
-        conflicts_with_all = ["profiles", "script", "nodes", "devices_per_node", "global_batch_size", "num_layers", "db", "Bounds"]
+        conflicts_with_all = ["profiles", "script", "model", "nodes", "seq_length", "devices_per_node", "global_batch_size", "num_layers", "db", "Bounds"]
     )]
     candidates: Option<PathBuf>,
     /// The devices at hand, where they are fewer than the job's. The run is then cut down.
@@ -58,8 +61,10 @@ pub fn run(Arguments { request, candidates, profile_devices, json, bounds }: Arg
         }
         None => propose(&sources, &bounds.space(), profile_devices)?,
     };
-    proposal.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
-    add_trainer_flags(&mut proposal, script.as_ref())?;
+    // The text has what the best layout does to the training beside that layout.
+    let notes = proposal.notes.iter().filter(|note| json || !matches!(note, Note::Effect(_)));
+    notes.for_each(|note| output::note(printable(&note.to_string())));
+    add_trainer_flags(&mut proposal, script.as_ref(), request.has_only_a_model())?;
     if json {
         output::print_json(&proposal)?;
     } else {
@@ -69,7 +74,7 @@ pub fn run(Arguments { request, candidates, profile_devices, json, bounds }: Arg
 }
 
 /// Spells the chosen layouts in the script's dialect, and a cut-down run in the trainer's flags.
-fn add_trainer_flags(proposal: &mut Proposal, script: Option<&Script>) -> Result<()> {
+fn add_trainer_flags(proposal: &mut Proposal, script: Option<&Script>, has_only_a_model: bool) -> Result<()> {
     let Proposal { job: Some(job), next, best, re_profile, .. } = proposal else { return Ok(()) };
     if let Some(small) = next.as_mut().and_then(|next| next.cut_down.as_mut()) {
         let options =
@@ -77,11 +82,12 @@ fn add_trainer_flags(proposal: &mut Proposal, script: Option<&Script>) -> Result
         small.trainer_flags = size_flags(script, &job.model, &small.job);
         small.trainer_flags.extend(layout_flags(&small.layout, small.job.model.num_layers, &options)?);
     }
-    if script.is_none() {
+    if script.is_none() && !has_only_a_model {
         return Ok(());
     }
     for chosen in next.iter_mut().chain(best).chain(re_profile) {
         match settle(job, chosen.layout()) {
+            Ok(settled) if has_only_a_model => chosen.trainer_flags = settled_flags(&settled),
             Ok(settled) => chosen.trainer_flags = settled_layout_flags(&settled),
             Err(refusal) => output::note(refusal),
         }

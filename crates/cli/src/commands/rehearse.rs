@@ -125,9 +125,9 @@ fn request(arguments: Arguments) -> Result<Request> {
     let ClusterFlags { nodes, devices_per_node, global_batch_size, device, memory_limit } = arguments.cluster;
     let device = device.read()?.or_else(|| Hardware::typical_device(DeviceKind::Npu).cloned());
     let device = device.context("give --device")?;
-    let inputs = Inputs::from(arguments.inputs.in_this_environment());
+    let inputs = arguments.inputs.in_this_environment();
     let (subject, cluster) = if let Some(path) = arguments.script {
-        let script = Script::read_with(&path, inputs)?;
+        let script = inputs.read(&path)?;
         let cluster = script_cluster(&script, nodes, devices_per_node)?;
         let layout = arguments.layout.over(|| script.layout())?;
         let script = script.for_rehearsal(cluster, global_batch_size, layout.as_ref())?;
@@ -136,6 +136,7 @@ fn request(arguments: Arguments) -> Result<Request> {
         let (rank, ranks) = arguments.rank.zip(arguments.world_size).context("give --script, or --rank")?;
         let layout = arguments.layout.over(|| Ok(Default::default()))?;
         ensure!(layout.is_none(), "the layout flags rewrite a --script; a command keeps its own");
+        let inputs = Inputs::from(inputs);
         let subject = Subject::Command { words: inputs.arguments, variables: inputs.variables, rank };
         let devices_per_node = devices_per_node.unwrap_or(device.node.devices).min(ranks);
         (subject, Cluster { devices: ranks, devices_per_node })

@@ -80,7 +80,7 @@ struct Apply {
 
 impl Source {
     fn read(self) -> Result<Script> {
-        Script::read_with(&self.script, self.inputs.into())
+        self.inputs.read(&self.script)
     }
 }
 
@@ -129,6 +129,7 @@ fn show(script: &Script, json: bool) -> Result<()> {
 
 fn apply(arguments: Apply) -> Result<()> {
     let options = ApplyOptions {
+        seq_length: None,
         global_batch_size: arguments.global_batch_size,
         devices: arguments.devices,
         dialect: arguments.dialect.map(Into::into),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use profile_agent_core::job::{Dimension, Layout};
 use profile_agent_planner::Planner;
-use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::cost::{Estimate, Refusal};
 use profile_agent_planner::search::{Allowed, SearchOutcome, Space};
 use profile_agent_report::{self as report, html};
 
@@ -18,7 +18,9 @@ use crate::plan::{self, Bounds, Gathered, Request, ResultsDocument};
 const EXAMPLE: &str = "Examples:
   profile-agent search out --nodes 4 --devices-per-node 8 --global-batch-size 256
   profile-agent search out --script train.sh --tp 2-8 --cp 1 --why tp=8,pp=1 -o results
-  profile-agent search --script train.sh";
+  profile-agent search --script train.sh --device 910b2
+  profile-agent search --script train.sh --device 910b2 --seq-length 4k-128k
+  profile-agent search --model config.json --device a3 --global-batch-size 1024 --nodes 1-16";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLE)]
@@ -80,7 +82,8 @@ pub fn run(Arguments { request, bounds, wanted }: Arguments) -> Result<ExitCode>
 }
 
 pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitCode> {
-    let Gathered { problem, script } = plan::gather(request, &plan::load_captures(&request.profiles)?)?;
+    let (Gathered { problem, script }, sweep) =
+        plan::gather_swept(request, |planner| best_or_closest(planner, space))?;
     let mut planner = Planner::new(problem);
     planner.problem.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
     let writes_files = wanted.output.is_some() || wanted.html.is_some();
@@ -90,38 +93,54 @@ pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitC
     remarks.iter().for_each(|note| output::note(printable(&note.to_string())));
     planner.problem.notes.extend(remarks);
     let mut answer = SearchAnswer::new(&planner, &outcome, wanted)?;
+    answer.document.sweep = sweep;
+    if let Some(best) = answer.estimates.first() {
+        answer.document.add_trainer_flags(&planner, request, &best.layout);
+    }
 
     if writes_files {
-        let page = report::plan::page(&planner.overview(space, &outcome.results, None, &[])?, &[])?;
+        let mut overview = planner.overview(space, &outcome.results, None, &[])?;
+        overview.sweep.clone_from(&answer.document.sweep);
+        overview.trainer_flags.clone_from(&answer.document.trainer_flags);
+        let page = report::plan::page(&overview, &[])?;
         if let Some(path) = &wanted.html {
             html::save(path, &page)?;
         }
         if let Some(parent) = &wanted.output {
             let log = output::unstyled(&answer.text(wanted.view));
+            let (script, is_whole) = (script.as_ref(), request.has_only_a_model());
             let (folder, notes) =
-                plan::write_results(&planner, script.as_ref(), &outcome.results, parent, &log)?;
+                plan::write_results(&planner, script, is_whole, &outcome.results, parent, &log)?;
             html::save(&folder.join(html::FILE_NAME), &page)?;
             notes.iter().for_each(|note| output::note(printable(note)));
             output::note(format_args!("wrote {}", folder.display()));
             answer.document.folder = Some(folder.display().to_string());
         }
     }
-    // The written scripts come with notes of their own.
-    if let Some(best) = answer.estimates.first().filter(|_| wanted.output.is_none()) {
-        for change in planner.settle(&best.layout)?.changes.iter().filter(|change| change.affects_training())
-        {
-            output::note(format_args!("rank 1: {change}"));
-        }
-    }
-    if wanted.view.json {
-        if answer.estimates.is_empty() {
-            output::note(&answer.verdict);
-        }
-        output::print_json(&answer.document)?;
-    } else {
+    if !wanted.view.json {
         output::print(answer.text(wanted.view))?;
+        return Ok(ExitCode::SUCCESS);
     }
+    match answer.estimates.first() {
+        Some(best) if script.is_some() => {
+            let effects = planner.effects_on_training(&best.layout);
+            effects.iter().for_each(|note| output::note(printable(&note.to_string())));
+            answer.document.notes.extend(effects);
+        }
+        Some(_) => {}
+        None => output::note(&answer.verdict),
+    }
+    output::print_json(&answer.document.for_json(|result| result.fits))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// What a point of a sweep shows.
+fn best_or_closest(planner: &Planner, space: &Space) -> Result<Estimate, Refusal> {
+    let outcome = planner.search(space, 1)?;
+    let none = || {
+        Refusal::Unknown("no layout divides both the devices and the global batch, within the rules".into())
+    };
+    planner.estimate(&outcome.results.first().or(outcome.closest.as_ref()).ok_or_else(none)?.layout)
 }
 
 /// What a search shows.
@@ -136,12 +155,13 @@ struct SearchAnswer {
 impl SearchAnswer {
     fn new(planner: &Planner, outcome: &SearchOutcome, wanted: &Wanted) -> Result<Self> {
         let limit_bytes = planner.problem.limit_bytes;
-        let priced = |estimate: &Estimate| wanted.view.priced(planner, estimate);
+        let baseline = planner.baseline();
+        let priced = |estimate: &Estimate| wanted.view.priced(&baseline, estimate);
         let mut estimates = Vec::new();
         for found in outcome.results.iter().take(wanted.top) {
             estimates.push(planner.estimate(&found.layout)?);
         }
-        let original = planner.own_layout().ok().as_ref().map(priced);
+        let original = baseline.own().map(priced);
         let mut document = ResultsDocument::new(planner, estimates.iter().map(priced).collect(), original);
         let closest = outcome.closest.as_ref().map(|found| planner.estimate(&found.layout)).transpose()?;
         document.closest = closest.as_ref().map(priced);
@@ -150,8 +170,8 @@ impl SearchAnswer {
             let sentence = report::plan::explanation(&explanation, estimates.first(), limit_bytes);
             document.why.push(format!("{}: {sentence}", question.text));
         }
-        let verdict = match estimates.first() {
-            Some(best) => format!("Best: {}", best.layout.flags()),
+        let verdict = match document.results.first() {
+            Some(best) => format!("Best: {}", best.flags),
             None => report::plan::nothing_fits(closest.as_ref(), limit_bytes),
         };
         Ok(Self { estimates, document, verdict })
@@ -159,16 +179,16 @@ impl SearchAnswer {
 
     fn text(&self, view: ResultView) -> String {
         let document = &self.document;
-        let mut parts = Vec::new();
-        if !document.results.is_empty() {
-            parts.push(report::plan::summary(&document.results, document.original.iter().flatten().next()));
-        }
+        let mut parts = Vec::from_iter(document.table(true));
         if view.detail {
             for (number, estimate) in (1..).zip(&self.estimates) {
                 parts.push(format!("#{number}: {}", report::plan::details(estimate)));
             }
         }
-        parts.push(self.verdict.clone());
+        parts.push(match document.results.first() {
+            Some(best) => format!("{}\n{}", self.verdict, document.facts(best)),
+            None => self.verdict.clone(),
+        });
         parts.extend_from_slice(&document.why);
         parts.join("\n\n")
     }

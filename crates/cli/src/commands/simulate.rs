@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Args;
 use profile_agent_core::job::Layout;
+use profile_agent_core::trainers::Change;
 use profile_agent_planner::Planner;
 use profile_agent_report as report;
 use profile_agent_script::Script;
@@ -50,24 +51,35 @@ pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<Exit
 pub fn simulate(mut request: Request, layout: Option<Layout>, view: ResultView) -> Result<ExitCode> {
     let listed = layout.iter().flat_map(|layout| &layout.num_layer_list);
     request.listed_layers = listed.copied().reduce(u32::saturating_add);
-    let planner = Planner::new(plan::gather(&request, &plan::load_captures(&request.profiles)?)?.problem);
-    let own = planner.own_layout();
-    let estimate = layout.clone().map_or_else(|| own.clone(), |layout| planner.simulate(layout))?;
+    let price =
+        |planner: &Planner| layout.clone().map_or_else(|| planner.own_layout(), |one| planner.simulate(one));
+    let (gathered, sweep) = plan::gather_swept(&request, price)?;
+    let planner = Planner::new(gathered.problem);
+    let estimate = price(&planner)?;
     planner.problem.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
-    let own_layout = planner.problem.script.as_ref().and_then(|script| script.layout.as_ref().ok());
-    if let Some(asked) = layout.as_ref().or(own_layout) {
-        planner.settle(asked)?.changes.iter().for_each(output::note);
+    let baseline = planner.baseline();
+    let priced = view.priced(&baseline, &estimate);
+    // The switches that a configuration is given are none of the user's.
+    if !request.has_only_a_model() {
+        let is_in_the_answer =
+            |change: &Change| !view.json && priced.comparison.is_some() && change.affects_training();
+        let own_layout = planner.problem.script.as_ref().and_then(|script| script.layout.as_ref().ok());
+        let changes = layout.as_ref().or(own_layout).map(|asked| planner.settle(asked)).transpose()?;
+        let changes = changes.iter().flat_map(|settled| &settled.changes);
+        changes.filter(|change| !is_in_the_answer(change)).for_each(output::note);
     }
-    let results = vec![view.priced(&planner, &estimate)];
-    let original = own.ok().map(|own| view.priced(&planner, &own));
+    let original = baseline.own().map(|own| view.priced(&baseline, own));
+    let is_other = original.as_ref().is_some_and(|original| original.layout != estimate.layout);
+    let mut document = ResultsDocument { sweep, ..ResultsDocument::new(&planner, vec![priced], original) };
+    document.add_trainer_flags(&planner, &request, &estimate.layout);
     if view.json {
-        output::print_json(&ResultsDocument::new(&planner, results, original))?;
+        output::print_json(&document.for_json(|_| true))?;
         return Ok(ExitCode::SUCCESS);
     }
-    let other = original.filter(|original| original.layout != estimate.layout);
-    output::print(report::plan::summary(&results, other.as_ref()))?;
-    if view.detail {
-        output::print(format_args!("\n{}", report::plan::details(&estimate)))?;
-    }
+    let mut parts = Vec::from_iter(document.table(is_other));
+    parts.extend(view.detail.then(|| report::plan::details(&estimate)));
+    let priced = &document.results[0];
+    parts.push(format!("Layout: {}\n{}", priced.flags, document.facts(priced)));
+    output::print(parts.join("\n\n"))?;
     Ok(ExitCode::SUCCESS)
 }

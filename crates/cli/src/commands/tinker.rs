@@ -249,7 +249,7 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
     };
     let request = Request {
         script: Some(path.clone()),
-        nodes: Some(1),
+        nodes: Some(1.into()),
         devices_per_node: Some(wanted.max_npu),
         global_batch_size: flags.global_batch_size,
         inputs: InputOptions::default().in_this_environment(),
@@ -313,7 +313,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let request = Request {
         profiles: vec![profile_folder(folder)],
         script: flags.pretrain_script_path_search,
-        nodes: Some(flags.num_nodes),
+        nodes: Some(flags.num_nodes.into()),
         devices_per_node: Some(flags.num_npus_per_node),
         global_batch_size: flags.global_batch_size,
         num_layers: flags.num_layers,

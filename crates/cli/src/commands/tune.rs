@@ -28,6 +28,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(
     after_help = EXAMPLE,
+    mut_arg("nodes", |nodes| nodes.help("Nodes of the cluster to plan for")),
+    mut_arg("seq_length", |length| length.hide(true)),
     mut_arg("script", |script| script.required(true).help("The job's launch script. It is never changed"))
 )]
 pub struct Arguments {
@@ -127,6 +129,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     ensure!(
         problem.workload.model.num_layers == script.model().num_layers,
         "tune takes the model from the script: set its layers in {}",
+        script.path().display()
+    );
+    ensure!(
+        request.seq_length.is_none(),
+        "tune takes the sequence length from the script: set it in {}",
         script.path().display()
     );
     let room =

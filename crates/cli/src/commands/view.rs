@@ -1,7 +1,7 @@
 //! How `simulate`, `search` and `predict` show their results.
 
 use profile_agent_planner::cost::Estimate;
-use profile_agent_planner::{Planner, PricedLayout};
+use profile_agent_planner::{Baseline, PricedLayout};
 
 #[derive(clap::Args, Clone, Copy, Default)]
 pub struct ResultView {
@@ -14,8 +14,8 @@ pub struct ResultView {
 }
 
 impl ResultView {
-    pub fn priced(self, planner: &Planner, estimate: &Estimate) -> PricedLayout {
-        let priced = planner.priced(estimate);
+    pub fn priced(self, baseline: &Baseline, estimate: &Estimate) -> PricedLayout {
+        let priced = baseline.priced(estimate);
         if self.detail { priced.with_terms(estimate) } else { priced }
     }
 }

@@ -8,7 +8,7 @@ use profile_agent_core::trainers::flag;
 use profile_agent_formats::tinker::ResultFolder;
 use profile_agent_planner::search::Found;
 use profile_agent_planner::{CostModelKind, Planner};
-use profile_agent_script::{ApplyOptions, Script, layout_fragment};
+use profile_agent_script::{ApplyOptions, Script, fragment, layout_fragment, settled_flags};
 
 const SCRIPTS: usize = 10;
 
@@ -16,6 +16,7 @@ const SCRIPTS: usize = 10;
 pub fn write_results(
     planner: &Planner,
     script: Option<&Script>,
+    has_only_a_model: bool,
     results: &[Found],
     parent: &Path,
     log: &str,
@@ -27,6 +28,8 @@ pub fn write_results(
     folder.write_table(estimates(), !like_tinker)?;
     let options = ApplyOptions {
         global_batch_size: Some(workload.global_batch_size),
+        // Tinker's scripts keep their own length, whatever was profiled.
+        seq_length: workload.model.seq_length.filter(|_| !like_tinker),
         devices: Some(workload.cluster.devices),
         // Without a script, the estimates count on the overlap that Tinker's flags ask for.
         like_tinker: like_tinker || (script.is_none() && workload.arguments.has(flag::OVERLAP_GRAD_REDUCE)),
@@ -43,6 +46,10 @@ pub fn write_results(
             Some((script, Ok(rewrite))) => (rewrite.bytes, script.mode(), rewrite.notes),
             Some((_, Err(refusal))) => {
                 (flags()?, DATA_MODE, vec![format!("only the flags are written: {refusal:#}")])
+            }
+            None if has_only_a_model => {
+                let whole = settled_flags(&planner.settle(&estimate.layout)?);
+                (fragment(&whole).into_bytes(), DATA_MODE, Vec::new())
             }
             None => (flags()?, DATA_MODE, Vec::new()),
         };

@@ -7,9 +7,11 @@ use profile_agent_core::capture::find_captures;
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::profile::{self, Loaded};
 use profile_agent_formats::{runs, tinker};
-use profile_agent_planner::{Note, Problem, ScriptJob, Sources};
+use profile_agent_planner::cost::{Estimate, Refusal};
+use profile_agent_planner::{JobOrigin, Note, Planner, Problem, ScriptJob, Sources, Sweep};
 use profile_agent_script::{Dialect, Script};
 
+use super::model::add_model;
 use super::operators::OperatorFile;
 use super::request::Request;
 
@@ -25,7 +27,28 @@ pub fn gather(request: &Request, captures: &Loaded) -> Result<Gathered> {
     Ok(Gathered { problem: Problem::new(&sources)?, script })
 }
 
+/// [`gather`] for a request that may sweep. The problem is then that of the sweep's answer.
+pub fn gather_swept(
+    request: &Request,
+    choose: impl Fn(&Planner) -> Result<Estimate, Refusal>,
+) -> Result<(Gathered, Option<Sweep>)> {
+    let (nodes, seq_lengths) = request.sizes()?;
+    let captures = load_captures(&request.profiles)?;
+    let (mut sources, script) = read_files(request, &captures)?;
+    let sweep =
+        request.is_sweep()?.then(|| Sweep::run(&mut sources, &nodes, &seq_lengths, choose)).transpose()?;
+    Ok((Gathered { problem: Problem::new(&sources)?, script }, sweep))
+}
+
 pub fn read_sources<'a>(request: &Request, captures: &'a Loaded) -> Result<(Sources<'a>, Option<Script>)> {
+    ensure!(
+        !request.is_sweep()?,
+        "runs are chosen for one job, so --nodes and --seq-length take one value here; `search` sweeps over several"
+    );
+    read_files(request, captures)
+}
+
+fn read_files<'a>(request: &Request, captures: &'a Loaded) -> Result<(Sources<'a>, Option<Script>)> {
     let mut sources = Sources {
         captures: &captures.runs,
         stated: request.stated()?,
@@ -48,7 +71,13 @@ pub fn read_sources<'a>(request: &Request, captures: &'a Loaded) -> Result<(Sour
             sources.links = tinker::read_links(path)?.or(sources.links);
         }
     }
-    sources.script = script.as_ref().map(script_job);
+    if let Some(script) = &script {
+        sources.notes.extend(request.inputs.overridden(script).into_iter().map(Note::Reading));
+        sources.script = Some(script_job(script));
+    }
+    if let Some(path) = &request.model {
+        add_model(&mut sources, path, request.seq_length.is_some())?;
+    }
     if let Some(path) = &request.runs {
         sources.table = runs::read_runs(path)?;
     }
@@ -96,6 +125,8 @@ fn profiled_script(path: &Path, notes: &mut Vec<Note>) -> Option<Script> {
 
 pub fn script_job(script: &Script) -> ScriptJob {
     ScriptJob {
+        origin: JobOrigin::Script,
+        exported: script.exported_values(),
         name: script.path().file_stem().map(|stem| stem.to_string_lossy().into_owned()),
         model: script.model(),
         arguments: script.arguments(),

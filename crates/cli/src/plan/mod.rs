@@ -4,13 +4,16 @@ mod bounds;
 mod document;
 mod folder;
 mod inputs;
+mod model;
 mod operators;
 mod request;
 mod switch_options;
+mod values;
 
 pub use bounds::{Bounds, dimension_option};
 pub use document::ResultsDocument;
 pub use folder::write_results;
-pub use inputs::{Gathered, gather, load_captures, read_sources, script_job};
+pub use inputs::{Gathered, gather, gather_swept, load_captures, read_sources, script_job};
 pub use request::{CostModelOption, Request};
 pub use switch_options::SwitchOptions;
+pub use values::Values;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use profile_agent_core::units::parse_size;
 use profile_agent_planner::{CostModelKind, Stated};
 
+use super::values::{Values, token_count};
 use crate::device_option::DeviceOption;
 use crate::script_options::InputOptions;
 
@@ -22,11 +23,14 @@ pub enum CostModelOption {
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Request {
     /// Capture folders or a Tinker profile folder, and a folder that `bandwidth` wrote.
-    #[arg(value_name = "PROFILE", required_unless_present_any = ["script", "runs"])]
+    #[arg(value_name = "PROFILE", required_unless_present_any = ["script", "model", "runs"])]
     pub profiles: Vec<PathBuf>,
     /// The job's launch script: its sizes and flags, and what `search -o` rewrites.
     #[arg(long, value_name = "FILE")]
     pub script: Option<PathBuf>,
+    /// A Hugging Face config.json or its folder, to plan for that model with no script.
+    #[arg(long, value_name = "FILE")]
+    pub model: Option<PathBuf>,
     /// A table of measured runs to learn from.
     #[arg(long, value_name = "CSV")]
     pub runs: Option<PathBuf>,
@@ -36,9 +40,15 @@ pub struct Request {
     /// The device to take from that database [default: its newest].
     #[arg(long, value_name = "NAME", requires = "db")]
     pub db_device: Option<String>,
-    /// Nodes of the cluster to plan for.
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    pub nodes: Option<u32>,
+    /// Nodes of the cluster to plan for. `search` and `simulate` sweep over a list or a range, as in 1-16.
+    #[arg(long, value_name = "N", value_parser = Values::of_nodes)]
+    pub nodes: Option<Values>,
+    /// Tokens in a sequence. `search` and `simulate` sweep over a list, or a range that doubles, as in 4k-128k.
+    #[arg(long, value_name = "TOKENS", value_parser = Values::of_lengths)]
+    pub seq_length: Option<Values>,
+    /// The length of the whole training, as in 300B or 1.5T [default: the script's steps or samples].
+    #[arg(long, value_name = "TOKENS", value_parser = token_count)]
+    pub train_tokens: Option<f64>,
     /// Devices that the job uses on each node.
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..))]
     pub devices_per_node: Option<u32>,
@@ -63,11 +73,33 @@ pub struct Request {
 }
 
 impl Request {
+    /// The numbers of nodes and the sequence lengths. Each list is empty where its option is not given.
+    pub(super) fn sizes(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        let listed = |values: &Option<Values>, option| {
+            values.as_ref().map_or(Ok(Vec::new()), |given| given.listed(option))
+        };
+        Ok((listed(&self.nodes, "--nodes")?, listed(&self.seq_length, "--seq-length")?))
+    }
+
+    /// The job comes from a configuration, and no script or capture has flags for it.
+    pub fn has_only_a_model(&self) -> bool {
+        self.model.is_some() && self.script.is_none() && self.profiles.is_empty()
+    }
+
+    pub(super) fn is_sweep(&self) -> Result<bool> {
+        let (nodes, seq_lengths) = self.sizes()?;
+        Ok(nodes.len() > 1 || seq_lengths.len() > 1)
+    }
+
+    /// Of a sweep, its first point.
     pub(super) fn stated(&self) -> Result<Stated> {
+        let (nodes, seq_lengths) = self.sizes()?;
         Ok(Stated {
             device: self.device.read()?,
             memory_limit_bytes: self.memory_limit,
-            nodes: self.nodes,
+            nodes: nodes.first().copied(),
+            seq_length: seq_lengths.first().copied(),
+            train_tokens: self.train_tokens,
             devices_per_node: self.devices_per_node,
             global_batch_size: self.global_batch_size,
             num_layers: self.num_layers,

@@ -1,6 +1,7 @@
 //! Which of the timed layouts to time again, and which of them wins.
 
 use profile_agent_core::job::Layout;
+use profile_agent_planner::Planner;
 use profile_agent_planner::cost::{Estimate, Spread};
 
 use super::ranking::{Contender, NOISE_REACH, Ranking, Ratio};
@@ -137,10 +138,9 @@ impl Doubt {
     }
 }
 
-/// How many times as fast the cost model takes one layout to be as another. Their errors are taken to be
-/// independent, which widens the interval where they share a cause.
-pub fn predicted_speed(layout: &Estimate, other: &Estimate) -> Ratio {
-    let spread = |estimate: &Estimate| estimate.confidence.map_or(0.0, |confidence| confidence.time.0);
+/// How many times as fast the cost model takes one layout to be as another.
+pub fn predicted_speed(planner: &Planner, layout: &Estimate, other: &Estimate) -> Ratio {
+    let spread = planner.ratio_spread(&layout.layout, &other.layout).unwrap_or(Spread(0.0));
     let likeliest = other.step_ns() / layout.step_ns();
-    Ratio { likeliest, interval: Spread(spread(layout).hypot(spread(other))).interval(likeliest) }
+    Ratio { likeliest, interval: spread.interval(likeliest) }
 }

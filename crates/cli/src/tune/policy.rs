@@ -249,7 +249,7 @@ impl Choice<'_> {
         let leader = self.contest.leader().and_then(|leader| self.planner.estimate(&leader.layout).ok());
         leader
             .zip(self.untimed_own())
-            .is_some_and(|(leader, own)| predicted_speed(&leader, &own).interval[0] <= 1.0)
+            .is_some_and(|(leader, own)| predicted_speed(self.planner, &leader, &own).interval[0] <= 1.0)
     }
 
     /// A run that makes the choice among the timed layouts surer, or the gain a measured one.

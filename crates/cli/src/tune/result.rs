@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use profile_agent_core::job::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
-use profile_agent_planner::PricedLayout;
 use profile_agent_planner::cost::Estimate;
 use profile_agent_planner::search::Space;
+use profile_agent_planner::{Gain, GainBasis, PricedLayout};
 use profile_agent_report::html;
 use profile_agent_report::plan::{self, ReportedTrial, TrialResult, nothing_fits};
 use profile_agent_script::{Dialect, Rewrite, Script};
@@ -19,7 +19,7 @@ use super::policy::Findings;
 use super::progress::{Event, report};
 use super::record::{Outcome, TrialRecord};
 use super::store::write_json;
-use super::verdict::{Verdict, choices};
+use super::verdict::{Source, Verdict, choices};
 use crate::output::{self, printable};
 
 /// The layouts that the report lists.
@@ -93,16 +93,19 @@ impl Finished<'_> {
             None if path.exists() => notes.push(format!("{} is from an earlier start", path.display())),
             None => {}
         }
-        html::save(&page, &self.page(best)?)?;
+        let verdict = best.map(|best| Verdict::new(&self.findings, &self.trials, best)).unwrap_or_default();
+        html::save(&page, &self.page(best, &verdict)?)?;
         answers.claim(&page)?;
 
         notes.iter().for_each(|note| report(Event::Remark(note)));
-        let entry = |estimate: &Estimate| planner.priced(estimate);
+        let baseline = planner.baseline();
+        let mut priced = best.map(|best| baseline.priced(best));
+        priced.iter_mut().for_each(|priced| adopt_gain(priced, &verdict));
         let summary = Summary {
-            best: best.map(entry),
+            best: priced,
             script: best.map(|_| path),
-            verdict: best.map(|best| Verdict::new(&self.findings, &self.trials, best)).unwrap_or_default(),
-            original: planner.own_layout().ok().as_ref().map(entry),
+            verdict,
+            original: baseline.own().map(|own| baseline.priced(own)),
             stopped: self.stopped,
             memory_limit_mib: problem.limit_bytes / MIB,
             nothing_fits: nothing_fits(
@@ -134,13 +137,26 @@ impl Finished<'_> {
         refusal.map_or(Ok(None), Err)
     }
 
-    fn page(&self, best: Option<&Estimate>) -> Result<String> {
+    fn page(&self, best: Option<&Estimate>, verdict: &Verdict) -> Result<String> {
         let planner = &self.findings.planner;
         let results = planner.search(self.space, REPORTED)?.results;
         let trials: Vec<ReportedTrial> = self.trials.iter().map(reported).collect();
         let tried: Vec<Layout> = trials.iter().map(|trial| trial.layout.clone()).collect();
-        let overview = planner.overview(self.space, &results, best.map(|best| &best.layout), &tried)?;
+        let mut overview = planner.overview(self.space, &results, best.map(|best| &best.layout), &tried)?;
+        // The chosen layout comes first.
+        if let Some(chosen) = overview.shown.first_mut().filter(|_| best.is_some()) {
+            adopt_gain(&mut chosen.priced, verdict);
+        }
         plan::page(&overview, &trials)
+    }
+}
+
+/// Repeated runs that allow for a slowed one know the gain better than the cost model does.
+fn adopt_gain(best: &mut PricedLayout, verdict: &Verdict) {
+    let measured = verdict.gain.filter(|gain| gain.basis == Source::Measured);
+    if let Some((comparison, gain)) = best.comparison.as_mut().zip(measured) {
+        let (ratio, interval) = (gain.speed.likeliest, Some(gain.speed.interval));
+        comparison.gain = Some(Gain { ratio, interval, basis: GainBasis::Measured });
     }
 }
 
@@ -222,6 +238,7 @@ impl fmt::Display for Summary {
             }
         )?;
         write!(out, "{}", self.verdict)?;
+        writeln!(out, "{}", plan::rates_and_changes(best))?;
         write!(out, "Script: {}", printable(&script.to_string_lossy()))
     }
 }

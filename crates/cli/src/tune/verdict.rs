@@ -104,7 +104,7 @@ impl Verdict {
         } else {
             verdict.gain = Some(match timed.zip(own_timed) {
                 Some((best, own)) => Gain { speed: best.speed_over(own), basis: Source::Measured },
-                None => Gain { speed: predicted_speed(best, &own), basis: Source::Predicted },
+                None => Gain { speed: predicted_speed(planner, best, &own), basis: Source::Predicted },
             });
             OwnLayout::Compared
         };

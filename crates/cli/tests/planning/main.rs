@@ -1,13 +1,16 @@
 //! `simulate`, `search`, `predict` and `tinker`, as a user runs them.
 
+mod answers;
 mod bad_input;
 mod captures;
 mod devices;
 mod full;
+mod models;
 mod next;
 mod operators;
 mod outputs;
 mod parity;
+mod sweeps;
 mod tables;
 
 use std::fs;

@@ -17,8 +17,8 @@ pub use arguments::FlagName;
 pub use layer_plan::{LayerPlan, MixerKind};
 pub use relation::{FlagDifference, Relation};
 pub use rules::{
-    CONTEXT_TUNING_FLAGS, Change, ContextAlgorithm, Draft, JobKey, Menu, Offer, Pin, Platform, Rulebook,
-    Settled, Thrift, settle, stating_flag,
+    CONTEXT_TUNING_FLAGS, Change, CheckpointEffect, CheckpointOutcome, ContextAlgorithm, Draft, JobKey, Menu,
+    Offer, Pin, Platform, Rulebook, Settled, Thrift, settle, stating_flag,
 };
 pub(crate) use running::minor_version;
 pub use running::{BuiltModel, RunningJob, RunningTrainer};

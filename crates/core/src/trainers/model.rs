@@ -32,6 +32,15 @@ impl Arguments {
         model
     }
 
+    /// Gives the job this sequence length, and enough positions for it.
+    pub fn set_seq_length(&mut self, length: u32) {
+        let is_of_encoder = self.has(flag::ENCODER_SEQ_LENGTH) && !self.has(flag::SEQ_LENGTH);
+        self.set(if is_of_encoder { flag::ENCODER_SEQ_LENGTH } else { flag::SEQ_LENGTH }, length);
+        if self.count(flag::MAX_POSITION_EMBEDDINGS).is_some_and(|most| most < length) {
+            self.set(flag::MAX_POSITION_EMBEDDINGS, length);
+        }
+    }
+
     /// Whether the flags fix the vocabulary. A real tokenizer has its own, whatever `--vocab-size` says.
     pub fn fixes_vocabulary(&self) -> bool {
         self.has(flag::PADDED_VOCAB_SIZE) || (self.has(flag::VOCAB_SIZE) && self.makes_up_tokens())

@@ -4,12 +4,13 @@ use profile_agent_core::job::{Arguments, Cluster, ModelSizes, Size, Workload};
 use profile_agent_core::trainers::flag;
 
 use super::measured::Measured;
-use super::sources::{CostModelKind, Sources};
+use super::sources::{CostModelKind, JobOrigin, ScriptJob, Sources};
 use crate::cost::Refusal;
 use crate::note::Note;
 
 /// Between the 32,000 of older tokenizers and the 128,000 or more of newer ones.
 const USUAL_VOCABULARY: u32 = 65536;
+const MAX_SEQ_LENGTH: u32 = 1 << 24;
 
 pub(super) fn planned_job(
     sources: &Sources,
@@ -20,15 +21,39 @@ pub(super) fn planned_job(
     let scripted = sources.script.as_ref().and_then(|script| script.global_batch_size);
     let captured = measured.job.as_ref().map(|job| job.global_batch_size).filter(|&batch| batch > 0);
     let cluster = cluster(sources, measured)?;
-    let job = Workload {
+    let mut job = Workload {
         model: model(sources, measured, notes)?,
         cluster,
         global_batch_size: (stated.or(scripted).or(captured))
             .ok_or_else(|| missing("the global batch size", "--global-batch-size"))?,
         arguments: arguments(sources, measured),
     };
+    if let Some(length) = sources.stated.seq_length.filter(|length| Some(*length) != job.model.seq_length) {
+        set_seq_length(&mut job, length, sources.stated.cost_model)?;
+    }
     job.check_limits()?;
+    if let Some(scripted) =
+        sources.script.as_ref().and_then(ScriptJob::devices).filter(|own| *own != cluster.devices)
+    {
+        notes.push(Note::OtherCluster { scripted, planned: cluster.devices });
+    }
     Ok(job)
+}
+
+fn set_seq_length(job: &mut Workload, length: u32, cost_model: CostModelKind) -> Result<(), Refusal> {
+    if length > MAX_SEQ_LENGTH {
+        return Err(Refusal::Unknown(format!(
+            "a sequence must have from 1 to {MAX_SEQ_LENGTH} tokens, not {length}"
+        )));
+    }
+    if cost_model == CostModelKind::Tinker && job.model.seq_length.is_some() {
+        return Err(Refusal::Unknown(
+            "the tinker cost model knows only the profiled sequence length".to_owned(),
+        ));
+    }
+    job.model.seq_length = Some(length);
+    job.arguments.set_seq_length(length);
+    Ok(())
 }
 
 /// The job whose blocks a Tinker profile holds. The profile has only its sizes.
@@ -106,6 +131,12 @@ fn cluster(sources: &Sources, measured: &Measured) -> Result<Cluster, Refusal> {
 
 fn arguments(sources: &Sources, measured: &Measured) -> Arguments {
     match (&sources.script, &measured.job) {
+        // What ran goes before the usual switches that a configuration is given.
+        (Some(script), Some(job))
+            if script.origin == JobOrigin::Configuration && job.arguments.is_whole() =>
+        {
+            job.arguments.clone()
+        }
         (Some(script), _) => script.arguments.clone(),
         (None, Some(job)) => job.arguments.clone(),
         // The scripts written for a Tinker folder all set it.

@@ -12,7 +12,7 @@ use crate::cost::{self, Evidence, MeasuredRun, Refusal};
 use crate::note::Note;
 use crate::search::cut_down::{SmallRun, cut_down};
 use measured::Measured;
-pub use sources::{CostModelKind, FoundOperators, OperatorSource, ScriptJob, Sources, Stated};
+pub use sources::{CostModelKind, FoundOperators, JobOrigin, OperatorSource, ScriptJob, Sources, Stated};
 
 #[derive(Clone, Debug)]
 pub struct Problem {
@@ -20,7 +20,10 @@ pub struct Problem {
     pub evidence: Evidence,
     pub limit_bytes: f64,
     pub cost_model: CostModelKind,
+    /// Only a launch script, and not a job made from a configuration.
     pub script: Option<ScriptJob>,
+    /// The length of the whole training, where the user states it.
+    pub train_tokens: Option<f64>,
     /// Names the model in titles and file names.
     pub label: String,
     pub notes: Vec<Note>,
@@ -74,8 +77,17 @@ impl Problem {
             evidence,
             limit_bytes: sources.memory_limit_bytes(),
             cost_model: sources.stated.cost_model,
-            script: sources.script.clone(),
+            script: sources.script.clone().filter(|job| job.origin == JobOrigin::Script),
+            train_tokens: sources.stated.train_tokens,
             notes,
+        })
+    }
+
+    /// Whether the plan keeps the script's devices and sequence length, with which its own layout presumably runs.
+    pub fn is_as_scripted(&self) -> bool {
+        self.script.as_ref().is_some_and(|script| {
+            script.devices().is_none_or(|devices| devices == self.workload.cluster.devices)
+                && script.model.seq_length.is_none_or(|length| Some(length) == self.workload.model.seq_length)
         })
     }
 

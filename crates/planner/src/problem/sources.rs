@@ -38,6 +38,9 @@ pub struct Stated {
     pub devices_per_node: Option<u32>,
     pub global_batch_size: Option<u32>,
     pub num_layers: Option<u32>,
+    pub seq_length: Option<u32>,
+    /// The length of the whole training.
+    pub train_tokens: Option<f64>,
     /// The layers that a layer list adds up to. It counts only when nothing else tells them.
     pub listed_layers: Option<u32>,
     pub cost_model: CostModelKind,
@@ -57,13 +60,23 @@ impl Display for CostModelKind {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobOrigin {
+    Script,
+    /// A model's configuration. It has no layout and no flags of the user's to compare with.
+    Configuration,
+}
+
 /// What a launch script says of its job.
 #[derive(Clone, Debug)]
 pub struct ScriptJob {
+    pub origin: JobOrigin,
     /// The file's name without its ending.
     pub name: Option<String>,
     pub model: ModelSizes,
     pub arguments: Arguments,
+    /// The training program's environment, as far as the script sets it.
+    pub exported: Vec<(String, String)>,
     pub nodes: Option<u32>,
     pub devices_per_node: Option<u32>,
     pub global_batch_size: Option<u32>,
@@ -73,6 +86,12 @@ pub struct ScriptJob {
     pub device_kind: Option<DeviceKind>,
     /// The smallest `tp` under which a cut-down run may have a smaller vocabulary, if there is one.
     pub least_tp_to_cut_vocabulary: Option<u32>,
+}
+
+impl ScriptJob {
+    pub fn devices(&self) -> Option<u32> {
+        Some(self.nodes?.saturating_mul(self.devices_per_node?))
+    }
 }
 
 /// An operator database. Which operators are needed is known only once the job is, so the planner asks.

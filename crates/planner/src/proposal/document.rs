@@ -1,7 +1,7 @@
 //! The document that `next --json` prints and the library writes as `next.json`.
 
 use profile_agent_core::job::{Layout, ModelSizes, Workload};
-use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes};
+use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use serde::Serialize;
 
 use crate::cost::{Basis, BlockEstimate};
@@ -9,12 +9,18 @@ use crate::note::Note;
 use crate::priced::PricedLayout;
 use crate::search::cut_down::SmallRun;
 
+/// So many of the fastest layouts are on the shortlist.
+const FASTEST_SHORTLISTED: usize = 8;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Proposal {
     /// `None` when no further run is worth its cost.
     pub next: Option<Candidate>,
     /// `None` when nothing fits.
     pub best: Option<Candidate>,
+    /// Only with a script whose own layout has a price.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub original: Option<PricedLayout>,
     /// Only where the candidates were a table: the row of `next`, or null without one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub candidate: Option<Option<usize>>,
@@ -32,6 +38,8 @@ pub struct Proposal {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub re_profile: Vec<Candidate>,
     pub candidates: Vec<Candidate>,
+    /// Nothing was measured.
+    pub first_answer: bool,
     /// The job whose layouts were weighed; `None` for a plain loop.
     #[serde(skip)]
     pub job: Option<Workload>,
@@ -141,6 +149,14 @@ impl From<Price> for Candidate {
 }
 
 impl Candidate {
+    /// `None` for a plain loop.
+    pub fn priced(&self) -> Option<&PricedLayout> {
+        match &self.price {
+            Price::Layout(priced) => Some(priced),
+            Price::Setting(_) => None,
+        }
+    }
+
     pub fn layout(&self) -> &Layout {
         match &self.price {
             Price::Layout(priced) => &priced.layout,
@@ -162,7 +178,7 @@ impl Candidate {
         }
     }
 
-    /// Such as `mbs 8 without recompute (41.2 ms a step, 1.20 GiB)`.
+    /// Such as `mbs 8 without recompute (41.20 ms a step, 1.20 GiB)`.
     pub fn describe(&self) -> String {
         let mut text = self.row.map(|row| format!("candidate {row}, ")).unwrap_or_default();
         match &self.price {
@@ -173,7 +189,7 @@ impl Candidate {
             }
         }
         let mut figures = Vec::new();
-        figures.extend(self.time_ms().map(|ms| format!("{ms:.1} ms a step")));
+        figures.extend(self.time_ms().map(|ms| format!("{} a step", format_ns(ms * NS_PER_MS))));
         figures.extend(self.memory_mib().map(|mib| format_bytes(mib * MIB)));
         if !figures.is_empty() {
             text += &format!(" ({})", figures.join(", "));
@@ -183,6 +199,22 @@ impl Candidate {
 }
 
 impl Proposal {
+    /// The places among the candidates of the fastest layouts that fit, the fastest that was timed, and the next run.
+    pub fn shortlist(&self) -> Vec<usize> {
+        let priced =
+            self.candidates.iter().enumerate().filter_map(|(place, one)| Some((place, one.priced()?)));
+        let fitting: Vec<_> = priced.filter(|(_, priced)| priced.fits).collect();
+        let fastest_timed = fitting.iter().position(|(_, priced)| priced.is_measured());
+        let next = self.next.as_ref().map(Candidate::layout);
+        let mut places = Vec::new();
+        for (rank, (place, priced)) in fitting.into_iter().enumerate() {
+            if rank < FASTEST_SHORTLISTED || Some(rank) == fastest_timed || Some(&priced.layout) == next {
+                places.push(place);
+            }
+        }
+        places
+    }
+
     /// The proposal with its summary filled in.
     pub(super) fn summarized(self) -> Self {
         Self { summary: self.summarize(), ..self }

@@ -77,15 +77,21 @@ fn does_same_work(a: &Workload, b: &Workload) -> bool {
 }
 
 fn document(planner: &Planner, advice: &Advice, captures: &[Run]) -> Proposal {
+    let baseline = planner.baseline();
+    let compared = |estimate: &Estimate| Price::Layout(Box::new(baseline.priced(estimate)));
+    let chosen =
+        |estimate: &Estimate| Candidate { blocks: blocks(planner, estimate), ..compared(estimate).into() };
     let next = advice.next.as_ref().map(|next| Candidate {
         reason: Some(next.reason.clone()),
         chance_to_fit: Some(next.chance_to_fit),
-        ..with_blocks(planner, &next.estimate)
+        ..chosen(&next.estimate)
     });
     let weighed = advice.candidates.iter().chain(&advice.closest);
-    Proposal {
+    let mut proposal = Proposal {
         next,
-        best: advice.best.as_ref().map(|best| with_blocks(planner, best)),
+        best: advice.best.as_ref().map(chosen),
+        original: baseline.own().map(|own| baseline.priced(own)),
+        first_answer: planner.is_first_answer(),
         memory_limit_mib: planner.problem.limit_bytes / MIB,
         partial: captures.last().is_some_and(|run| run.stages().len() < run.layout().pp as usize),
         runs: captures.iter().map(|run| run.id.clone()).collect(),
@@ -95,18 +101,25 @@ fn document(planner: &Planner, advice: &Advice, captures: &[Run]) -> Proposal {
         candidates: weighed.map(|estimate| candidate(planner, estimate)).collect(),
         job: Some(planner.problem.workload.clone()),
         ..Proposal::default()
+    };
+    // A comparison costs two further prices, so only the layouts that people read get one.
+    for place in proposal.shortlist() {
+        if let Some(estimate) = advice.candidates.get(place) {
+            proposal.candidates[place].price = compared(estimate);
+        }
     }
+    proposal
 }
 
 fn candidate(planner: &Planner, estimate: &Estimate) -> Candidate {
     Price::Layout(Box::new(planner.priced(estimate))).into()
 }
 
-fn with_blocks(planner: &Planner, estimate: &Estimate) -> Candidate {
+fn blocks(planner: &Planner, estimate: &Estimate) -> Vec<PricedBlock> {
     let job = planner.problem.workload.under_switches(&estimate.layout);
     let pricing = planner.full_model().pricing(&job, &estimate.layout);
     let blocks = pricing.map(|pricing| pricing.blocks()).unwrap_or_default();
-    Candidate { blocks: blocks.into_iter().map(PricedBlock::from).collect(), ..candidate(planner, estimate) }
+    blocks.into_iter().map(PricedBlock::from).collect()
 }
 
 fn to_re_profile(planner: &Planner, advice: &Advice, run: &ReProfile) -> Option<Candidate> {

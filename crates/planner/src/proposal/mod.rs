@@ -40,7 +40,7 @@ fn asks_for_layouts(sources: &Sources, space: &Space) -> bool {
     sources.script.is_some()
         || !sources.table.is_empty()
         || sources.operators.is_some()
-        || stated.nodes.or(stated.devices_per_node).or(stated.num_layers).is_some()
+        || stated.nodes.or(stated.devices_per_node).or(stated.num_layers).or(stated.seq_length).is_some()
         || !bounds_only_mbs
 }
 

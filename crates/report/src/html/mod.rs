@@ -15,6 +15,7 @@ use anyhow::{Result, ensure};
 use askama::Template;
 use base64::Engine;
 use profile_agent_core::io::{MAX_TEXT_BYTES, read_text};
+use profile_agent_core::units::format_bytes;
 use profile_agent_formats::folder::write_file;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -106,6 +107,16 @@ pub fn percent(share: f64) -> String {
         return "under 0.1%".into();
     }
     format!("{:.*}%", usize::from(share.abs() < 0.095), 100.0 * share)
+}
+
+/// Such as `80% of 64.00 GiB`. Past the limit, it says by how much.
+pub fn share_of_limit(bytes: f64, limit_bytes: f64) -> String {
+    let limit = format_bytes(limit_bytes);
+    if bytes > limit_bytes {
+        format!("{} over the limit of {limit}", format_bytes(bytes - limit_bytes))
+    } else {
+        format!("{} of {limit}", percent(bytes / limit_bytes))
+    }
 }
 
 pub fn count(number: usize, noun: &str) -> String {

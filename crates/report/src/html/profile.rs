@@ -11,7 +11,7 @@ use serde_json::json;
 use super::collectives::{self, module_steps};
 use super::profile_data::{Data, Detail, ModuleRow, RankRow};
 use super::step_memory::StepMemory;
-use super::{KeyFigure, Page, count, percent, profile_findings};
+use super::{KeyFigure, Page, count, percent, profile_findings, share_of_limit};
 use crate::timeline::{Breakdown, StepView};
 use crate::{findings, run as words};
 
@@ -162,8 +162,7 @@ fn figures(run: &Run, data: &Data) -> Vec<KeyFigure> {
         }
     }
     if let Some(peak) = data.ranks.iter().filter_map(|rank| rank.peak_bytes).max() {
-        let share =
-            |limit: u64| format!("{} of {}", percent(peak as f64 / limit as f64), format_bytes(limit as f64));
+        let share = |limit: u64| share_of_limit(peak as f64, limit as f64);
         let remark = data.limit_bytes.map_or("on the fullest rank".into(), share);
         figures.push(KeyFigure { name: "Peak memory", value: format_bytes(peak as f64), remark });
     }

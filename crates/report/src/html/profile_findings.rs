@@ -76,8 +76,12 @@ fn peak(data: &Data) -> Option<Finding> {
     let share = format!("{} of the memory peak is {}", percent(largest.bytes as f64 / bytes), largest.name);
     Some(match data.limit_bytes.map(|limit| bytes / limit as f64).filter(|&full| full >= NEARLY_FULL) {
         Some(full) => {
-            Finding::new(0.9, format!("Memory is {} full", percent(full)), format!("{detail} {share}."))
-                .problem()
+            let headline = if full > 1.0 {
+                "Memory is over the limit".into()
+            } else {
+                format!("Memory is {} full", percent(full))
+            };
+            Finding::new(0.9, headline, format!("{detail} {share}.")).problem()
         }
         None => {
             let remedy = match largest.name {

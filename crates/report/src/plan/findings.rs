@@ -4,7 +4,10 @@ use profile_agent_core::profile::median;
 use profile_agent_core::units::{format_bytes, format_ns};
 use profile_agent_planner::cost::{Estimate, TimeTerms};
 
+use super::answer::{capitalized, time_difference};
 use super::subject::{PlanSubject, TrialResult};
+use super::sweep::SweepText;
+use super::tables::must_convert;
 use crate::html::{Finding, count, percent};
 
 /// A smaller share of a step is not worth looking for memory.
@@ -12,11 +15,13 @@ const WORTHWHILE_GAIN: f64 = 0.02;
 /// A smaller share of a step is not named as a cost.
 const NOTICEABLE_COST: f64 = 0.005;
 
-// A page shows the findings with the highest weights. The answer and a warning that nothing is measured
-// always lead. A cost or a gain adds its share of a step to the weight of a remark, so one of 15% or more
-// goes before the accuracy of the trials.
+// A page shows the findings with the highest weights. That nothing is measured goes before the answer, which
+// goes before all else. A cost or a gain adds its share of a step to the weight of a remark, so one of 15% or
+// more goes before the accuracy of the trials.
+const UNMEASURED_WEIGHT: f64 = 20.0;
+const NOTHING_FITS_WEIGHT: f64 = 30.0;
 const ANSWER_WEIGHT: f64 = 10.0;
-const UNMEASURED_WEIGHT: f64 = 5.0;
+const SWEEP_WEIGHT: f64 = 15.0;
 const ACCURACY_WEIGHT: f64 = 0.35;
 const REMARK_WEIGHT: f64 = 0.2;
 const ASIDE_WEIGHT: f64 = 0.1;
@@ -28,6 +33,7 @@ pub(super) fn of(subject: PlanSubject) -> Vec<Finding> {
         None => nothing_fits(subject),
     }];
     findings.extend(trust(subject));
+    findings.extend(sweep(subject));
     if let Some(shown) = overview.best.as_ref().or(overview.smallest_over_limit.as_ref()) {
         findings.extend(overhead(shown));
         findings.extend(memory(subject, shown));
@@ -40,38 +46,33 @@ fn choice(subject: PlanSubject, best: &Estimate) -> Finding {
         Some(ns) => format!("A step took {} in its trial.", format_ns(ns)),
         None => format!("A step is predicted to take {}.", format_ns(best.step_ns())),
     };
-    let headline = format!("Train with {}", subject.name(&best.layout));
-    Finding::new(ANSWER_WEIGHT, headline, format!("{step} {}", comparison(subject, best)))
+    let verb = if subject.overview.is_first_answer { "Try" } else { "Train with" };
+    let mut detail = format!("{step} {}", comparison(subject, best));
+    if subject.priced(&best.layout).is_some_and(must_convert) {
+        detail += " The checkpoint must be converted first.";
+    }
+    Finding::new(ANSWER_WEIGHT, format!("{verb} {}", subject.name(&best.layout)), detail)
 }
 
 /// How the best layout stands to the script's own, or without a script to the next best.
 fn comparison(subject: PlanSubject, best: &Estimate) -> String {
     let overview = subject.overview;
-    let Some(own) = &overview.original else {
-        let Some(next) = &overview.runner_up else { return "No other layout fits.".into() };
-        let difference = difference(best.step_ns(), next.step_ns);
-        return format!("By prediction that is {difference} with the next, {}.", subject.name(&next.layout));
-    };
-    if subject.is_same(&own.layout, &best.layout) {
-        return "The script has this layout already.".into();
+    if let Some(sentence) =
+        subject.priced(&best.layout).and_then(|priced| subject.answer(priced).against_script())
+    {
+        return format!("{}.", capitalized(&sentence));
     }
-    if !own.fits(overview.limit_bytes) {
-        return "The script's own layout does not fit.".into();
-    }
-    match subject.measured_ns(&best.layout).zip(subject.measured_ns(&own.layout)) {
-        Some((best_ns, own_ns)) => {
-            format!("That is {} the script's own layout took.", difference(best_ns, own_ns))
-        }
-        None => format!(
-            "By prediction that is {} with the script's own layout.",
-            difference(best.step_ns(), own.step_ns())
-        ),
-    }
+    let Some(next) = &overview.runner_up else { return "No other layout fits.".into() };
+    let difference = time_difference(best.step_ns(), next.step_ns);
+    format!("By prediction that is {difference} with the next, {}.", subject.name(&next.layout))
 }
 
-fn difference(own_ns: f64, other_ns: f64) -> String {
-    let saved = 1.0 - own_ns / other_ns;
-    format!("{} {} than", percent(saved.abs()), if saved >= 0.0 { "less" } else { "more" })
+fn sweep(subject: PlanSubject) -> Option<Finding> {
+    let sweep = subject.overview.sweep.as_ref().filter(|sweep| sweep.fewest_nodes.is_some())?;
+    let sentences = SweepText::of(sweep).sentences;
+    let (headline, rest) = sentences[0].split_once('.')?;
+    let detail = format!("{} The rest of this page is the plan for that size.", rest.trim());
+    Some(Finding::new(SWEEP_WEIGHT, headline.to_owned(), detail.trim().to_owned()))
 }
 
 fn nothing_fits(subject: PlanSubject) -> Finding {
@@ -84,8 +85,12 @@ fn nothing_fits(subject: PlanSubject) -> Finding {
         ),
         None => "No layout is legal for these devices, this global batch size and these bounds.".into(),
     };
-    Finding::new(ANSWER_WEIGHT, format!("Nothing fits in {}", format_bytes(overview.limit_bytes)), detail)
-        .problem()
+    Finding::new(
+        NOTHING_FITS_WEIGHT,
+        format!("Nothing fits in {}", format_bytes(overview.limit_bytes)),
+        detail,
+    )
+    .problem()
 }
 
 fn trust(subject: PlanSubject) -> Option<Finding> {
@@ -104,13 +109,18 @@ fn trust(subject: PlanSubject) -> Option<Finding> {
             errors.push((predicted / time_ms - 1.0).abs());
         }
     }
-    let headline = format!("The last trial's step time was predicted within {}", percent(*errors.last()?));
+    let headline = format!("The last trial's step time was predicted within {}", error_size(*errors.last()?));
     let detail = format!(
         "Each prediction was made before its trial ran. Over {}, the median error was {}.",
         count(errors.len(), "trial"),
-        percent(median(errors.iter().copied())?)
+        error_size(median(errors.iter().copied())?)
     );
     Some(Finding::new(ACCURACY_WEIGHT, headline, detail))
+}
+
+/// Only a prediction that is too high can be off by the whole.
+fn error_size(share: f64) -> String {
+    if share < 1.0 { percent(share) } else { format!("a factor of {:.1}", 1.0 + share) }
 }
 
 fn overhead(estimate: &Estimate) -> Option<Finding> {
@@ -162,6 +172,8 @@ fn memory(subject: PlanSubject, shown: &Estimate) -> Option<Finding> {
     let limit_bytes = overview.limit_bytes;
     let (index, fullest) = shown.fullest_stage()?;
     let (term, bytes) = fullest.named().into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    // Runs may have shown the stage to hold less than the formula gives its largest term.
+    let bytes = bytes.min(fullest.total());
     let stage =
         if shown.stages.len() > 1 { format!("Stage {index}, the fullest,") } else { "A device".into() };
     let holds =
@@ -169,7 +181,8 @@ fn memory(subject: PlanSubject, shown: &Estimate) -> Option<Finding> {
     if let Some(faster) = overview.fastest_over_limit.as_ref().filter(|_| overview.best.is_some()) {
         let gain = 1.0 - faster.step_ns() / shown.step_ns();
         let lacking_bytes = faster.needed_bytes() - limit_bytes;
-        if gain >= WORTHWHILE_GAIN && lacking_bytes > 0.0 {
+        // With nothing measured, neither figure is sure enough for a headline.
+        if !overview.is_first_answer && gain >= WORTHWHILE_GAIN && lacking_bytes > 0.0 {
             return Some(Finding::new(
                 REMARK_WEIGHT + gain,
                 format!("{} more memory would save {} of a step", format_bytes(lacking_bytes), percent(gain)),

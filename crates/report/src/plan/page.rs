@@ -3,13 +3,16 @@
 use anyhow::Result;
 use profile_agent_core::units::{MIB, format_bytes, format_ns};
 use profile_agent_planner::cost::Estimate;
-use profile_agent_planner::{Overview, ShownLayout};
+use profile_agent_planner::{Overview, PricedLayout, ShownLayout};
 use serde_json::{Value, json};
 
+use super::answer::{capitalized, diff, rounded};
 use super::findings;
 use super::schedule::Schedule;
 use super::subject::{PlanSubject, ReportedTrial, TrialResult};
-use crate::html::{KeyFigure, Page, count, percent};
+use super::sweep::SweepText;
+use super::tables::{must_convert, split};
+use crate::html::{KeyFigure, Page, count, percent, share_of_limit};
 
 const SCRIPT: &str = include_str!("../../templates/plan.js");
 /// All the schedules of a page together have at most this many passes, which bounds its size.
@@ -36,6 +39,8 @@ pub fn page(overview: &Overview, trials: &[ReportedTrial]) -> Result<String> {
             "fitting": overview.fitting,
             "layouts": layouts,
             "trials": named_trials,
+            "sweep": overview.sweep.as_ref().map(SweepText::of),
+            "trainer_flags": overview.trainer_flags,
         }),
     }
     .render()
@@ -43,7 +48,9 @@ pub fn page(overview: &Overview, trials: &[ReportedTrial]) -> Result<String> {
 
 fn subtitle(overview: &Overview) -> String {
     let workload = &overview.workload;
-    let mut parts = vec![count(workload.cluster.devices as usize, "device")];
+    let devices = count(workload.cluster.devices as usize, "device");
+    let mut parts =
+        vec![overview.device.as_ref().map_or(devices.clone(), |name| format!("{devices} ({name})"))];
     parts.push(format!("global batch {}", workload.global_batch_size));
     parts.extend(workload.model.num_layers.map(|layers| format!("{layers} layers")));
     parts.extend(workload.model.seq_length.map(|tokens| format!("{tokens} tokens a sequence")));
@@ -66,13 +73,19 @@ fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) ->
             "margin_mib": estimate.margin_bytes / MIB,
             "micro_batches": micro_batches,
             "schedule": Schedule::of(estimate, micro_batches, passes_left),
+            "change": change(subject, priced),
         })
     });
     json!({
         "name": subject.name(layout),
+        "split": (*is_detailed && layout.has_uneven_stages()).then(|| split(layout)),
         "time_ms": priced.time_ms,
         "needed_mib": priced.needed_mib,
         "rate": priced.tokens_per_device_per_s.map(f64::round),
+        "mfu": priced.mfu.filter(|_| *is_detailed),
+        "days": priced.days.filter(|_| *is_detailed).map(rounded),
+        "gain": priced.comparison.as_ref().and_then(|comparison| comparison.gain),
+        "must_convert": must_convert(priced),
         "fits": priced.fits,
         "intervals": priced.intervals.as_ref().filter(|_| *is_detailed),
         "is_best": is(&overview.best),
@@ -80,6 +93,16 @@ fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) ->
         "trial": subject.trials.iter().rposition(|trial| subject.is_same(&trial.layout, layout)),
         "detail": detail,
     })
+}
+
+/// What moving the script to this layout takes.
+fn change(subject: PlanSubject, priced: &PricedLayout) -> Option<Value> {
+    let comparison = priced.comparison.as_ref()?;
+    let mut sentences = Vec::from_iter(subject.answer(priced).against_script());
+    sentences.push(comparison.checkpoint.note.clone());
+    sentences.extend(comparison.effects.iter().map(ToString::to_string));
+    let sentences: Vec<_> = sentences.iter().map(|sentence| capitalized(sentence) + ".").collect();
+    Some(json!({"diff": diff(&comparison.flag_changes), "sentences": sentences}))
 }
 
 fn figures(subject: PlanSubject) -> Vec<KeyFigure> {
@@ -111,25 +134,35 @@ fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<KeyFigure> {
         (None, None) => "predicted".into(),
     };
     let mut figures = vec![KeyFigure { name: "Step", value: format_ns(step_ns), remark }];
+    // A trial's own time goes before the price, which may rest on several.
     let speed_up = best.step_ns() / step_ns;
-    let priced = overview.shown.iter().find(|shown| shown.estimate == *best).map(|shown| &shown.priced);
-    if let Some(rate) = best.tokens_per_device_per_s(&overview.workload) {
-        let mut remark = "tokens a second on each device".to_owned();
-        if let Some(mfu) = priced.and_then(|priced| priced.mfu) {
-            remark += &format!("; MFU {}", percent(mfu * speed_up));
-        }
-        figures.push(KeyFigure { name: "Throughput", value: format!("{:.0}", rate * speed_up), remark });
+    let priced = subject.priced(&best.layout);
+    if let Some(rate) = priced.and_then(|priced| priced.tokens_per_device_per_s) {
+        let remark = "tokens a second on each device".to_owned();
+        figures.push(KeyFigure { name: "Throughput", value: rounded(rate * speed_up), remark });
     }
-    if let Some(days) = priced.and_then(|priced| priced.days).map(|days| days / speed_up) {
-        let device_hours = days * 24.0 * f64::from(overview.workload.cluster.devices);
-        let remark = format!("{device_hours:.0} device-hours");
-        figures.push(KeyFigure { name: "Training", value: format!("{days:.2} days"), remark });
+    if let Some(tflops) = priced.and_then(|priced| priced.tflops_per_device) {
+        let tflops = format!("{} TFLOP/s", rounded(tflops * speed_up));
+        let mfu = priced.and_then(|priced| priced.mfu).map(|mfu| mfu * speed_up).filter(|mfu| *mfu <= 1.0);
+        figures.push(match mfu {
+            Some(mfu) => {
+                KeyFigure { name: "MFU", value: percent(mfu), remark: format!("{tflops} on each device") }
+            }
+            None => KeyFigure { name: "Arithmetic", value: tflops, remark: "on each device".to_owned() },
+        });
     }
-    let share = percent(best.needed_bytes() / overview.limit_bytes);
+    if let Some((days, hours)) = priced.and_then(|priced| priced.days.zip(priced.device_hours)) {
+        let remark = format!("{} device-hours", rounded(hours / speed_up));
+        figures.push(KeyFigure {
+            name: "Training",
+            value: format!("{} days", rounded(days / speed_up)),
+            remark,
+        });
+    }
     figures.push(KeyFigure {
         name: "Memory needed",
         value: format_bytes(best.needed_bytes()),
-        remark: format!("{share} of {}", format_bytes(overview.limit_bytes)),
+        remark: share_of_limit(best.needed_bytes(), overview.limit_bytes),
     });
     figures
 }

@@ -1,10 +1,11 @@
 //! What a plan's page is about: the priced layouts, and the trials that a tune made of them.
 
 use profile_agent_core::job::Layout;
-use profile_agent_core::units::NS_PER_MS;
-use profile_agent_planner::Overview;
+use profile_agent_core::units::{MIB, NS_PER_MS};
+use profile_agent_planner::{Overview, PricedLayout};
 use serde::Serialize;
 
+use super::answer::Answer;
 use crate::html::count;
 use crate::run as words;
 
@@ -38,14 +39,36 @@ pub(super) struct PlanSubject<'a> {
     pub trials: &'a [ReportedTrial],
 }
 
-impl PlanSubject<'_> {
-    /// A layout in words, such as `tp 2, dp 4, mbs 1, recompute of 3 layers`.
+/// A layout in words, such as `tp 2, dp 4, mbs 1, recompute of 3 layers`.
+pub(super) fn layout_name(layout: &Layout) -> String {
+    let mut name = words::layout(layout);
+    if let Some(layers) = layout.recompute.count() {
+        name += &format!(" of {}", count(layers as usize, "layer"));
+    }
+    if !layout.switches.is_empty() {
+        name += &format!(", {}", layout.switches);
+    }
+    name
+}
+
+impl<'a> PlanSubject<'a> {
     pub fn name(&self, layout: &Layout) -> String {
-        let layout = self.overview.workload.usual_form(layout);
-        let name = words::layout(&layout);
-        match layout.recompute.count() {
-            Some(layers) => format!("{name} of {}", count(layers as usize, "layer")),
-            None => name,
+        layout_name(&self.overview.workload.usual_form(layout))
+    }
+
+    /// The price of a layout that the page shows.
+    pub fn priced(&self, layout: &Layout) -> Option<&'a PricedLayout> {
+        let shown = self.overview.shown.iter().find(|shown| self.is_same(&shown.estimate.layout, layout))?;
+        Some(&shown.priced)
+    }
+
+    pub fn answer(&self, priced: &'a PricedLayout) -> Answer<'a> {
+        let overview = self.overview;
+        Answer {
+            priced,
+            original: overview.original.as_ref().and_then(|own| self.priced(&own.layout)),
+            limit_mib: overview.limit_bytes / MIB,
+            is_first_answer: overview.is_first_answer,
         }
     }
 

@@ -1,10 +1,13 @@
 //! Priced layouts as tables.
 
-use profile_agent_core::job::{Dimension, Layout, Recompute};
+use profile_agent_core::job::{Dimension, Layout, Recompute, Switches};
+use profile_agent_core::trainers::CheckpointOutcome;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
-use profile_agent_planner::PricedLayout;
-use profile_agent_planner::cost::{Estimate, StageEstimate};
+use profile_agent_planner::cost::{Basis, Estimate, StageEstimate};
+use profile_agent_planner::{Gain, PricedLayout};
 
+use super::answer::{rounded, time_range};
+use crate::html::percent;
 use crate::terminal::table;
 
 /// A term that stays under this many of its table's units on every stage would show as 0.0.
@@ -13,19 +16,59 @@ const SMALLEST_SHOWN: f64 = 0.05;
 /// A title, and each layout's cell. It is left out where no layout has one.
 type FigureColumn = (&'static str, fn(&PricedLayout) -> Option<String>);
 
-const FIGURES: [FigureColumn; 10] = [
+const LAYOUT: [FigureColumn; 3] = [
     ("recompute", |priced| Some(recompute(&priced.layout))),
     ("layers", |priced| Some(split(&priced.layout))),
-    ("tokens/device/s", |priced| Some(format!("{:.1}", priced.tokens_per_device_per_s?))),
-    ("MFU", |priced| Some(format!("{:.0}%", 100.0 * priced.mfu?))),
-    ("days", |priced| Some(format!("{:.2}", priced.days?))),
     ("step", |priced| Some(format_ns(priced.time_ms * NS_PER_MS))),
-    ("90%", |priced| Some(spread(priced.time_ms, priced.intervals.as_ref()?.time_interval_ms))),
-    ("memory", |priced| Some(format_bytes(priced.memory_mib * MIB))),
-    ("90%", |priced| Some(spread(priced.memory_mib, priced.intervals.as_ref()?.memory_interval_mib))),
-    ("basis", |priced| Some(priced.intervals.as_ref()?.basis.to_string())),
+];
+const STEP_INTERVAL: FigureColumn =
+    ("90%", |priced| Some(time_range(priced.intervals.as_ref()?.time_interval_ms, "-")));
+const GAIN: [FigureColumn; 2] = [
+    ("vs script", |priced| Some(format!("{:.2}×", gain(priced)?.ratio))),
+    ("90%", |priced| {
+        let [low, high] = gain(priced)?.interval.filter(|[low, high]| low < high)?;
+        Some(format!("{low:.2}-{high:.2}"))
+    }),
+];
+const RATES: [FigureColumn; 5] = [
+    ("tokens/device/s", |priced| priced.tokens_per_device_per_s.map(rounded)),
+    ("MFU", |priced| priced.mfu.map(percent)),
+    ("days", |priced| priced.days.map(rounded)),
+    ("peak", |priced| Some(format_bytes(priced.memory_mib * MIB))),
+    ("needs", |priced| Some(format_bytes(priced.needed_mib * MIB))),
 ];
 const FITS: FigureColumn = ("fits", |priced| Some(yes_or_no(priced.fits)));
+const BASIS: FigureColumn = ("basis", |priced| Some(priced.intervals.as_ref()?.basis.to_string()));
+const CONVERT: FigureColumn = ("convert", |priced| Some(yes_or_no(must_convert(priced))));
+
+fn gain(priced: &PricedLayout) -> Option<Gain> {
+    priced.comparison.as_ref()?.gain
+}
+
+pub(super) fn must_convert(priced: &PricedLayout) -> bool {
+    let outcome = priced.comparison.as_ref().map(|comparison| comparison.checkpoint.outcome);
+    outcome == Some(CheckpointOutcome::MustConvert)
+}
+
+/// The columns that tell these layouts apart, or that a reader would miss.
+fn figure_columns(all: &[&PricedLayout], results: usize) -> Vec<FigureColumn> {
+    let any = |holds: fn(&PricedLayout) -> bool| all.iter().any(|priced| holds(priced));
+    let mut columns = LAYOUT.to_vec();
+    // One of them is the script's own, against itself.
+    if all.iter().filter(|priced| gain(priced).is_some()).count() > 1 {
+        columns.extend(GAIN);
+    } else {
+        columns.push(STEP_INTERVAL);
+    }
+    columns.extend(RATES);
+    columns.extend((results == 1 || any(|priced| !priced.fits)).then_some(FITS));
+    let rests_on_runs =
+        any(|priced| priced.intervals.as_ref().is_some_and(|own| own.basis != Basis::Extrapolated));
+    columns.extend(rests_on_runs.then_some(BASIS));
+    columns.extend(any(must_convert).then_some(CONVERT));
+    columns.retain(|(_, cell)| all.iter().any(|priced| cell(priced).is_some()));
+    columns
+}
 
 /// One row for each result, and a last one for the script's own layout. A dimension that none of them uses
 /// is left out.
@@ -36,24 +79,48 @@ pub fn summary(results: &[PricedLayout], original: Option<&PricedLayout>) -> Str
     let all = || rows.iter().map(|(_, priced)| *priced);
     let dimensions: Vec<_> =
         Dimension::ALL.iter().copied().filter(|&dimension| is_shown(dimension, all())).collect();
-    let mut figures = FIGURES.to_vec();
-    if results.len() == 1 || all().any(|priced| !priced.fits) {
-        // It goes before the basis, beside the memory that it is about.
-        figures.insert(figures.len() - 1, FITS);
-    }
-    figures.retain(|(_, cell)| all().any(|priced| cell(priced).is_some()));
+    let figures = figure_columns(&all().collect::<Vec<_>>(), results.len());
 
     let mut header = vec!["#".to_owned()];
     header.extend(dimensions.iter().map(|dimension| dimension.about().key.replace('_', "-")));
     header.extend(figures.iter().map(|(title, _)| (*title).to_owned()));
+    let legend = SwitchLegend::of(all());
+    header.extend((!legend.0.is_empty()).then(|| "switches".to_owned()));
     let mut text = table(&header, 1);
     for (label, priced) in &rows {
         let mut row = vec![label.clone()];
         row.extend(dimensions.iter().map(|dimension| value(&priced.layout, *dimension)));
         row.extend(figures.iter().map(|(_, cell)| cell(priced).unwrap_or_else(|| "-".to_owned())));
+        row.extend((!legend.0.is_empty()).then(|| legend.label(&priced.switches)));
         text.add_row(row);
     }
-    text.to_string()
+    text.to_string() + &legend.lines()
+}
+
+/// The sets of switches in a table. They are too long for a cell, so a row has only the label of its set.
+struct SwitchLegend<'a>(Vec<&'a Switches>);
+
+impl<'a> SwitchLegend<'a> {
+    fn of(all: impl Iterator<Item = &'a PricedLayout>) -> Self {
+        let mut sets = Vec::new();
+        for switches in all.map(|priced| &priced.switches) {
+            if !switches.is_empty() && !sets.contains(&switches) {
+                sets.push(switches);
+            }
+        }
+        Self(sets)
+    }
+
+    fn label(&self, switches: &Switches) -> String {
+        self.0
+            .iter()
+            .position(|set| *set == switches)
+            .map_or("-".to_owned(), |place| format!("s{}", place + 1))
+    }
+
+    fn lines(&self) -> String {
+        self.0.iter().map(|set| format!("\n{}: {set}", self.label(set))).collect()
+    }
 }
 
 fn is_shown<'a>(dimension: Dimension, mut all: impl Iterator<Item = &'a PricedLayout>) -> bool {
@@ -78,12 +145,8 @@ pub(crate) fn yes_or_no(is_so: bool) -> String {
     if is_so { "yes" } else { "no" }.to_owned()
 }
 
-fn spread(middle: f64, [_, high]: [f64; 2]) -> String {
-    format!("±{:.0}%", 100.0 * (high / middle - 1.0))
-}
-
 /// As `7,9×3,7`.
-fn split(layout: &Layout) -> String {
+pub(super) fn split(layout: &Layout) -> String {
     let runs = layout.num_layer_list.chunk_by(|a, b| a == b).map(|run| match run {
         [count] => count.to_string(),
         [count, _] => format!("{count},{count}"),

@@ -4,6 +4,8 @@ use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_planner::Explanation;
 use profile_agent_planner::cost::Estimate;
 
+use super::answer::time_difference;
+
 const TERMS_NAMED: usize = 3;
 /// A loss under this share of the largest one is not named.
 const MINOR_LOSS: f64 = 0.05;
@@ -65,8 +67,8 @@ fn loss(estimate: &Estimate, winner: Option<&Estimate>) -> String {
     let largest = losses.iter().take(TERMS_NAMED).filter(|(_, ns)| *ns >= MINOR_LOSS * losses[0].1);
     let largest: Vec<_> =
         largest.map(|(name, ns)| format!("{} +{:.1} ms", name.replace('_', " "), ns / NS_PER_MS)).collect();
-    let slower = 100.0 * (estimate.step_ns() / winner.step_ns() - 1.0);
-    format!("takes {step_ms:.1} ms, {slower:.1}% more than the best: {}", largest.join(", "))
+    let slower = time_difference(estimate.step_ns(), winner.step_ns());
+    format!("takes {step_ms:.1} ms, {slower} the best: {}", largest.join(", "))
 }
 
 /// The terms of the stage that ends the step; of several, the first.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use super::checkpoint::CheckpointEffect;
 use crate::job::Illegal;
 use crate::trainers::table::Flag;
 
@@ -24,7 +25,7 @@ pub enum Change {
     Routing(String),
     /// The same tokens are weighted differently.
     Loss(String),
-    Checkpoint(String),
+    Checkpoint(CheckpointEffect),
     /// The flags are right only if something holds that the job does not tell.
     Assumption(String),
     /// The job's own layout breaks a rule of the releases that we know.
@@ -58,7 +59,8 @@ impl fmt::Display for Change {
                     "the trainer may refuse the job's own layout, depending on its release: {rule}"
                 )
             }
-            Self::Checkpoint(text) | Self::Assumption(text) | Self::Remark(text) => formatter.write_str(text),
+            Self::Checkpoint(effect) => formatter.write_str(&effect.note),
+            Self::Assumption(text) | Self::Remark(text) => formatter.write_str(text),
         }
     }
 }

@@ -1,8 +1,7 @@
-//! What a new layout does to the routing, the loss and a checkpoint.
+//! What a new layout does to the routing and the loss.
 
 use super::change::Change;
 use super::draft::Draft;
-use super::original::NEWEST_MEGATRON;
 use crate::job::{Layout, Trainers};
 use crate::trainers::table::flag;
 
@@ -80,55 +79,4 @@ pub(super) fn on_loss(draft: &Draft) -> Vec<Change> {
         )));
     }
     changes
-}
-
-pub(super) fn on_checkpoint(draft: &Draft) -> Option<Change> {
-    let path = draft.value(flag::LOAD).or(draft.value(flag::PRETRAINED_CHECKPOINT))?;
-    let checkpoint = format!("the checkpoint {path}").trim_end().to_owned();
-    let (own, new) = (draft.original.layout.as_ref()?, &draft.layout);
-    let has_same_stages = draft.original.stages.as_ref().is_some_and(|old| {
-        let new = draft.stages();
-        (&old.chunks, &old.noop, old.pp, old.is_folded)
-            == (&new.chunks, &new.noop, new.pp, draft.has(flag::SCHEDULES_METHOD))
-    });
-    let sharding = [flag::TP_2D, flag::MOE_TP_EXTEND_EP];
-    let has_same_weights = has_same_stages
-        && (own.tp, own.ep, draft.job().expert_tp(own)) == (new.tp, new.ep, draft.expert_tp)
-        && sharding.into_iter().all(|flag| draft.has(flag) == draft.original.has(flag));
-    let loads_optimizer = !draft.has(flag::NO_LOAD_OPTIM) && !draft.has(flag::FINETUNE);
-    let is_distributed = match draft.value(flag::CKPT_FORMAT) {
-        Some(format) => format != "torch",
-        None => draft.trainers().is_within(Trainers::MEGATRON),
-    };
-    // Today's Megatron-LM saves the sharded optimizer in a form that only dp may change under.
-    let optimizer_is_tied = own.dist_opt
-        && loads_optimizer
-        && draft.trainers().overlaps(NEWEST_MEGATRON)
-        && !draft.has(flag::DIST_CKPT_OPTIM_FULLY_RESHARDABLE);
-
-    Some(Change::Checkpoint(if has_same_weights {
-        if !loads_optimizer || (own.dist_opt, own.cp) == (new.dist_opt, new.cp) {
-            return None;
-        }
-        format!("the optimizer state in {checkpoint} may not load under the new layout")
-    } else if draft.has(flag::ENABLE_HF2MG_CONVERT) {
-        format!(
-            "the trainer converts {checkpoint} for the new layout as it starts, if that is a Hugging Face one; \
-             what it saved under the old layout cannot be resumed"
-        )
-    } else if !is_distributed {
-        format!("{checkpoint} is split for the old layout, and must be converted for the new one")
-    } else if optimizer_is_tied {
-        format!(
-            "the weights in {checkpoint} are resharded as they load, but today's Megatron-LM reshards the \
-             optimizer state only if it was saved with {}; else give {}",
-            flag::DIST_CKPT_OPTIM_FULLY_RESHARDABLE,
-            flag::NO_LOAD_OPTIM
-        )
-    } else {
-        format!(
-            "{checkpoint} was saved under the old layout: a distributed format is resharded as it loads, and one \
-             in the `torch` format must be converted first"
-        )
-    }))
 }

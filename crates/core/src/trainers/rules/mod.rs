@@ -13,9 +13,10 @@
 //! | `switches` | flags that are added or dropped on request |
 //! | `offers`, `pins` | the switches that a search may try, and what it must leave alone |
 //! | `limits` | layouts that cannot run |
-//! | `effects` | what the layout does to the routing, the loss and a checkpoint |
+//! | `effects`, `checkpoint` | what the layout does to the routing, the loss and a checkpoint |
 
 mod change;
+mod checkpoint;
 mod context;
 mod draft;
 mod effects;
@@ -40,6 +41,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 pub use change::Change;
+pub use checkpoint::{CheckpointEffect, CheckpointOutcome};
 pub use context::{CONTEXT_TUNING_FLAGS, ContextAlgorithm};
 pub use draft::{Draft, JobKey, stating_flag};
 pub use offers::{Menu, Offer, Platform, Thrift};

@@ -3,7 +3,7 @@
 use super::change::Change;
 use super::draft::{Draft, stating_flag};
 use super::switches::KERNEL_FLAGS;
-use super::{effects, offers};
+use super::{checkpoint, effects, offers};
 use crate::job::{Arguments, Dimension, Layout, Switches, Workload};
 use crate::trainers::stages::Stages;
 use crate::trainers::table::{Flag, Role, flag};
@@ -50,7 +50,7 @@ impl Draft<'_> {
         changes.extend(self.remarks_on_switches());
         changes.extend(self.all_changes().cloned());
         changes.extend(effects::on_loss(self));
-        changes.extend(effects::on_checkpoint(self));
+        changes.extend(checkpoint::effect(self).map(Change::Checkpoint));
         Settled {
             job,
             layout: self.layout.clone(),

@@ -482,6 +482,45 @@ fn what_happens_to_the_routing_the_loss_and_a_checkpoint_is_said() {
 }
 
 #[test]
+fn a_checkpoints_outcome_follows_its_format_and_the_trainer() {
+    use crate::trainers::CheckpointOutcome::{ConvertedAtStart, MustConvert, Resharded, WeightsOnly};
+    let old_megatron = Trainers::from(crate::job::Trainer::Megatron012);
+    let sharded = "--load ckpt --use-distributed-optimizer";
+    let converted = "--load hf --enable-hf2mg-convert";
+    for (trainers, flags, more, wanted, outcome) in [
+        (LLM, "--save ckpt", "", "tp=2", None),
+        (LLM, sharded, "--ckpt-format torch", "cp=2 mbs=2 dist_opt=1", None),
+        (LLM, sharded, "--ckpt-format torch", "mbs=2", Some(WeightsOnly)),
+        (LLM, sharded, "--ckpt-format torch --no-load-optim", "mbs=2", None),
+        (LLM, sharded, "--ckpt-format torch", "pp=2 dist_opt=1", Some(MustConvert)),
+        (LLM, sharded, "--ckpt-format torch_dist", "pp=2 dist_opt=1", Some(Resharded)),
+        (LLM, converted, "--use-distributed-optimizer", "mbs=2", None),
+        (LLM, converted, "--model-type-hf qwen3", "tp=2", Some(ConvertedAtStart)),
+        (LLM, converted, "--model-type-hf deepseek3", "tp=2", Some(MustConvert)),
+        (LLM, converted, "--lora-load adapters", "tp=2", Some(MustConvert)),
+        (old_megatron, sharded, "", "tp=2 dist_opt=1", Some(Resharded)),
+        (old_megatron, sharded, "--no-ckpt-fully-parallel-save", "tp=2 dist_opt=1", Some(WeightsOnly)),
+        (MEGATRON, sharded, "", "tp=2 dist_opt=1", Some(WeightsOnly)),
+        (MEGATRON, sharded, "--dist-ckpt-optim-fully-reshardable", "tp=2 dist_opt=1", Some(Resharded)),
+        (
+            MEGATRON,
+            "--pretrained-checkpoint ckpt",
+            "--use-distributed-optimizer",
+            "tp=2 dist_opt=1",
+            Some(Resharded),
+        ),
+        (MEGATRON, sharded, "--ckpt-format torch", "tp=2 dist_opt=1", Some(MustConvert)),
+    ] {
+        let settled = settle(&job(trainers, &format!("{flags} {more}")), &layout(wanted)).unwrap();
+        let found = settled.changes.iter().find_map(|change| match change {
+            super::Change::Checkpoint(effect) => Some(effect.outcome),
+            _ => None,
+        });
+        assert_eq!(found, outcome, "{flags} {more} to {wanted}");
+    }
+}
+
+#[test]
 fn tensor_and_context_parallelism_bring_the_variable_that_they_need() {
     for (flags, wanted, count) in [
         ("", "tp=2", 1),

@@ -1,0 +1,129 @@
+//! A sweep over cluster sizes and sequence lengths: its table, and what it answers.
+
+use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_planner::{PricedLayout, Sweep, SweepPoint};
+use serde::Serialize;
+
+use super::answer::rounded;
+use super::subject::layout_name;
+use super::tables::yes_or_no;
+use crate::html::{count, percent};
+use crate::terminal::table;
+
+type Column = (&'static str, fn(&SweepPoint) -> Option<String>);
+
+/// The figures of a layout that does not fit are no one's to plan with.
+fn fitting(point: &SweepPoint) -> Option<&PricedLayout> {
+    point.result.as_ref().filter(|result| result.fits)
+}
+
+const COLUMNS: [Column; 10] = [
+    ("nodes", |point| Some(point.nodes.to_string())),
+    ("sequence", |point| Some(point.seq_length?.to_string())),
+    ("layout", |point| Some(layout_name(&point.result.as_ref()?.layout))),
+    ("fits", |point| Some(yes_or_no(point.fits))),
+    ("needs", |point| Some(format_bytes(point.result.as_ref()?.needed_mib * MIB))),
+    ("step", |point| Some(format_ns(fitting(point)?.time_ms * NS_PER_MS))),
+    ("tokens/device/s", |point| fitting(point)?.tokens_per_device_per_s.map(rounded)),
+    ("MFU", |point| fitting(point)?.mfu.map(percent)),
+    ("days", |point| fitting(point)?.days.map(rounded)),
+    ("device-hours", |point| fitting(point)?.device_hours.map(rounded)),
+];
+const TEXT_COLUMNS: usize = 3;
+/// A smaller share of the device-hours is no reason for more nodes.
+const WORTHWHILE_SAVING: f64 = 0.05;
+
+/// A sweep in words, for the terminal and the page.
+#[derive(Serialize)]
+pub(super) struct SweepText {
+    header: Vec<&'static str>,
+    /// One for each point that has a layout.
+    rows: Vec<Vec<String>>,
+    /// Its answer first.
+    pub sentences: Vec<String>,
+}
+
+impl SweepText {
+    pub fn of(sweep: &Sweep) -> Self {
+        let points = || sweep.points.iter().filter(|point| point.result.is_some());
+        let mut columns = COLUMNS.to_vec();
+        columns.retain(|(_, cell)| points().any(|point| cell(point).is_some()));
+        let row = |point| columns.iter().map(|(_, cell)| cell(point).unwrap_or_else(|| "-".into())).collect();
+        let mut sentences = vec![answer(sweep)];
+        sentences.extend(cheapest(sweep));
+        sentences.extend(without_layout(sweep));
+        Self {
+            header: columns.iter().map(|(title, _)| *title).collect(),
+            rows: points().map(row).collect(),
+            sentences,
+        }
+    }
+}
+
+pub fn sweep(sweep: &Sweep) -> String {
+    let SweepText { header, rows, sentences } = SweepText::of(sweep);
+    if rows.is_empty() {
+        return sentences.join("\n");
+    }
+    let mut text = table(&header, TEXT_COLUMNS);
+    text.add_rows(rows);
+    format!("{text}\n\n{}", sentences.join("\n"))
+}
+
+fn nodes(point: &SweepPoint) -> String {
+    format!("{} ({})", count(point.nodes as usize, "node"), count(point.devices as usize, "device"))
+}
+
+fn answer(sweep: &Sweep) -> String {
+    let found = sweep.answer();
+    if !found.fits {
+        return "Nothing fits at any of these sizes.".to_owned();
+    }
+    let varies_nodes = sweep.points.iter().any(|point| point.nodes != found.nodes);
+    let Some(length) = found.seq_length.filter(|_| sweep.by_seq_length().count() > 1) else {
+        let is_least = found.nodes > 1 && sweep.points.iter().all(|point| point.nodes >= found.nodes);
+        let edge = if is_least { " Fewer were not tried." } else { "" };
+        return format!("The fewest that it fits on is {}.{edge}", nodes(found));
+    };
+    let is_longest = sweep.points.iter().all(|point| point.seq_length <= found.seq_length);
+    format!(
+        "The longest sequence that fits is {length} tokens, on {}{}.{}",
+        if varies_nodes { "as few as " } else { "" },
+        nodes(found),
+        if is_longest { " Longer ones were not tried." } else { "" }
+    )
+}
+
+/// The smallest cluster often recomputes, so a larger one may cost less in all.
+fn cheapest(sweep: &Sweep) -> Option<String> {
+    let found = sweep.answer();
+    let device_ms = |point: &SweepPoint| Some(fitting(point)?.time_ms * f64::from(point.devices));
+    let alike = sweep.points.iter().filter(|point| point.seq_length == found.seq_length);
+    let priced = alike.filter_map(|point| Some((point, device_ms(point)?)));
+    let (cheapest, least_ms) = priced.min_by(|a, b| a.1.total_cmp(&b.1))?;
+    let saved = 1.0 - least_ms / device_ms(found)?;
+    let sentence =
+        format!("By prediction it takes {} fewer device-hours on {}.", percent(saved), nodes(cheapest));
+    (saved >= WORTHWHILE_SAVING).then_some(sentence)
+}
+
+/// The points that have no row, with the cause of the first.
+fn without_layout(sweep: &Sweep) -> Option<String> {
+    const LISTED: usize = 12;
+    let varies_length = sweep.by_seq_length().count() > 1;
+    let name = |point: &SweepPoint| match point.seq_length.filter(|_| varies_length) {
+        Some(length) => format!("{} at {length} tokens", point.nodes),
+        None => point.nodes.to_string(),
+    };
+    let lacking: Vec<_> = sweep.points.iter().filter(|point| point.result.is_none()).collect();
+    let first = lacking.first()?;
+    let mut names = lacking.iter().take(LISTED).map(|point| name(point)).collect::<Vec<_>>().join(", ");
+    if lacking.len() > LISTED {
+        names += &format!(" and {} more", lacking.len() - LISTED);
+    }
+    Some(format!(
+        "These numbers of nodes have no layout: {names}. On {}: {}.",
+        name(first),
+        first.cause.as_deref()?
+    ))
+}
