@@ -8,7 +8,7 @@ use profile_agent_core::trainers::{Change, Flag, Pin, Role, Trainer};
 use profile_agent_core::units::MIB;
 use serde::{Serialize, Serializer};
 
-use crate::device::Hardware;
+use crate::device::{AssumedLinks, Hardware};
 
 /// It is a sentence in JSON and on the terminal. Code tells notes apart by their variants alone.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +32,7 @@ pub enum Note {
         trainer: Trainer,
     },
     DeviceAssumed(Hardware),
+    LinksAssumed(AssumedLinks),
     /// The times were measured on one named device, and the plan is for another.
     TimesScaled {
         measured_on: String,
@@ -115,6 +116,7 @@ impl Display for Note {
                 };
                 write!(out, "the rates are those of {device}; --device names yours, and sets its memory limit")
             }
+            Self::LinksAssumed(links) => write!(out, "{links}; a file for --device describes yours"),
             Self::TimesScaled { measured_on, planned_for } => write!(
                 out,
                 "the captures ran on {measured_on}, so their times are scaled to the rates of {planned_for}"

@@ -1,9 +1,9 @@
 //! All that has been measured, for a cost model to learn from.
 
-use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::job::{Cluster, Layout, Workload};
 
 use super::{BlockProfile, OperatorTimes};
-use crate::device::{DeviceSpec, Hardware};
+use crate::device::{AssumedLinks, DeviceSpec, Hardware};
 
 /// One whole run.
 #[derive(Clone, Debug, PartialEq)]
@@ -75,6 +75,20 @@ impl Evidence {
     /// The device that the plan is for, where it is known.
     pub fn device(&self) -> Option<&DeviceSpec> {
         self.planned_device.as_ref().or(self.hardware.device())
+    }
+
+    /// The links of `cluster` that a plan has to assume, since they were not measured.
+    pub fn assumed_links(&self, cluster: Cluster) -> Vec<AssumedLinks> {
+        let hardware = self.planned_device.clone().map_or_else(|| self.hardware.clone(), Hardware::Known);
+        // Links that were measured on another device do not count.
+        let links = Some(&self.profile.links).filter(|_| self.planned_device.is_none());
+        let within = links.is_none_or(|links| links.within_node.is_none());
+        let between = links.is_none_or(|links| links.between_nodes.is_none());
+        let within = AssumedLinks::within_node(&hardware, cluster).filter(|_| within);
+        within
+            .into_iter()
+            .chain(AssumedLinks::between_nodes(&hardware, cluster).filter(|_| between))
+            .collect()
     }
 
     /// The peak rate that MFU is a share of. Times from an unknown device have none, since a typical

@@ -4,6 +4,7 @@ mod block_profile;
 pub mod blocks;
 mod estimate;
 mod evidence;
+pub mod folded;
 mod from_runs;
 mod full;
 mod interface;
@@ -19,6 +20,7 @@ pub use estimate::{
 };
 pub use evidence::{Evidence, MeasuredRun};
 pub use from_runs::{block_profile, captured_hardware, evidence, is_rehearsal, workload_of};
+pub use full::{FittedRun, PublishedRun, SpeedShifts, fit_speeds};
 pub use full::{FullModel, FullStages, Pricing, kernels_needed, training_flops, typical_outside_bytes};
 pub use interface::{CostModel, Refusal, StageCosts};
 pub use layers::{Layers, stage_ranges};

@@ -52,6 +52,11 @@ impl PipelineSchedule<'_> {
         (sum - slowest) / self.chunks_a_stage() as f64 + f64::from(micro_batches) * slowest
     }
 
+    /// The slowest stage's work in a step.
+    pub fn busy_ns(&self, micro_batches: u32) -> f64 {
+        f64::from(micro_batches) * self.loads().fold(0.0, f64::max)
+    }
+
     /// No later than the first stage ends: each stage waits for those before it, does all its work, and
     /// hands the last gradient back through them.
     pub fn least_finish_ns(&self, micro_batches: u32) -> f64 {

@@ -8,6 +8,8 @@ use super::specification::{DeviceSpec, Fabric, Node};
 /// No size or rate is taken outside this range, within which no formula overflows.
 const SMALLEST_FIGURE: f64 = 1e-3;
 const LARGEST_FIGURE: f64 = 1e9;
+/// For a device of which only the peaks are known. It gives a 90% interval of about a factor of 1.5 each way.
+const UNTRIED_SPEED_SPREAD: f64 = 0.2;
 
 /// The keys of [`DeviceSpec`], each of which may be left to the device that `like` names.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -26,6 +28,7 @@ pub struct DeviceDescription {
     #[serde(deserialize_with = "stated")]
     fabric: Option<Option<Fabric>>,
     network_gb_per_s: Option<f64>,
+    speed_spread: Option<f64>,
     remark: Option<String>,
 }
 
@@ -39,6 +42,8 @@ pub enum BadDescription {
     Missing(&'static str),
     #[error("{key} must be from {SMALLEST_FIGURE} to {LARGEST_FIGURE}, not {value}")]
     OutOfRange { key: &'static str, value: f64 },
+    #[error("speed_spread must be from 0 to 1, not {0}")]
+    SpreadOutOfRange(f64),
     #[error("node.devices must be 1 or more")]
     EmptyNode,
     #[error("fabric.devices is {fabric}, which is not a whole number of nodes of {node}")]
@@ -72,6 +77,9 @@ impl DeviceDescription {
                 self.network_gb_per_s,
                 base.map(|base| base.network_gb_per_s),
             )?,
+            speed_spread: (self.speed_spread)
+                .or(base.map(|base| base.speed_spread))
+                .unwrap_or(UNTRIED_SPEED_SPREAD),
             remark: self.remark,
         };
         check(&device)?;
@@ -87,6 +95,9 @@ fn check(device: &DeviceSpec) -> Result<(), BadDescription> {
         ("node.gb_per_s", device.node.gb_per_s),
         ("network_gb_per_s", device.network_gb_per_s),
     ];
+    if !(0.0..=1.0).contains(&device.speed_spread) {
+        return Err(BadDescription::SpreadOutOfRange(device.speed_spread));
+    }
     if device.node.devices == 0 {
         return Err(BadDescription::EmptyNode);
     }

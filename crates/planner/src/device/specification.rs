@@ -21,6 +21,8 @@ pub struct DeviceSpec {
     pub fabric: Option<Fabric>,
     /// Beyond the node and the fabric.
     pub network_gb_per_s: f64,
+    /// How far the speed that jobs reach on it may be from the formulas', as the standard deviation of a logarithm.
+    pub speed_spread: f64,
     /// What a reader should know before relying on the figures.
     pub remark: Option<String>,
 }

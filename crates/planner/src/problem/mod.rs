@@ -70,6 +70,7 @@ impl Problem {
             notes.push(look_up_operators(database.as_ref(), sources, &workload, &mut evidence)?);
         }
         notes.extend(measured::choose_hardware(sources, &mut evidence));
+        notes.extend(evidence.assumed_links(workload.cluster).into_iter().map(Note::LinksAssumed));
         let script_name = sources.script.as_ref().and_then(|script| script.name.clone());
         Ok(Self {
             label: workload.model.name.clone().or(script_name).unwrap_or_default(),

@@ -3,7 +3,7 @@
 use super::architecture::Architecture;
 use super::holdings::BlockHoldings;
 use super::projections::DeviceShare;
-use super::work::{BlockWork, WorkCounter};
+use super::work::ModelWork;
 use crate::cost::{Block, BlockSet, BlockShape, Layers, OperatorTimes};
 
 /// A measured output layer with less than this share of its weights has them tied to the embedding's.
@@ -92,7 +92,6 @@ pub(super) struct MeasuredShape {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct ScaledWork {
-    pub work: BlockWork,
     pub holds: BlockHoldings,
     pub scale: BlockScale,
 }
@@ -103,6 +102,7 @@ pub(super) struct BlockCosts {
     pub shape: BlockShape,
     pub expert_tp: u32,
     pub blocks: PerBlock<ScaledWork>,
+    pub work: ModelWork,
     /// The hidden state between layers, and inside a tensor-parallel region.
     pub hidden_bytes: f64,
     pub whole_hidden_bytes: f64,
@@ -115,17 +115,15 @@ impl BlockCosts {
     /// The formulas alone, with the operators' times where a database has them.
     pub fn new(model: Architecture, shape: BlockShape, expert_tp: u32, operators: &OperatorTimes) -> Self {
         let look_up = |kernel, calls: f64| Some(calls * operators.get(&kernel)?.ns);
-        let counter = WorkCounter::new(&model, shape, expert_tp, &look_up);
         let share = DeviceShare::new(&model, shape, expert_tp);
-        let unscaled = |work, holds| ScaledWork { work, holds, scale: BlockScale::ONE };
+        let unscaled = |holds| ScaledWork { holds, scale: BlockScale::ONE };
         Self {
             blocks: PerBlock {
-                head: unscaled(counter.head(), BlockHoldings::head(&share)),
-                layers: model
-                    .kinds
-                    .map(|_, &kind| unscaled(counter.layer(kind), BlockHoldings::layer(&share, kind))),
-                tail: unscaled(counter.tail(), BlockHoldings::tail(&share)),
+                head: unscaled(BlockHoldings::head(&share)),
+                layers: model.kinds.map(|_, &kind| unscaled(BlockHoldings::layer(&share, kind))),
+                tail: unscaled(BlockHoldings::tail(&share)),
             },
+            work: ModelWork::new(share, &look_up),
             hidden_bytes: share.hidden_bytes(),
             whole_hidden_bytes: share.whole_hidden_bytes(),
             time_distance: 0.0,

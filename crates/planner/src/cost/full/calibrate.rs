@@ -88,7 +88,7 @@ impl<P: Parameters, S> Fittable for Measurements<'_, P, S> {
 pub(super) struct PreparedRun<'a> {
     pub run: &'a MeasuredRun,
     costs: BlockCosts,
-    chunks: StageChunks,
+    pub chunks: StageChunks,
     point: LayoutPoint,
 }
 
@@ -106,7 +106,7 @@ impl<'a> PreparedRun<'a> {
         StagePlacement { costs: &self.costs, workload: &self.run.workload, layout: &self.run.layout }
     }
 
-    fn timed<'t>(&'t self, machine: &'t MeasuredMachine, speeds: &'t Speeds) -> TimedLayout<'t> {
+    pub fn timed<'t>(&'t self, machine: &'t MeasuredMachine, speeds: &'t Speeds) -> TimedLayout<'t> {
         TimedLayout::new(self.placement(), machine.network(speeds, &self.run.workload))
     }
 
@@ -139,7 +139,7 @@ pub(super) fn fit_blocks(machine: &mut MeasuredMachine, profiled: &Workload) -> 
     }
     let formula = |speeds: &Speeds, costs: &&BlockCosts, _| {
         let times = costs.times(&machine.network(speeds, profiled));
-        times.layers.sum(0..costs.model.layers, |layer| layer.forward + layer.backward)
+        times.layers.sum(0..costs.model.layers, |layer| layer.forward.ns + layer.backward.ns)
     };
     let mut layer_times = Measurements::new(Speeds::prior(&machine.hardware), &formula);
     for (costs, set) in &sets {

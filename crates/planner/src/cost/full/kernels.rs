@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use profile_agent_core::job::{Layout, Workload, divisors};
 
 use super::architecture::Architecture;
+use super::projections::DeviceShare;
 use super::work::{BlockWork, WorkCounter};
 use crate::cost::{BlockShape, Evidence, TimedKernel};
 
@@ -24,7 +25,7 @@ pub(super) fn calls(model: &Architecture, shape: BlockShape) -> BTreeMap<TimedKe
             None
         };
         // No kernel of the routed experts is looked up, so their sharding does not matter.
-        block(&WorkCounter::new(model, shape, 1, &note));
+        block(&WorkCounter::new(DeviceShare::new(model, shape, 1), &note));
     };
     count(1.0, &|counter| counter.tail());
     for (layers, &kind) in model.kinds.within(0..model.layers) {

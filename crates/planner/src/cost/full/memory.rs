@@ -94,9 +94,8 @@ impl StagePlacement<'_> {
         if sizes.balancing <= 0.0 || !self.layout.num_layer_list.is_empty() {
             return 0.0;
         }
-        let blocks = &self.costs.blocks;
         let layers = f64::from(self.costs.model.layers);
-        let output_in_layers = blocks.tail.work.matmul_flops / blocks.layers.get(0).work.matmul_flops;
+        let output_in_layers = self.costs.work.output_in_layers();
         let share = (layers + output_in_layers) / f64::from(self.layout.pp);
         // A stage takes layers until it has passed its share.
         let first_layer = |stage: u32| {

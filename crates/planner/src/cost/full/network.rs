@@ -9,7 +9,7 @@ const NS_PER_US: f64 = 1e3;
 const COLLECTIVE_START_NS: f64 = 15e3;
 
 /// Ranks that lie `stride` apart. Megatron orders them tensor, context, data, pipeline.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct RankGroup {
     pub size: u32,
     pub stride: u32,
@@ -54,14 +54,18 @@ impl Island<'_> {
 pub(super) struct Network<'a> {
     pub speeds: &'a Speeds,
     links: &'a Links,
+    devices_per_node: u32,
     node: Island<'a>,
     fabric: Option<Island<'a>>,
 }
 
 impl<'a> Network<'a> {
     pub fn new(speeds: &'a Speeds, links: &'a Links, hardware: &Hardware, devices_per_node: u32) -> Self {
+        // A server with more devices than the named one's node holds several such nodes, as an A2 of 16 has two meshes.
+        let widest =
+            hardware.device().filter(|_| links.within_node.is_none()).map(|device| device.node.devices);
         let node = Island {
-            devices: devices_per_node,
+            devices: devices_per_node.min(widest.unwrap_or(u32::MAX)),
             rate: speeds.node_bytes * speeds.generation,
             hop_ns: speeds.node_hop_ns,
             mesh_links: hardware.mesh_links(),
@@ -70,13 +74,13 @@ impl<'a> Network<'a> {
         // Transfers that were measured between nodes went through the fabric, if there is one.
         let described = hardware.device().zip(hardware.fabric()).filter(|_| links.between_nodes.is_none());
         let fabric = described.map(|(device, fabric)| Island {
-            devices: (fabric.devices / device.node.devices).saturating_mul(devices_per_node),
+            devices: (fabric.devices / device.node.devices).saturating_mul(node.devices),
             rate: node.rate * fabric.gb_per_s / device.node.gb_per_s,
             hop_ns: node.hop_ns + fabric.latency_us * NS_PER_US,
             mesh_links: None,
             measured: None,
         });
-        Self { speeds, links, node, fabric }
+        Self { speeds, links, devices_per_node, node, fabric }
     }
 
     /// The islands that a group's traffic sees: the fabric's once the group leaves its node.
@@ -145,7 +149,8 @@ impl<'a> Network<'a> {
 
     /// The measured time, where groups of just this form were measured.
     fn collective_ns(&self, collective: CollectiveKind, bytes: f64, group: RankGroup) -> Option<f64> {
-        let form = (collective, group.size, self.node.neighbours(group));
+        let server = Island { devices: self.devices_per_node, ..self.node };
+        let form = (collective, group.size, server.neighbours(group));
         let mut curves = self.links.collectives.iter();
         let curve = curves.find(|curve| (curve.collective, curve.ranks, curve.ranks_per_node) == form)?;
         Some(measured_ns(&curve.speeds, bytes))

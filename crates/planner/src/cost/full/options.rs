@@ -3,6 +3,7 @@
 use profile_agent_core::job::{Arguments, Workload};
 use profile_agent_core::trainers::{ContextAlgorithm, Flag, Objective, RecomputeMethod, SampleLengths, flag};
 
+use super::implementation::Implementation;
 use super::projections::Role;
 
 /// LoRA's adapters. Where there are some, every other weight is frozen.
@@ -77,10 +78,7 @@ pub(super) struct Options {
     pub overlap_passes: bool,
     /// `--schedules-method dualpipev`.
     pub dual_pipe: bool,
-    pub overlap_gradients: bool,
-    pub overlap_gather: bool,
-    pub overlap_tensor: bool,
-    pub overlap_transfers: bool,
+    pub implementation: Implementation,
     pub context: ContextAlgorithm,
 }
 
@@ -128,12 +126,7 @@ impl Options {
             overlap_experts: has(flag::MOE_ALLTOALL_OVERLAP_COMM) || has(flag::MOE_ALLGATHER_OVERLAP_COMM),
             overlap_passes: has(flag::MOE_FB_OVERLAP),
             dual_pipe: arguments.is(flag::SCHEDULES_METHOD, "dualpipev"),
-            overlap_gradients: has(flag::OVERLAP_GRAD_REDUCE),
-            overlap_gather: has(flag::OVERLAP_PARAM_GATHER),
-            overlap_tensor: [flag::TP_COMM_OVERLAP, flag::USE_ASCEND_MC2, flag::USE_ASCEND_COC]
-                .into_iter()
-                .any(has),
-            overlap_transfers: !has(flag::NO_OVERLAP_P2P_COMMUNICATION),
+            implementation: Implementation::of(arguments),
             context: ContextAlgorithm::of(arguments),
         }
     }

@@ -1,5 +1,8 @@
 //! What calibration may change, and what is believed before anything is measured.
 
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::units::{GIB, MIB};
 
@@ -8,10 +11,12 @@ use crate::device::{DeviceSpec, Hardware};
 /// Positive numbers with a log-normal prior.
 pub(super) trait Parameters: Copy {
     const COUNT: usize;
+    const ONES: Self;
     /// Each parameter times `exp(spread · shift)`.
     fn shifted(&self, spread: &Self, shifts: &[f64]) -> Self;
     /// Each parameter times its value in `to` over that in `from`.
     fn scaled(&self, from: &Self, to: &Self) -> Self;
+    fn named(&mut self) -> Vec<(&'static str, &mut f64)>;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +45,11 @@ macro_rules! parameters {
 
         impl Parameters for $name {
             const COUNT: usize = [$(stringify!($field)),+].len();
+            const ONES: Self = Self { $($field: 1.0),+ };
+
+            fn named(&mut self) -> Vec<(&'static str, &mut f64)> {
+                vec![$((stringify!($field), &mut self.$field)),+]
+            }
 
             fn shifted(&self, spread: &Self, shifts: &[f64]) -> Self {
                 let mut shifts = shifts.iter();
@@ -65,15 +75,26 @@ parameters! {
         matmul_flops: 230e3, 0.2;
         attention_flops: 150e3, 0.3;
         memory_bytes: 1300.0, 0.3;
+        /// Multiplies the time of the routed experts' products, whose sizes are ragged.
+        experts: 1.2, 0.3;
+        /// The time of fused attention's softmax over that of its products, at heads of 128.
+        softmax: 0.3, 0.7;
+        /// The shares of the bytes that cost memory time: of products' operands, and in chains of small kernels.
+        operands: 1.0, 0.4;
+        unfused: 0.8, 0.5;
+        /// Multiplies the loss's passes over the logits, which on the A100 tables take far longer than their bytes.
+        loss: 3.0, 0.4;
         /// Multiplies the times from an operator database, which stand in for the rates of arithmetic.
         operators: 1.0, 0.1;
         /// The device's fixed cost for the kernels of one layer's forward pass.
-        kernels_ns: 100e3, 0.7;
+        starts_ns: 200e3, 0.7;
         /// The host's time to launch them.
         host_ns: 800e3, 0.35;
         /// What each further tensor-parallel rank adds to that, as a share: every collective waits
         /// for the slowest host.
         straggling: 0.03, 0.7;
+        /// Multiplies what the device waits for the host after that has read a result.
+        awaiting: 1.0, 0.7;
         /// Multiplies the embedding, the output layer and the loss.
         ends: 1.0, 0.3;
         /// One device's speed in a collective within a node.
@@ -85,8 +106,12 @@ parameters! {
         /// The latency of one hop within a node, and between nodes.
         node_hop_ns: 5e3, 0.7;
         network_hop_ns: 15e3, 0.7;
-        /// Between host and device.
+        /// Of a transfer beside a kernel, the time that stays over the time that is hidden; and where one kernel does both.
+        interference: 0.25, 0.7;
+        fused_interference: 0.6, 0.7;
+        /// Between host and device: for activations, and for the optimizer's state.
         swap_bytes: 20.0, 0.4;
+        optimizer_swap_bytes: 20.0, 0.4;
         /// Multiplies the transfers between stages.
         transfers: 1.0, 0.7;
         /// Multiplies gradient reduction and parameter gathering.
@@ -161,7 +186,10 @@ impl Speeds {
         let Prior { centre, spread } = Self::ACCELERATOR;
         match hardware {
             Hardware::Known(device) => Self::prior_of(device),
-            Hardware::Typical(DeviceKind::Npu) => Prior { centre, spread },
+            Hardware::Typical(DeviceKind::Npu) => {
+                let typical = Hardware::typical_device(DeviceKind::Npu).map(Self::prior_of);
+                Prior { centre: typical.map_or(centre, |prior| prior.centre), spread }
+            }
             Hardware::Typical(DeviceKind::Gpu) => {
                 Prior { centre: Self { node_bytes: TYPICAL_GPU_NODE_RATE, ..centre }, spread }
             }
@@ -182,19 +210,44 @@ impl Speeds {
     }
 
     fn prior_of(device: &DeviceSpec) -> Prior<Self> {
-        let Prior { centre, spread } = Self::ACCELERATOR;
-        let centre = Self {
+        // The peaks are known, so only the shares of them that a job reaches are in doubt.
+        let spread = Self { generation: device.speed_spread, ..Self::ACCELERATOR.spread };
+        if device.kind != DeviceKind::Npu {
+            return Prior { centre: Self::from_peaks(device), spread };
+        }
+        let spread =
+            Self { matmul_flops: 0.1, attention_flops: 0.2, memory_bytes: 0.2, node_bytes: 0.3, ..spread };
+        Prior { centre: Self::from_peaks(device).scaled(&Self::ONES, &ASCEND_FACTORS), spread }
+    }
+
+    /// A device's speeds as they follow from its peaks, with no run of it known.
+    pub fn from_peaks(device: &DeviceSpec) -> Self {
+        Self {
             matmul_flops: MATMUL_EFFICIENCY * device.tflops * GFLOPS_PER_TFLOPS,
             attention_flops: ATTENTION_EFFICIENCY * device.tflops * GFLOPS_PER_TFLOPS,
             memory_bytes: MEMORY_EFFICIENCY * device.memory_gb_per_s,
             node_bytes: NODE_LINK_EFFICIENCY * device.node.gb_per_s,
             network_bytes: NETWORK_EFFICIENCY * device.network_gb_per_s,
-            ..centre
-        };
-        // The peaks are known, so only the shares of them that a job reaches are in doubt.
-        Prior { centre, spread: Self { generation: 0.1, ..spread } }
+            ..Self::ACCELERATOR.centre
+        }
+    }
+
+    /// How far a kind of device may be from [`Self::from_peaks`].
+    pub fn spread_among_devices() -> Self {
+        Self { generation: 0.0, operators: 0.0, ends: 0.0, ..Self::ACCELERATOR.spread }
     }
 }
+
+/// What multiplies [`Speeds::from_peaks`] on an Ascend device. `examples/fit_speeds.rs` writes the file.
+static ASCEND_FACTORS: LazyLock<Speeds> = LazyLock::new(|| {
+    let by_name: BTreeMap<&str, f64> =
+        serde_json::from_str(include_str!("ascend_speeds.json")).expect("the factors are valid JSON");
+    let mut factors = Speeds::ONES;
+    for (name, factor) in factors.named() {
+        *factor = by_name.get(name).copied().unwrap_or(1.0);
+    }
+    factors
+});
 
 impl Footprints {
     pub fn prior(kind: DeviceKind) -> Prior<Self> {
@@ -228,7 +281,7 @@ impl Prior<Speeds> {
             attention_flops: 0.03,
             memory_bytes: 0.05,
             operators: 0.03,
-            kernels_ns: 0.2,
+            starts_ns: 0.2,
             host_ns: 0.2,
             ends: 0.1,
             node_bytes: 0.2,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use profile_agent_core::job::{Layout, Workload};
 
-use super::block_costs::{BlockCosts, ScaledWork};
+use super::block_costs::{BlockCosts, PerBlock, ScaledWork};
 use super::block_times::BlockTimes;
 use super::covariance::LayoutPoint;
 use super::history::LayoutRecord;
@@ -81,6 +81,7 @@ pub struct Pricing<'a> {
     workload: &'a Workload,
     costs: BlockCosts,
     /// These depend on the shape alone, and a search asks for them with every layout.
+    times: PerBlock<BlockTimes>,
     host_bound: f64,
     work_ns: f64,
 }
@@ -90,8 +91,10 @@ impl<'a> Pricing<'a> {
         let placement = StagePlacement { costs: &costs, workload, layout: &costs.shape.layout() };
         let timed = |speeds| TimedLayout::new(placement, model.machine.network(speeds, workload));
         let host_bound = timed(&model.time.prior.centre).host_bound();
-        let work_ns = timed(&model.time.best).least_work_ns();
-        Self { model, workload, costs, host_bound, work_ns }
+        let network = model.machine.network(&model.time.best, workload);
+        let times = costs.times(&network);
+        let work_ns = TimedLayout::with_blocks(placement, network, &times).least_work_ns();
+        Self { model, workload, costs, times, host_bound, work_ns }
     }
 
     fn placement(&'a self, layout: &'a Layout) -> StagePlacement<'a> {
@@ -102,13 +105,19 @@ impl<'a> Pricing<'a> {
         TimedLayout::new(self.placement(layout), self.model.machine.network(speeds, self.workload))
     }
 
+    /// [`Self::timed`] at the most probable speeds.
+    fn best_timed(&'a self, layout: &'a Layout) -> TimedLayout<'a> {
+        let network = self.model.machine.network(&self.model.time.best, self.workload);
+        TimedLayout::with_blocks(self.placement(layout), network, &self.times)
+    }
+
     /// The costs of a layout's stages, for any split. With virtual stages only the even split has a meaning.
     pub fn stages(&'a self, layout: &'a Layout) -> FullStages<'a> {
         let point = LayoutPoint::new(self.workload, layout);
         let correction = |is_first, is_last| self.model.memory.correction(&point.on_stage(is_first, is_last));
         FullStages {
             placement: self.placement(layout),
-            timed: self.timed(layout, &self.model.time.best),
+            timed: self.best_timed(layout),
             sizes: &self.model.memory.best,
             first_correction: correction(true, layout.pp == 1),
             middle_correction: correction(false, false),
@@ -118,11 +127,11 @@ impl<'a> Pricing<'a> {
 
     /// The embedding, each layer, and the output layer with its norm and loss.
     pub fn blocks(&self) -> Vec<BlockEstimate> {
-        let times = self.costs.times(&self.model.machine.network(&self.model.time.best, self.workload));
+        let times = &self.times;
         let estimate = |path: String, block: &ScaledWork, times: &BlockTimes| BlockEstimate {
             path,
-            forward_ns: times.forward,
-            backward_ns: times.backward,
+            forward_ns: times.forward.ns,
+            backward_ns: times.backward.ns,
             activation_bytes: Some(block.scale.kept * block.holds.kept()),
         };
         let blocks = &self.costs.blocks;
@@ -151,14 +160,17 @@ impl<'a> Pricing<'a> {
 
     /// The step time of a layout whose stages are level and whose other costs are nil.
     pub fn least_step_ns(&self, layout: &Layout) -> f64 {
-        let bubble_slots = f64::from(layout.pp - 1) / f64::from(layout.vpp);
+        let bubble_slots = match self.placement(layout).is_folded() {
+            true => 0.0,
+            false => f64::from(layout.pp - 1) / f64::from(layout.vpp),
+        };
         let slots = f64::from(self.workload.micro_batches(layout)) + bubble_slots;
         slots * self.work_ns / f64::from(layout.pp)
     }
 
     /// A bound under the step time of a layout with its split, unless it was timed.
     pub fn bound_ns(&self, layout: &Layout) -> f64 {
-        let least = self.timed(layout, &self.model.time.best).least_step_ns(&self.placement(layout).chunks());
+        let least = self.best_timed(layout).least_step_ns(&self.placement(layout).chunks());
         least * self.time_correction(layout)
     }
 
@@ -221,7 +233,7 @@ impl<'a> Pricing<'a> {
     /// Fills in the terms of time. Returns whether the layout was timed.
     pub fn add_time(&self, estimate: &mut Estimate) -> bool {
         let layout = &estimate.layout;
-        let times = self.timed(layout, &self.model.time.best).stages(&self.placement(layout).chunks());
+        let times = self.best_timed(layout).stages(&self.placement(layout).chunks());
         let formula_ns = times.iter().map(|time| time.total()).fold(0.0, f64::max);
         let measured_ns = self.record(layout).step_ns;
         let factor = measured_ns.map_or_else(|| self.time_correction(layout), |ns| ns / formula_ns);

@@ -1,47 +1,57 @@
 //! A step's time: the pipeline, then each stage's gradient reduction and optimizer step.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::block_costs::PerBlock;
 use super::block_times::BlockTimes;
+use super::chunk_times::{ChunkCost, ChunkTimer};
 use super::network::{Network, RankGroup};
 use super::placement::{Chunk, StageChunks, StagePlacement};
 use crate::cost::TimeTerms;
-use crate::cost::schedule::{ChunkTimes, PipelineSchedule};
+use crate::cost::folded::FoldedSchedule;
+use crate::cost::schedule::PipelineSchedule;
 
 /// The share of gradient communication that overlap leaves exposed at least: the last bucket, and the slowing
 /// of the compute beside it. It is assumed.
 const LEAST_EXPOSED_SHARE: f64 = 0.1;
 /// Bytes that Adam, gradient clipping and zeroing read and write for a parameter, counted in fp32.
 const OPTIMIZER_TRAFFIC_BYTES: f64 = 46.0;
+/// `--reuse-fp32-param` reads and writes the fp32 weights twice more, to join their halves and to part them.
+const REJOINING_BYTES: f64 = 16.0;
+
+/// How exactly the pipeline is timed.
+#[derive(Clone, Copy)]
+enum Approximation {
+    /// Close, for slopes.
+    Rough,
+    /// Never too long, for a search's bounds.
+    Least,
+}
 
 /// A layout with its blocks timed.
 pub(super) struct TimedLayout<'a> {
     placement: StagePlacement<'a>,
     network: Network<'a>,
-    blocks: PerBlock<BlockTimes>,
-}
-
-/// One micro-batch through one chunk: by kind of work, and as the schedule sees it.
-#[derive(Clone, Copy, Default)]
-struct ChunkCost {
-    terms: TimeTerms,
-    times: ChunkTimes,
-}
-
-impl ChunkCost {
-    fn add(&mut self, count: f64, block: &BlockTimes) {
-        self.terms.forward += count * (block.forward - block.forward_collectives);
-        self.terms.backward += count * (block.backward - block.backward_collectives);
-        self.terms.collectives += count * (block.forward_collectives + block.backward_collectives);
-        self.times.forward_ns += count * block.forward;
-        self.times.backward_ns += count * block.backward;
-    }
+    blocks: Cow<'a, PerBlock<BlockTimes>>,
 }
 
 impl<'a> TimedLayout<'a> {
     pub fn new(placement: StagePlacement<'a>, network: Network<'a>) -> Self {
-        Self { placement, network, blocks: placement.costs.times(&network) }
+        Self { placement, network, blocks: Cow::Owned(placement.costs.times(&network)) }
+    }
+
+    /// With the times that the blocks have on this network, which all layouts of a shape share.
+    pub fn with_blocks(
+        placement: StagePlacement<'a>,
+        network: Network<'a>,
+        blocks: &'a PerBlock<BlockTimes>,
+    ) -> Self {
+        Self { placement, network, blocks: Cow::Borrowed(blocks) }
+    }
+
+    fn timer(&self) -> ChunkTimer<'_> {
+        ChunkTimer { placement: self.placement, network: &self.network, blocks: &self.blocks }
     }
 
     /// How far the host sets the pace of the layers, from 0 to 1.
@@ -49,92 +59,44 @@ impl<'a> TimedLayout<'a> {
         self.blocks.layers.get(self.placement.last_layer()).host_bound
     }
 
-    /// Sending `bytes` from each rank of one stage to its peer in another.
-    fn send_ns(&self, bytes: f64, from: u32, to: u32) -> f64 {
-        let ranks_a_stage = self.placement.workload.cluster.devices / self.placement.layout.pp;
-        self.network.send_ns(bytes, from.min(to) * ranks_a_stage, (from.max(to) + 1) * ranks_a_stage - 1)
-    }
-
-    /// Passing one micro-batch's hidden state, or its gradient, between two stages.
-    fn transfer_ns(&self, from: u32, to: u32) -> f64 {
-        // Megatron sends the hidden state in `tp` parts, with sequence parallelism or without.
-        let bytes = self.placement.costs.whole_hidden_bytes / f64::from(self.placement.layout.tp);
-        self.network.speeds.transfers * self.send_ns(bytes, from, to)
-    }
-
-    fn chunk(&self, stage: u32, chunk: &Chunk) -> ChunkCost {
-        let (level, layers) = (chunk.level, &chunk.layers);
-        let (placement, layout, blocks) = (self.placement, self.placement.layout, &self.blocks);
-        let model = &placement.costs.model;
-        let is_first = stage == 0 && level == 0;
-        let is_last = placement.has_output(stage) && level + 1 == placement.depth();
-        let mut cost = ChunkCost::default();
-        for (count, layer) in blocks.layers.within(layers.clone()) {
-            cost.add(count, layer);
-        }
-        if is_first {
-            cost.add(1.0, &blocks.head);
-        }
-        if is_last {
-            cost.add(1.0 + model.prediction_layers, &blocks.tail);
-            cost.add(model.prediction_layers, blocks.layers.get(placement.last_layer()));
-        }
-        cost.add(1.0, &BlockTimes { forward: self.network.speeds.micro_batch_ns, ..BlockTimes::default() });
-        cost.terms.recompute = if layout.recompute.is_selective() {
-            blocks.layers.sum(layers.clone(), |layer| layer.attention)
-        } else {
-            blocks.layers.sum(placement.recomputed(chunk), |layer| layer.forward)
-        };
-        cost.times.backward_ns += cost.terms.recompute;
-
-        let onward = if is_last { 0.0 } else { self.transfer_ns(stage, (stage + 1) % layout.pp) };
-        if layout.vpp > 1 && model.options.overlap_transfers {
-            cost.times.flight_ns = onward;
-        } else {
-            let back =
-                if is_first { 0.0 } else { self.transfer_ns(stage, (stage + layout.pp - 1) % layout.pp) };
-            cost.terms.transfers = onward + back;
-            cost.times.forward_ns += onward;
-            cost.times.backward_ns += back;
-        }
-        cost
-    }
-
     /// One micro-batch through a stage of one chunk.
     pub fn load_ns(&self, stage: u32, layers: &Range<u32>) -> f64 {
-        self.chunk(stage, &Chunk::alone(layers.clone())).terms.total()
+        self.timer().cost(stage, &Chunk::alone(layers.clone())).terms.total()
     }
 
     /// One micro-batch through the whole model, without recompute or transfers.
     pub fn least_work_ns(&self) -> f64 {
-        let both_passes = |block: &BlockTimes| block.forward + block.backward;
-        let layers = self.blocks.layers.sum(0..self.placement.costs.model.layers, both_passes);
-        both_passes(&self.blocks.head) + both_passes(&self.blocks.tail) + layers
+        self.timer().least_work_ns()
     }
 
-    /// In the model's order, in which chunk `i` is on stage `i % pp`.
+    /// In the model's order.
     fn chunk_costs(&self, chunks: &StageChunks) -> Vec<ChunkCost> {
-        let layout = self.placement.layout;
-        let mut costs = Vec::with_capacity((layout.pp * layout.vpp) as usize);
-        for level in 0..self.placement.depth() {
-            costs.extend((0..layout.pp).map(|stage| self.chunk(stage, &chunks.of(stage)[level as usize])));
-        }
-        costs
+        let (placement, timer) = (self.placement, self.timer());
+        let cost = |index: u32| {
+            let stage = placement.stage_of(index);
+            timer.cost(stage, &chunks.of(stage)[(index / placement.layout.pp) as usize])
+        };
+        (0..placement.layout.pp * placement.depth()).map(cost).collect()
     }
 
     /// The sum of one figure over a stage's chunks.
     fn stage_sum(&self, stage: u32, costs: &[ChunkCost], figure: fn(&ChunkCost) -> f64) -> f64 {
+        if self.placement.is_folded() {
+            return figure(&costs[stage as usize]) + figure(&costs[costs.len() - 1 - stage as usize]);
+        }
         costs[stage as usize..].iter().step_by(self.placement.layout.pp as usize).map(figure).sum()
     }
 
     pub fn optimizer_ns(&self, stage: u32, chunks: &StageChunks) -> f64 {
         let (speeds, options) = (self.network.speeds, &self.placement.costs.model.options);
         let parameters = self.placement.parameters(stage, chunks.of(stage), 0.0);
-        let traffic = parameters.owned * OPTIMIZER_TRAFFIC_BYTES + parameters.all() * options.gradient;
+        let rejoining = if options.implementation.rejoins_weights { REJOINING_BYTES } else { 0.0 };
+        let traffic =
+            parameters.owned * (OPTIMIZER_TRAFFIC_BYTES + rejoining) + parameters.all() * options.gradient;
         let mut ns = speeds.optimizer * speeds.memory_ns(traffic);
         if self.placement.swapped_optimizer_parts().is_some() {
             // The state comes from the host, and goes back.
-            ns += 2.0 * parameters.owned * options.optimizer / speeds.swap_bytes;
+            ns += 2.0 * parameters.owned * options.optimizer / speeds.optimizer_swap_bytes;
         }
         ns
     }
@@ -162,10 +124,10 @@ impl<'a> TimedLayout<'a> {
         let mut reduce_ns = if layout.dist_opt { scatter_ns } else { 2.0 * scatter_ns };
         let mut gather_ns =
             if layout.dist_opt { self.replica_exchange_ns(stage, chunks, model.element) } else { 0.0 };
-        if model.options.overlap_gradients {
+        if model.options.implementation.overlaps_gradients {
             reduce_ns = exposed_ns(reduce_ns, self.stage_sum(stage, costs, |cost| cost.times.backward_ns));
         }
-        if model.options.overlap_gather {
+        if model.options.implementation.overlaps_gather {
             gather_ns = exposed_ns(gather_ns, self.stage_sum(stage, costs, |cost| cost.times.forward_ns));
         }
         reduce_ns + gather_ns + self.tied_embedding_ns(stage)
@@ -174,21 +136,35 @@ impl<'a> TimedLayout<'a> {
     /// The first and the last stage each hold a copy of tied weights, and exchange their gradients.
     fn tied_embedding_ns(&self, stage: u32) -> f64 {
         let (costs, stages) = (self.placement.costs, self.placement.layout.pp);
-        if !costs.model.tied || stages == 1 || !(stage == 0 || self.placement.is_last(stage)) {
+        let has_two_copies = costs.model.tied && !self.placement.has_output(0);
+        if !has_two_copies || !(stage == 0 || self.placement.is_last(stage)) {
             return 0.0;
         }
         let bytes = costs.blocks.head.holds.parameters * costs.model.options.gradient;
-        self.network.speeds.sync * self.send_ns(bytes, 0, stages - 1)
+        self.network.speeds.sync * self.timer().send_ns(bytes, 0, stages - 1)
+    }
+
+    /// When each stage ends its last backward pass.
+    fn finish_ns(&self, costs: &[ChunkCost]) -> Vec<f64> {
+        let (placement, options) = (self.placement, &self.placement.costs.model.options);
+        let chunks: &Vec<_> = &costs.iter().map(|cost| cost.times).collect();
+        if !placement.is_folded() {
+            return PipelineSchedule { chunks, stages: placement.layout.pp as usize }
+                .finish_ns(placement.micro_batches());
+        }
+        // Only the layers of `--moe-fb-overlap` can leave their weights' gradients for later.
+        let deferred = |cost: &ChunkCost| if options.overlap_passes { cost.deferred_ns } else { 0.0 };
+        let deferred_ns: &Vec<_> = &costs.iter().map(deferred).collect();
+        let defers_at_end = options.implementation.defers_last_weight_gradients;
+        FoldedSchedule { chunks, deferred_ns, defers_at_end }.finish_ns(placement.micro_batches())
     }
 
     /// Each stage's time until it has updated its weights.
     pub fn stages(&self, chunks: &StageChunks) -> Vec<TimeTerms> {
         let micro_batches = self.placement.micro_batches();
         let costs = self.chunk_costs(chunks);
-        let times: Vec<_> = costs.iter().map(|cost| cost.times).collect();
-        let pipeline = PipelineSchedule { chunks: &times, stages: self.placement.layout.pp as usize };
-        let mut stages = Vec::with_capacity(pipeline.stages);
-        for (stage, finish_ns) in (0..).zip(pipeline.finish_ns(micro_batches)) {
+        let mut stages = Vec::with_capacity(self.placement.layout.pp as usize);
+        for (stage, finish_ns) in (0..).zip(self.finish_ns(&costs)) {
             let in_a_step = |figure| f64::from(micro_batches) * self.stage_sum(stage, &costs, figure);
             stages.push(TimeTerms {
                 forward: in_a_step(|cost| cost.terms.forward),
@@ -211,19 +187,29 @@ impl<'a> TimedLayout<'a> {
 
     /// Close to [`Self::step_ns`] and far cheaper, for its slopes.
     pub fn rough_step_ns(&self, chunks: &StageChunks) -> f64 {
-        self.first_stage_ns(chunks, |pipeline, count| pipeline.rough_finish_ns(count))
+        self.first_stage_ns(chunks, Approximation::Rough)
     }
 
     /// No more than [`Self::step_ns`], and far cheaper.
     pub fn least_step_ns(&self, chunks: &StageChunks) -> f64 {
-        self.first_stage_ns(chunks, |pipeline, count| pipeline.least_finish_ns(count))
+        self.first_stage_ns(chunks, Approximation::Least)
     }
 
-    fn first_stage_ns(&self, chunks: &StageChunks, finish_ns: fn(PipelineSchedule, u32) -> f64) -> f64 {
+    fn first_stage_ns(&self, chunks: &StageChunks, approximation: Approximation) -> f64 {
+        let (stages, micro_batches) = (self.placement.layout.pp as usize, self.placement.micro_batches());
         let costs = self.chunk_costs(chunks);
-        let times: Vec<_> = costs.iter().map(|cost| cost.times).collect();
-        let pipeline = PipelineSchedule { chunks: &times, stages: self.placement.layout.pp as usize };
-        finish_ns(pipeline, self.placement.micro_batches())
+        let mut times: Vec<_> = costs.iter().map(|cost| cost.times).collect();
+        if self.placement.is_folded() {
+            // The approximations look only at each stage's load, which unfolding leaves as it is.
+            times[stages..].reverse();
+        }
+        let pipeline = PipelineSchedule { chunks: &times, stages };
+        let finish_ns = match approximation {
+            Approximation::Rough => pipeline.rough_finish_ns(micro_batches),
+            Approximation::Least if self.placement.is_folded() => pipeline.busy_ns(micro_batches),
+            Approximation::Least => pipeline.least_finish_ns(micro_batches),
+        };
+        finish_ns
             + self.sync_ns(0, chunks, &costs)
             + self.optimizer_ns(0, chunks)
             + self.network.speeds.step_ns
