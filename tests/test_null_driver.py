@@ -207,6 +207,19 @@ def test_a_workspace_is_estimated_and_taken_only_if_asked(ran):
     assert unclaimed == 0 and 64 * MIB <= claimed < 65 * MIB
 
 
+def test_a_product_takes_a_workspace_where_an_axis_is_too_long_or_ragged(ran):
+    assert ran("products")[0] == {
+        "logits": 0,
+        # Both factors and the result, in tiles.
+        "weight gradient": 1024 + 8 + 256,
+        "ragged": 2 + 128,
+        # The kernel's own 20 MiB, the sums in 32 bits, and the factor that is too long.
+        "input gradient": 20 + 16 + 1024,
+        "small input gradient": 20 + 24 * 2 * 2,
+        "32 bits": 0,
+    }
+
+
 def test_peers_mirror_this_rank(ran):
     got, report = ran("collectives")
     assert got == {

@@ -93,6 +93,30 @@ def workspace():
     return torch.npu.max_memory_allocated() - torch.npu.memory_allocated(), len(result)
 
 
+def products():
+    """The MiB that each product takes beside its factors and its result."""
+
+    def matrix(rows, columns, dtype=torch.bfloat16):
+        return torch.empty(rows, columns, dtype=dtype, device="npu")
+
+    def workspace_of(left, right):
+        torch.npu.reset_peak_memory_stats()
+        result = left @ right
+        taken = torch.npu.max_memory_allocated() - torch.npu.memory_allocated()
+        del result
+        return taken >> 20
+
+    logits, hidden = matrix(4096, 131072), matrix(4096, 1024)
+    return {
+        "logits": workspace_of(hidden, matrix(131072, 1024).t()),
+        "weight gradient": workspace_of(logits.t(), hidden),
+        "input gradient": workspace_of(logits.view(4096, 1, -1), matrix(131072, 1024)),
+        "small input gradient": workspace_of(matrix(512, 32768), matrix(32768, 1024)),
+        "ragged": workspace_of(matrix(65536, 8), matrix(8, 1024)),
+        "32 bits": workspace_of(matrix(1024, 131072, torch.float32).t(), matrix(1024, 64, torch.float32)),
+    }
+
+
 class LoneStore(dist.Store):
     """Whatever a peer would have stored is zeroes."""
 
@@ -188,5 +212,6 @@ run("routing", routing)
 run("missing", missing)
 run("workspace", workspace)
 run("workspace_claimed", workspace, PROFILE_AGENT_NULL_WORKSPACES="claim")
+run("products", products, **EXPANDABLE, PROFILE_AGENT_NULL_WORKSPACES="claim")
 run("first_stage", first_stage, **MAIL)
 run("collectives", collectives, **MAIL, HCCL_BUFFSIZE="120", PROFILE_AGENT_NULL_ROOT_FLAGS="1,1,0")

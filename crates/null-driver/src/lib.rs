@@ -9,6 +9,8 @@ mod contents;
 mod element;
 mod hccl;
 mod kernels;
+mod memory;
+mod operands;
 mod operators;
 mod recorder;
 mod runtime;

@@ -7,9 +7,10 @@ use null_cann::{Call, Routing, Settings};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::contents::Contents;
-use crate::operators::{Handles, Memo};
+use crate::memory::Memory;
+use crate::operands::Handles;
+use crate::operands::memo::Memo;
 use crate::recorder::Recorder;
-use crate::runtime::Memory;
 use crate::{SUCCESS, Status};
 
 /// One lock guards it all, which also puts the calls of all threads in one order.

@@ -1,7 +1,7 @@
 //! Operators in which each element of the output depends on the same element of the inputs.
 
 use super::{Inputs, Kernel};
-use crate::operators::Values;
+use crate::operands::Values;
 
 pub fn named(stem: &str) -> Option<Kernel> {
     let kernel = match stem {

@@ -4,7 +4,7 @@ use ndarray::{Axis, Dimension, Slice};
 use null_cann::Dtype;
 
 use super::{Inputs, Kernel, position, vector};
-use crate::operators::Values;
+use crate::operands::Values;
 
 pub fn named(stem: &str) -> Option<Kernel> {
     let kernel = match stem {

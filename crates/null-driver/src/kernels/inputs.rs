@@ -4,7 +4,7 @@ use ndarray::{Axis, arr0};
 use null_cann::Dtype;
 
 use super::position;
-use crate::operators::{Operand, Values};
+use crate::operands::{Operand, Values};
 
 pub struct Inputs<'a> {
     operands: &'a [Operand],

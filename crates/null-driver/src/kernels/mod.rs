@@ -13,7 +13,7 @@ mod shapes;
 
 pub use inputs::Inputs;
 
-use crate::operators::Values;
+use crate::operands::Values;
 
 type One = fn(&Inputs) -> Option<Values>;
 type Several = fn(&Inputs) -> Option<Vec<Values>>;

@@ -3,7 +3,7 @@
 use ndarray::{Axis, Slice};
 
 use super::{Inputs, Kernel, vector};
-use crate::operators::Values;
+use crate::operands::Values;
 
 pub fn named(stem: &str) -> Option<Kernel> {
     let kernel = match stem {

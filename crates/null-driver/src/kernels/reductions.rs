@@ -1,7 +1,7 @@
 //! Sums, extremes and counts.
 
 use super::{Inputs, Kernel, position, vector};
-use crate::operators::Values;
+use crate::operands::Values;
 
 pub fn named(stem: &str) -> Option<Kernel> {
     let kernel = match stem {

@@ -3,7 +3,7 @@
 use null_cann::Routing;
 
 use super::{position, vector};
-use crate::operators::Values;
+use crate::operands::Values;
 
 pub fn is_router(stem: &str) -> bool {
     stem.starts_with("Topk") || (stem.starts_with("MoeGatingTopK") && !stem.ends_with("Backward"))

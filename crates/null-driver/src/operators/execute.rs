@@ -7,11 +7,11 @@ use std::sync::Arc;
 use null_cann::{Call, Cause};
 
 use super::catalog::{Operator, Outputs};
-use super::{Operand, Values, View, memo};
 use crate::array;
 use crate::contents::Loss;
 use crate::element::is_computed;
 use crate::kernels::{Inputs, Kernel, routing};
+use crate::operands::{Operand, Values, View, memo};
 use crate::session::{State, settings};
 
 /// The most elements of a tensor that is computed. A job takes its sizes from integers: routing maps,

@@ -1,100 +1,12 @@
-//! The tensors, scalars and arrays that operators take by handle.
+//! CANN's functions that make and destroy the tensors, scalars and arrays that operators take by handle.
 
 use std::sync::Arc;
 
-use null_cann::Argument;
-
-use super::View;
 use crate::element::{acl_dtype, load};
+use crate::operands::{Operand, View};
 use crate::runtime::BAD_PARAMETER;
 use crate::session::state;
 use crate::{Out, SUCCESS, Status, answer, array};
-
-/// The low half of every handle; the high half is its index. A `bool` or an `int` passed on the stack
-/// overwrites only the low bytes of its slot, so it cannot revive a handle that the slot held before.
-const HANDLE_MARK: usize = 0xa5c3_e7d8;
-
-/// One argument of an operator.
-#[derive(Clone, Debug)]
-pub enum Operand {
-    Tensor(Arc<View>),
-    Tensors(Vec<Arc<View>>),
-    Scalar(f64),
-    Integers(Vec<i64>),
-    /// An array or a list that no kernel reads.
-    Opaque,
-    /// A plain C value, or the null of an absent handle. Only the bytes of its own type mean anything.
-    Word(usize),
-}
-
-impl Operand {
-    pub fn tensors(&self) -> &[Arc<View>] {
-        match self {
-            Self::Tensor(view) => std::slice::from_ref(view),
-            Self::Tensors(views) => views,
-            _ => &[],
-        }
-    }
-
-    pub fn described(&self) -> Option<Argument> {
-        match self {
-            Self::Tensor(view) => Some(Argument::Tensor(view.described())),
-            Self::Tensors(views) => {
-                Some(Argument::Tensors(views.iter().map(|view| view.described()).collect()))
-            }
-            Self::Scalar(value) => Some(Argument::Scalar(format!("{value:?}"))),
-            Self::Integers(values) => Some(Argument::Integers(values.clone())),
-            Self::Opaque | Self::Word(_) => None,
-        }
-    }
-}
-
-struct Entry {
-    operand: Operand,
-    /// A list owns the handles that it was made from.
-    members: Vec<usize>,
-}
-
-#[derive(Default)]
-pub struct Handles {
-    entries: Vec<Option<Entry>>,
-    vacant: Vec<usize>,
-}
-
-fn index(handle: usize) -> Option<usize> {
-    (handle as u32 as usize == HANDLE_MARK).then_some(handle >> 32)
-}
-
-impl Handles {
-    /// What a word of an operator's arguments stands for.
-    pub fn operand(&self, word: usize) -> Operand {
-        let entry = index(word).and_then(|index| self.entries.get(index)?.as_ref());
-        entry.map_or(Operand::Word(word), |entry| entry.operand.clone())
-    }
-
-    pub fn replace(&mut self, handle: usize, operand: Operand) {
-        if let Some(entry) = index(handle).and_then(|index| self.entries.get_mut(index)?.as_mut()) {
-            entry.operand = operand;
-        }
-    }
-
-    fn add(&mut self, operand: Operand, members: &[usize]) -> usize {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.entries.push(None);
-            self.entries.len() - 1
-        });
-        self.entries[index] = Some(Entry { operand, members: members.to_vec() });
-        index << 32 | HANDLE_MARK
-    }
-
-    fn remove(&mut self, handle: usize) {
-        let Some(index) = index(handle) else { return };
-        if let Some(entry) = self.entries.get_mut(index).and_then(Option::take) {
-            self.vacant.push(index);
-            entry.members.into_iter().for_each(|member| self.remove(member));
-        }
-    }
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn null_aclCreateTensor(

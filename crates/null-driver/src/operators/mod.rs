@@ -5,10 +5,5 @@ mod entry;
 mod execute;
 mod handles;
 mod legacy;
-mod memo;
-mod view;
+mod matmul;
 mod workspace;
-
-pub use handles::{Handles, Operand};
-pub use memo::Memo;
-pub use view::{Values, View};

@@ -2,13 +2,14 @@
 //!
 //! An `aclnn` operator is a short chain of kernels: it makes its tensors contiguous, casts them to one type,
 //! computes, and casts the result. The tensors between those kernels lie in its workspace. What a kernel needs
-//! within itself is not published, and only attention's is counted.
+//! within itself is counted only for attention, an embedding's gradient and a product of matrices.
 
 use null_cann::Dtype;
 
 use super::catalog::Operator;
-use super::{Operand, View};
+use super::matmul::{self, is_transposed};
 use crate::kernels::Kernel;
+use crate::operands::{Operand, View};
 
 /// What CANN's kernels take for their own use, whatever their shapes.
 pub const SYSTEM_BYTES: u64 = 16 << 20;
@@ -43,10 +44,10 @@ pub fn tensor_bytes(operator: &Operator, operands: &[Operand]) -> u64 {
         // The rows are added to a zeroed table, which is then copied out.
         bytes += tensors().next_back().map_or(0, View::bytes);
     }
+    if let ("Matmul" | "Mm", [Operand::Tensor(left), Operand::Tensor(right), ..])
+    | ("Addmm", [_, Operand::Tensor(left), Operand::Tensor(right), ..]) = (operator.stem, operands)
+    {
+        bytes += matmul::workspace_bytes(left, right);
+    }
     bytes as u64
-}
-
-/// A matrix multiplication reads a transposed matrix in place.
-fn is_transposed(view: &View) -> bool {
-    view.is_dense() && matches!(view.strides[..], [.., 1, _])
 }

@@ -9,8 +9,8 @@ use super::{BAD_DEVICE, BAD_PARAMETER, NO_CONTEXT, REPEATED_INIT};
 use crate::session::{current_settings, settings};
 use crate::{Out, SUCCESS, Status, answer, succeed, write_text};
 
-/// The cores and the cache of an Ascend 910B1. They size a kernel's grid, and never a tensor.
-const CUBE_CORES: u32 = 24;
+/// The cores and the cache of an Ascend 910B1. They size a kernel's grid and some workspaces.
+pub const CUBE_CORES: u32 = 24;
 const VECTOR_CORES: u32 = 48;
 const L2_CACHE_BYTES: i64 = 192 << 20;
 

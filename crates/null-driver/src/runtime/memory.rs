@@ -1,12 +1,12 @@
 //! Device memory, which is address space counted against a capacity, and pinned host memory.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 use null_cann::Cause;
 
 use super::{BAD_PARAMETER, OUT_OF_MEMORY};
-use crate::contents::{Loss, Span};
+use crate::contents::Loss;
+use crate::memory::Kind;
 use crate::session::{State, settings, state};
 use crate::{Out, SUCCESS, Status, answer, succeed};
 
@@ -16,40 +16,10 @@ const FIRST_ADDRESS: usize = 0x1000_0000_0000;
 /// The size of a device's pages.
 const ALIGNMENT: usize = 2 << 20;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Device,
-    /// An expandable segment. It is usable from the start, and only the blocks mapped into it count.
-    Reserved,
-    Host,
-}
-
-#[derive(Default)]
-pub struct Memory {
-    /// The size and the kind of each mapping, by its address.
-    mappings: BTreeMap<usize, (usize, Kind)>,
-    /// The sizes of physical blocks, by their handle.
-    blocks: BTreeMap<usize, usize>,
-    blocks_made: usize,
-    addresses_used: usize,
-    used: usize,
-}
-
-impl Memory {
-    fn free(&self) -> u64 {
-        settings().capacity.saturating_sub(self.used as u64)
-    }
-
-    pub fn is_on_device(&self, span: &Span) -> bool {
-        let mapping = self.mappings.range(..=span.start).next_back();
-        mapping.is_some_and(|(start, &(bytes, kind))| kind != Kind::Host && span.end <= start + bytes)
-    }
-}
-
 impl State {
     /// Whether the device has room. If it has, the bytes count as used.
     fn take(&mut self, bytes: usize) -> bool {
-        if bytes as u64 > self.memory.free() && !settings().overcommit {
+        if bytes as u64 > self.memory.free(settings().capacity) && !settings().overcommit {
             self.recorder.refused_bytes = Some(bytes as u64);
             return false;
         }
@@ -130,7 +100,7 @@ extern "C" fn null_aclrtFree(address: usize) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn null_aclrtGetMemInfo(_kind: i32, free: Out<u64>, total: Out<u64>) -> Status {
     total.write(settings().capacity);
-    answer(free, state().memory.free())
+    answer(free, state().memory.free(settings().capacity))
 }
 
 #[unsafe(no_mangle)]

@@ -6,7 +6,7 @@ mod memory;
 mod streams;
 
 pub use copies::as_collective;
-pub use memory::Memory;
+pub use devices::CUBE_CORES;
 
 use crate::Status;
 
