@@ -190,6 +190,20 @@ def test_only_the_trainers_own_failure_is_a_verdict(tmp_path, variables, source,
     assert words in verdict["error"]
 
 
+def test_a_script_saved_as_gbk_gives_the_trainer_its_own_bytes(tmp_path, variables):
+    word = "训练数据".encode("gbk")
+    source = """
+        import os, sys
+        words = [sys.argv[2], os.environ["EXPORTED"], os.environ["ASSIGNED"]]
+        raise ValueError(" ".join([os.fsencode(word).hex() for word in words] + words))
+    """
+    program(tmp_path, source)
+    launch = b"env ASSIGNED=@ torchrun --nnodes 1 --nproc_per_node 8 train.py --name @ --micro-batch-size 1"
+    (tmp_path / "train.sh").write_bytes(b"export EXPORTED=@\n%s\n".replace(b"%s", launch).replace(b"@", word))
+    verdict = rehearse(tmp_path, variables, "--script", "train.sh", status=1)
+    assert verdict["starts"] is False and f"ValueError: {f'{word.hex()} ' * 3}" in verdict["error"]
+
+
 def test_a_python_without_torch_npu_is_named(tmp_path, variables):
     verdict = rehearse(tmp_path, {**variables, "PYTHONPATH": ""}, *program(tmp_path, ""), status=1)
     assert verdict["starts"] is None and "has no torch_npu" in verdict["error"]

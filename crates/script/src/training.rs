@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use profile_agent_shell::{Cell, Invocation, START_FOLDER, Text, Workspace, is_known_environment, string};
+use profile_agent_shell::{
+    Cell, Invocation, START_FOLDER, Text, Workspace, chars_of, is_known_environment, string,
+};
 
 use super::Script;
 use super::launch::shown;
@@ -77,7 +79,7 @@ impl Script {
             return Err(UnknownWord { shown: shown(text), place, cause: unknown.cause.clone() });
         }
         let start = Cell::placeholder(START_FOLDER).ch;
-        Ok(self.readable(&string(text)).replace(start, &start_folder.to_string_lossy()))
+        Ok(string(text).replace(start, &chars_of(start_folder.as_os_str().as_encoded_bytes())))
     }
 
     /// Which of the trace's invocations start the training. There are several where a loop repeats it.

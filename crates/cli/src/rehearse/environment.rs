@@ -101,7 +101,7 @@ pub fn redirect_outputs(variables: &mut Variables, outputs: &Path, notes: &mut V
 
 /// The Python that the launcher names, else the one installed with the launcher, else the first on `PATH`.
 pub fn python(launcher: &[String], variables: &Variables, folder: &Path) -> Result<PathBuf> {
-    let find = |name: &str| which::which_in(name, variables.get(OsStr::new("PATH")), folder);
+    let find = |name: &str| which::which_in(path_of(name), variables.get(OsStr::new("PATH")), folder);
     if let Some(name) = launcher.iter().find(|word| is_python(word)) {
         return find(name).with_context(|| format!("cannot run {name}"));
     }

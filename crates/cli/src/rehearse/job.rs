@@ -11,7 +11,7 @@ use profile_agent_core::trainers::flag;
 use super::arguments::{Arguments, cannot_know};
 use super::environment::{self, Variables, base_name, is_python};
 use profile_agent_script::{Script, Word};
-use profile_agent_shell::path_of;
+use profile_agent_shell::{chars_of, path_of};
 
 const LAUNCHERS: [&str; 6] =
     ["torchrun", "msrun", "deepspeed", "mpirun", "torch.distributed.run", "torch.distributed.launch"];
@@ -51,11 +51,12 @@ impl Job {
 
         let name = known(command.program, "the training program")?;
         let program = if launcher.last().is_some_and(|word| word == "-m") {
-            Program::Words(vec![python.to_string_lossy().into_owned(), "-m".into(), name])
+            Program::Words(vec![chars_of(python.as_os_str().as_encoded_bytes()), "-m".into(), name])
         } else {
             ensure!(
                 folder.join(path_of(&name)).is_file(),
-                "the script's program {name} is not in {}: start from the folder that the script is started from",
+                "the script's program {} is not in {}: start from the folder that the script is started from",
+                path_of(&name).display(),
                 folder.display()
             );
             if name.ends_with(".py") { Program::File(name) } else { Program::Words(vec![name]) }
@@ -137,7 +138,7 @@ fn known(word: Word, what: &str) -> Result<String> {
 fn assignments(launcher: &[String]) -> impl Iterator<Item = (OsString, OsString)> {
     let after_env = launcher.iter().skip_while(|word| base_name(word) != "env").skip(1);
     let pairs = after_env.map_while(|word| word.split_once('='));
-    pairs.map(|(name, value)| (name.into(), value.into()))
+    pairs.map(|(name, value)| (name.into(), path_of(value).into()))
 }
 
 /// How Megatron deals its ranks out to pipeline stages.

@@ -40,8 +40,9 @@ def instructions() -> dict[str, Any]:
 
 def tell(**facts: Any) -> None:
     _state.update(facts)
-    with open(path("state.part"), "w", encoding="utf-8") as file:
-        json.dump(_state, file)
+    # An error may quote an argument that is not UTF-8, and the command could not read its escapes.
+    with open(path("state.part"), "w", encoding="utf-8", errors="replace") as file:
+        json.dump(_state, file, ensure_ascii=False)
     os.replace(path("state.part"), path("state.json"))
 
 
