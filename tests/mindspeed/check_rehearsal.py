@@ -53,11 +53,13 @@ def test_the_jobs_own_files_give_the_vocabulary_and_the_longest_sample(tmp_path)
     script = script_of(tmp_path, f"{TUNING} --stage sft --no-pad-to-seq-lengths --save-interval 1 {own}")
     before = {path: path.stat().st_mtime_ns for folder in (tmp_path, TRAINER) for path in folder.iterdir()}
 
-    verdict = rehearse(script, output=tmp_path / "out")
+    # MindSpeed would read these characters of a dataset's path as a pattern.
+    output = tmp_path / "out [a+b], 2"
+    verdict = rehearse(script, output=output)
     assert (verdict["sample_length"], verdict["sample_length_source"]) == (300, "dataset"), verdict["error"]
     after = {path: path.stat().st_mtime_ns for folder in (tmp_path, TRAINER) for path in folder.iterdir()}
-    assert {path for path in after if after[path] != before.get(path)} == {tmp_path / "out"}
-    first, last = export(tmp_path / "out")["ranks"]
+    assert {path for path in after if after[path] != before.get(path)} == {output}
+    first, last = export(output)["ranks"]
     assert first["model"]["vocab_size"] in (2500, 2560)
     # It is padded to a multiple of 8 and split in two, and the last stage learns that from the first.
     assert last["modules"]["decoder.layers.2"]["input_shapes"][0] == [152, 1, 512]

@@ -7,6 +7,7 @@ with the worst routing. Then the process ends, wherever the job's own loop is.
 from __future__ import annotations
 
 import atexit
+import fcntl
 import functools
 import json
 import os
@@ -20,6 +21,8 @@ FOLDER_VARIABLE = "PROFILE_AGENT_REHEARSAL"
 MEASURED_STEPS = 2
 # More optimizers than any job steps in one step.
 MOST_UPDATES_IN_A_STEP = 32
+# It is far above those in use, so every rank gets the same. Megatron names index files after their paths.
+SAMPLES_DESCRIPTOR = 512
 
 _state: dict[str, Any] = {"steps": 0, "notes": []}
 _process = os.getpid()
@@ -36,6 +39,15 @@ def path(name: str) -> str:
 def instructions() -> dict[str, Any]:
     with open(path("instructions.json"), encoding="utf-8") as file:
         return dict(json.load(file))
+
+
+@functools.lru_cache(maxsize=None)
+def samples_folder() -> str:
+    """A plain name for it. MindSpeed puts a dataset's path into patterns, where a `+` or a `[` breaks it."""
+    opened = os.open(instructions()["samples_folder"], os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = fcntl.fcntl(opened, fcntl.F_DUPFD, SAMPLES_DESCRIPTOR)
+    os.close(opened)
+    return f"/proc/self/fd/{descriptor}"
 
 
 def tell(**facts: Any) -> None:

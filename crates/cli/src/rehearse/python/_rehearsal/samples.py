@@ -29,7 +29,7 @@ OTHER_SOURCES = (
 
 def provide(arguments: Any, end_token: int, evaluates: bool) -> None:
     length = _sample_length(arguments)
-    prefix = os.path.join(play.instructions()["samples_folder"], "samples")
+    prefix = os.path.join(play.samples_folder(), "samples")
     # Rank 0 is played first, because only it builds the loaders' index files.
     if not os.path.exists(f"{prefix}.idx"):
         _write_dataset(prefix, arguments, length, end_token)

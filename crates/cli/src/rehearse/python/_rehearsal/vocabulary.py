@@ -77,7 +77,7 @@ def _write_word_tokenizer(size: int) -> str:
         },
     }
     # Megatron names its index files after the tokenizer's path, so all ranks must have the same one.
-    folder = os.path.join(play.instructions()["samples_folder"], "tokenizer")
+    folder = os.path.join(play.samples_folder(), "tokenizer")
     if not os.path.isdir(folder):
         os.makedirs(folder)
         for name, content in files.items():
