@@ -67,6 +67,8 @@ def npu_variables():
     """The variables under which `NPU_PYTHON` has torch_npu. Skips the test where it cannot."""
     found = _npu_or_excuse()
     if isinstance(found, str):
+        # A run that was asked for one version must not pass by skipping it.
+        assert "TORCH_NPU_VERSION" not in os.environ, found
         pytest.skip(found)
     return found
 
