@@ -204,6 +204,16 @@ def test_a_script_saved_as_gbk_gives_the_trainer_its_own_bytes(tmp_path, variabl
     assert verdict["starts"] is False and f"ValueError: {f'{word.hex()} ' * 3}" in verdict["error"]
 
 
+def test_one_stage_is_played_with_a_switch_and_the_others_are_named(tmp_path, variables):
+    program(tmp_path, "import os, sys; raise ValueError(os.environ['RANK'], *sys.argv)")
+    text = (ROOT / "examples/train_70b.sh").read_text()
+    (tmp_path / "train.sh").write_text(text.replace('$(dirname "$0")/megatron_gpt.py', "train.py"))
+    options = ["--script", "train.sh", "--stages", 2, "--add-flag=--overlap-grad-reduce"]
+    verdict = rehearse(tmp_path, variables, *options, status=1)
+    assert "ValueError: ('32', " in verdict["error"] and "'--overlap-grad-reduce'" in verdict["error"]
+    assert (verdict["stages_left_out"], verdict["left_out"]) == ([0, 1, 3], ["stages 0, 1, 3"])
+
+
 def test_a_python_without_torch_npu_is_named(tmp_path, variables):
     verdict = rehearse(tmp_path, {**variables, "PYTHONPATH": ""}, *program(tmp_path, ""), status=1)
     assert verdict["starts"] is None and "has no torch_npu" in verdict["error"]

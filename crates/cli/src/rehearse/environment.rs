@@ -105,7 +105,7 @@ pub fn python(launcher: &[String], variables: &Variables, folder: &Path) -> Resu
     if let Some(name) = launcher.iter().find(|word| is_python(word)) {
         return find(name).with_context(|| format!("cannot run {name}"));
     }
-    let beside_launcher = launcher.iter().find(|word| base_name(word) == "torchrun").and_then(|torchrun| {
+    let beside_launcher = launcher.iter().find(|word| is_program(word, "torchrun")).and_then(|torchrun| {
         let python = find(torchrun).ok()?.with_file_name("python");
         python.is_file().then_some(python)
     });
@@ -113,10 +113,10 @@ pub fn python(launcher: &[String], variables: &Variables, folder: &Path) -> Resu
     beside_launcher.or_else(on_path).context("there is no python on PATH: activate the job's environment")
 }
 
-pub fn base_name(word: &str) -> &str {
-    word.rsplit('/').next().unwrap_or(word)
+pub fn is_program(word: &str, name: &str) -> bool {
+    Path::new(word).ends_with(name)
 }
 
 pub fn is_python(word: &str) -> bool {
-    base_name(word).starts_with("python")
+    Path::new(word).file_name().is_some_and(|name| name.as_bytes().starts_with(b"python"))
 }

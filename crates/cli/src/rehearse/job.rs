@@ -8,8 +8,8 @@ use anyhow::{Result, bail, ensure};
 use profile_agent_core::job::Cluster;
 use profile_agent_core::trainers::flag;
 
-use super::arguments::{Arguments, cannot_know};
-use super::environment::{self, Variables, base_name, is_python};
+use super::command_line::{CommandLine, cannot_know};
+use super::environment::{self, Variables, is_program, is_python};
 use profile_agent_script::{Script, Word};
 use profile_agent_shell::{chars_of, path_of};
 
@@ -20,7 +20,7 @@ pub struct Job {
     /// The interpreter that has the job's packages.
     pub python: PathBuf,
     pub program: Program,
-    pub arguments: Arguments,
+    pub arguments: CommandLine,
     pub variables: Variables,
     pub folder: PathBuf,
     pub cluster: Cluster,
@@ -61,7 +61,7 @@ impl Job {
             );
             if name.ends_with(".py") { Program::File(name) } else { Program::Words(vec![name]) }
         };
-        let arguments = Arguments::harmless(command.arguments, outputs, &mut notes)?;
+        let arguments = CommandLine::harmless(command.arguments, outputs, &mut notes)?;
         let ranks = Pipeline::of(&arguments, cluster.devices).first_ranks(stages)?;
         Ok(Self { python, program, arguments, variables, folder, cluster, ranks, notes })
     }
@@ -80,7 +80,8 @@ impl Job {
             cluster.devices
         );
         let flags_start = words.iter().position(|word| word.starts_with("--")).unwrap_or(words.len());
-        if let Some(launcher) = words[..flags_start].iter().find(|word| LAUNCHERS.contains(&base_name(word)))
+        if let Some(launcher) =
+            words[..flags_start].iter().find(|word| LAUNCHERS.iter().any(|name| is_program(word, name)))
         {
             bail!("{launcher} would start every rank: give the command of one, as in `python train.py`");
         }
@@ -101,7 +102,7 @@ impl Job {
                 (Program::Words(start.to_vec()), rest)
             }
         };
-        let arguments = Arguments::harmless(rest.iter().cloned().map(Ok).collect(), outputs, &mut notes)?;
+        let arguments = CommandLine::harmless(rest.iter().cloned().map(Ok).collect(), outputs, &mut notes)?;
         Ok(Self { python, program, arguments, variables, folder, cluster, ranks: vec![rank], notes })
     }
 
@@ -113,6 +114,13 @@ impl Job {
     pub fn stage_of(&self, rank: u32) -> u32 {
         let Pipeline { stages, stride } = Pipeline::of(&self.arguments, self.cluster.devices);
         rank / stride % stages
+    }
+
+    /// The stages that none of [`Self::ranks`] belongs to.
+    pub fn stages_left_out(&self) -> Vec<u32> {
+        let played: Vec<u32> = self.ranks.iter().map(|rank| self.stage_of(*rank)).collect();
+        let stages = Pipeline::of(&self.arguments, self.cluster.devices).stages;
+        (0..stages).filter(|stage| !played.contains(stage)).collect()
     }
 
     /// What torchrun would tell a rank. Nothing ever connects to the address.
@@ -136,7 +144,7 @@ fn known(word: Word, what: &str) -> Result<String> {
 
 /// The variables that an `env` before the launcher sets.
 fn assignments(launcher: &[String]) -> impl Iterator<Item = (OsString, OsString)> {
-    let after_env = launcher.iter().skip_while(|word| base_name(word) != "env").skip(1);
+    let after_env = launcher.iter().skip_while(|word| !is_program(word, "env")).skip(1);
     let pairs = after_env.map_while(|word| word.split_once('='));
     pairs.map(|(name, value)| (name.into(), path_of(value).into()))
 }
@@ -149,7 +157,7 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    fn of(arguments: &Arguments, devices: u32) -> Self {
+    fn of(arguments: &CommandLine, devices: u32) -> Self {
         let size = |flag| arguments.value(flag).and_then(|value| value.parse().ok()).unwrap_or(1_u32).max(1);
         let stages = size(flag::PIPELINE_MODEL_PARALLEL_SIZE);
         if !devices.is_multiple_of(stages) {

@@ -2,9 +2,10 @@
 //!
 //! [`rehearse`] takes a [`Request`] and gives a [`Verdict`]. It prints nothing.
 
-mod arguments;
 mod budget;
 mod captures;
+mod command_line;
+mod description;
 mod environment;
 mod installation;
 mod job;
@@ -29,6 +30,7 @@ use profile_agent_core::trainers::flag;
 use profile_agent_shell::path_of;
 
 use crate::launch::family::{Family, Interrupted};
+pub use description::describe;
 use job::Job;
 pub use progress::{Activity, Observer, Progress};
 pub use request::{Depth, Request, Subject};
@@ -60,6 +62,7 @@ fn fill(verdict: &mut Verdict, request: &Request, family: &Family, observer: Obs
         tempfile::Builder::new().prefix(".rehearsing-").tempdir_in(&output).with_context(cannot_write)?;
     let job = job(request, &scratch.path().join("outputs"))?;
     verdict.notes.clone_from(&job.notes);
+    remarks::add_stages_left_out(verdict, job.stages_left_out());
 
     let started = SystemTime::UNIX_EPOCH.elapsed()?.as_millis();
     let run_id = format!("rehearsal-{started}");

@@ -34,6 +34,19 @@ pub fn add(verdict: &mut Verdict, Outcome { state, report, .. }: &Outcome, has_w
     }
 }
 
+pub fn add_stages_left_out(verdict: &mut Verdict, stages: Vec<u32>) {
+    if !stages.is_empty() {
+        verdict.left_out.push(named_stages(&stages));
+    }
+    verdict.stages_left_out = stages;
+}
+
+/// As in `stage 1` or `stages 1, 2, 3`.
+pub fn named_stages(stages: &[u32]) -> String {
+    let numbers: Vec<String> = stages.iter().map(u32::to_string).collect();
+    format!("{} {}", if stages.len() == 1 { "stage" } else { "stages" }, numbers.join(", "))
+}
+
 fn add_once(remarks: &mut Vec<String>, remark: &str) {
     if !remarks.iter().any(|known| known == remark) {
         remarks.push(remark.to_owned());

@@ -16,6 +16,8 @@ pub struct Verdict {
     /// The whole job's step, as the planner predicts it.
     pub time_ms: Option<f64>,
     pub stages: Vec<Stage>,
+    /// The stages that were not played. `starts` and `fits` say nothing of them.
+    pub stages_left_out: Vec<u32>,
     pub device: String,
     pub memory_limit_mib: f64,
     /// The stage that is furthest over the limit.

@@ -25,46 +25,46 @@ const SAMPLES_AND_TOKENIZER: [Flag; 11] = [
 const ABSENT: &str = "absent";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Arguments(Vec<Argument>);
+pub struct CommandLine(Vec<CommandOption>);
 
 /// An option with the words that follow it. The words before the first option have an empty `flag`.
 #[derive(Clone, Debug, PartialEq)]
-struct Argument {
+struct CommandOption {
     flag: String,
     values: Vec<String>,
     /// It is one word, `--flag=value`.
     is_joined: bool,
 }
 
-impl Arguments {
+impl CommandLine {
     pub fn harmless(words: Vec<Word>, outputs: &Path, notes: &mut Vec<String>) -> Result<Self> {
         let (mut kept, mut left_out, mut redirected) = (Vec::new(), Vec::new(), Vec::new());
-        for (mut argument, unknown) in grouped(words) {
-            let name = argument.name();
-            let value = argument.values.first().cloned().unwrap_or_default();
+        for (mut option, unknown) in grouped(words) {
+            let name = option.name();
+            let value = option.values.first().cloned().unwrap_or_default();
             if is_left_out_of_trials(&name) {
                 left_out.push(name);
                 continue;
             }
-            if argument.names_samples_or_tokenizer() {
+            if option.names_samples_or_tokenizer() {
                 if unknown.is_some() || value.is_empty() {
-                    argument.values = vec![ABSENT.into()];
+                    option.values = vec![ABSENT.into()];
                 }
             } else if !value.is_empty() && (is_log_option(&name) || is_output_option(&name, &value)) {
                 let place = outputs.join(name.trim_start_matches('-')).to_string_lossy().into_owned();
                 // Later words that are not part of a placeholder are the program's operands.
-                let replaced = if is_placeholder(&argument.values) { argument.values.len() } else { 1 };
-                argument.values.splice(..replaced, [place]);
+                let replaced = if is_placeholder(&option.values) { option.values.len() } else { 1 };
+                option.values.splice(..replaced, [place]);
                 redirected.push(name);
             } else if let Some(unknown) = unknown {
                 let what =
                     if name.is_empty() { "an argument".into() } else { format!("what follows {name}") };
                 return Err(cannot_know(&unknown, &what));
             }
-            if is_placeholder(&argument.values) {
-                argument.values = vec![argument.values.join(" ")];
+            if is_placeholder(&option.values) {
+                option.values = vec![option.values.join(" ")];
             }
-            kept.push(argument);
+            kept.push(option);
         }
         if !left_out.is_empty() {
             notes.push(format!("the job ran without {}", left_out.join(", ")));
@@ -77,7 +77,7 @@ impl Arguments {
 
     pub fn words(&self) -> Vec<String> {
         let mut words = Vec::new();
-        for Argument { flag, values, is_joined } in &self.0 {
+        for CommandOption { flag, values, is_joined } in &self.0 {
             let mut values = values.iter().cloned();
             if *is_joined {
                 words.push(format!("{flag}={}", values.next().unwrap_or_default()));
@@ -90,29 +90,29 @@ impl Arguments {
     }
 
     pub fn has(&self, flag: Flag) -> bool {
-        self.0.iter().any(|argument| argument.is(flag))
+        self.0.iter().any(|option| option.is(flag))
     }
 
     /// The value that counts, which is the last.
     pub fn value(&self, flag: Flag) -> Option<&str> {
-        self.0.iter().rfind(|argument| argument.is(flag))?.values.first().map(String::as_str)
+        self.0.iter().rfind(|option| option.is(flag))?.values.first().map(String::as_str)
     }
 
     /// Changes an option's value wherever it is given, and says whether it is.
     pub fn replace(&mut self, flag: Flag, value: &str) -> bool {
-        for argument in self.0.iter_mut().filter(|argument| argument.is(flag)) {
-            argument.values = vec![value.to_owned()];
+        for option in self.0.iter_mut().filter(|option| option.is(flag)) {
+            option.values = vec![value.to_owned()];
         }
         self.has(flag)
     }
 
     /// Whether the program is Megatron-LM's trainer or built on it, and so is given made-up samples.
     pub fn loads_samples(&self) -> bool {
-        self.0.iter().any(Argument::names_samples_or_tokenizer) && self.has(flag::MICRO_BATCH_SIZE)
+        self.0.iter().any(CommandOption::names_samples_or_tokenizer) && self.has(flag::MICRO_BATCH_SIZE)
     }
 }
 
-impl Argument {
+impl CommandOption {
     fn name(&self) -> String {
         self.flag.replace('_', "-")
     }
@@ -131,8 +131,9 @@ pub fn cannot_know(UnknownWord { place, cause, .. }: &UnknownWord, what: &str) -
 }
 
 /// Each option with its words, and the first of those that is unknown.
-fn grouped(words: Vec<Word>) -> Vec<(Argument, Option<UnknownWord>)> {
-    let mut groups = vec![(Argument { flag: String::new(), values: Vec::new(), is_joined: false }, None)];
+fn grouped(words: Vec<Word>) -> Vec<(CommandOption, Option<UnknownWord>)> {
+    let mut groups =
+        vec![(CommandOption { flag: String::new(), values: Vec::new(), is_joined: false }, None)];
     for word in words {
         let text = word.clone().unwrap_or_else(|unknown| unknown.shown);
         let is_option =
@@ -141,9 +142,12 @@ fn grouped(words: Vec<Word>) -> Vec<(Argument, Option<UnknownWord>)> {
             let (flag, value) =
                 text.split_once('=').map_or((&*text, None), |(flag, value)| (flag, Some(value)));
             let values = value.map(str::to_owned).into_iter().collect();
-            groups.push((Argument { flag: flag.to_owned(), values, is_joined: value.is_some() }, word.err()));
-        } else if let Some((argument, unknown)) = groups.last_mut() {
-            argument.values.push(text);
+            groups.push((
+                CommandOption { flag: flag.to_owned(), values, is_joined: value.is_some() },
+                word.err(),
+            ));
+        } else if let Some((option, unknown)) = groups.last_mut() {
+            option.values.push(text);
             *unknown = unknown.take().or(word.err());
         }
     }
@@ -166,9 +170,9 @@ mod tests {
             }
             false => Ok(text.to_owned()),
         };
-        let arguments =
-            Arguments::harmless(line.split(' ').map(word).collect(), "/o".as_ref(), &mut Vec::new())?;
-        Ok(arguments.words().join("|"))
+        let command_line =
+            CommandLine::harmless(line.split(' ').map(word).collect(), "/o".as_ref(), &mut Vec::new())?;
+        Ok(command_line.words().join("|"))
     }
 
     #[test]
