@@ -11,6 +11,7 @@ mod comparison;
 pub mod cost;
 pub mod device;
 mod explanation;
+mod formula_caveats;
 mod note;
 mod overview;
 mod planner;

@@ -51,6 +51,11 @@ pub enum Note {
     },
     UnmodelledFlags(Vec<String>),
     UnrecognisedFlags(Vec<String>),
+    /// The model has parts with no formula, and nothing has measured its blocks.
+    UnfamiliarArchitecture(Vec<&'static str>),
+    /// Samples are not padded, and nothing tells how long they are.
+    SampleLengthAssumed(u32),
+    SampleLengthUnused,
     NothingMeasured,
     OnlyRehearsed,
     NoLinksForPipelines,
@@ -137,6 +142,20 @@ impl Display for Note {
             }
             Self::UnrecognisedFlags(names) => {
                 write!(out, "these flags are not in the table of flags, so nothing is known of their cost: {}", names.join(", "))
+            }
+            Self::UnfamiliarArchitecture(parts) => write!(
+                out,
+                "this model has {}, which no formula follows. It is priced as if it had plain layers, so its memory may be \
+                 off by a third and its time by more. `profile-agent rehearse` gives its exact memory without a device",
+                parts.join(", ")
+            ),
+            Self::SampleLengthAssumed(tokens) => write!(
+                out,
+                "the job does not pad its samples, and all are taken to have {tokens} tokens, which is the most; \
+                 --sample-length gives the length of your longest"
+            ),
+            Self::SampleLengthUnused => {
+                out.write_str("--sample-length changes nothing, since the job pads its samples to the sequence length")
             }
             Self::NothingMeasured => out.write_str(
                 "nothing is measured, so this is a first answer from the model's sizes and the device's rates; \

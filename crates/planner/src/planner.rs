@@ -6,6 +6,7 @@ use profile_agent_core::job::{Cluster, Illegal, Layout, Switches, Workload};
 use profile_agent_core::trainers::{Change, Settled, settle};
 
 use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel};
+use crate::formula_caveats::formula_caveats;
 use crate::note::Note;
 use crate::priced::PricedLayout;
 use crate::problem::{CostModelKind, Problem};
@@ -44,6 +45,7 @@ impl Planner {
         if !unrecognised.is_empty() {
             notes.push(Note::UnrecognisedFlags(unrecognised));
         }
+        notes.extend(formula_caveats(&self.problem.workload, &self.problem.evidence));
         if self.is_first_answer() {
             let is_rehearsed = self.problem.evidence.runs.iter().any(|run| run.is_rehearsal);
             notes.push(if is_rehearsed { Note::OnlyRehearsed } else { Note::NothingMeasured });

@@ -39,7 +39,7 @@ pub struct Arguments {
     #[arg(
         long,
         value_name = "LAYOUTS.csv",
-        conflicts_with_all = ["profiles", "script", "model", "nodes", "seq_length", "devices_per_node", "global_batch_size", "num_layers", "db", "Bounds"]
+        conflicts_with_all = ["profiles", "script", "model", "nodes", "seq_length", "sample_length", "devices_per_node", "global_batch_size", "num_layers", "db", "Bounds"]
     )]
     candidates: Option<PathBuf>,
     /// The devices at hand, where they are fewer than the job's. The run is then cut down.

@@ -46,6 +46,9 @@ pub struct Request {
     /// Tokens in a sequence. `search` and `simulate` sweep over a list, or a range that doubles, as in 4k-128k.
     #[arg(long, value_name = "TOKENS", value_parser = Values::of_lengths)]
     pub seq_length: Option<Values>,
+    /// Tokens in the longest sample, where samples are not padded; in a document, where they are packed.
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
+    pub sample_length: Option<u32>,
     /// The length of the whole training, as in 300B or 1.5T [default: the script's steps or samples].
     #[arg(long, value_name = "TOKENS", value_parser = token_count)]
     pub train_tokens: Option<f64>,
@@ -99,6 +102,7 @@ impl Request {
             memory_limit_bytes: self.memory_limit,
             nodes: nodes.first().copied(),
             seq_length: seq_lengths.first().copied(),
+            sample_length: self.sample_length,
             train_tokens: self.train_tokens,
             devices_per_node: self.devices_per_node,
             global_batch_size: self.global_batch_size,

@@ -32,10 +32,10 @@ fn a_shape_left_out_of_the_profile_is_estimated_from_the_others() {
 #[test]
 fn a_script_alone_gives_a_first_answer_that_simulate_reproduces() {
     let desk = Desk::new();
-    desk.write("train.sh", llama_script("--use-distributed-optimizer --schedules-method dualpipev"));
+    desk.write("train.sh", llama_script("--use-distributed-optimizer --optimizer sgd"));
     let document = desk.json("search --script train.sh --memory-limit 40000");
     assert_eq!(document["first_answer"], true);
-    assert_eq!(document["unmodelled_flags"][0], "--schedules-method dualpipev");
+    assert_eq!(document["unmodelled_flags"][0], "--optimizer sgd");
     let results = document["results"].as_array().unwrap();
     assert_eq!(results.len(), 10);
     // Llama 2 7B trains at about 3,000 to 4,500 tokens a second on a device of this class.
@@ -77,11 +77,9 @@ fn memory_saving_flags_save_what_they_should() {
         number(&first_stage(flags)[kind][term]) / number(&plain[kind][term])
     };
     assert!((ratio("--reuse-fp32-param", "memory_mib", "optimizer") - 10.0 / 12.0).abs() < 1e-9);
-    assert!(
-        (ratio("--swap-optimizer --swap-optimizer-times 8", "memory_mib", "optimizer") - 0.125).abs() < 1e-9
-    );
+    assert_eq!(ratio("--swap-optimizer", "memory_mib", "optimizer"), 0.0);
     assert!(ratio("--swap-optimizer", "time_ms", "optimizer") > 5.0);
-    assert!((0.5..0.65).contains(&ratio("--swap-attention", "memory_mib", "activations")));
+    assert!((0.65..0.75).contains(&ratio("--swap-attention", "memory_mib", "activations")));
     assert!(ratio("--overlap-grad-reduce --overlap-param-gather", "time_ms", "gradient_sync") < 0.5);
 }
 

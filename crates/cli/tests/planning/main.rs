@@ -5,6 +5,7 @@ mod bad_input;
 mod captures;
 mod devices;
 mod full;
+mod memory;
 mod models;
 mod next;
 mod operators;

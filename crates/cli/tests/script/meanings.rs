@@ -159,8 +159,8 @@ fn the_expert_layers_follow_each_way_of_naming_them() {
 fn a_flag_is_named_for_its_row_and_never_for_the_words_in_its_name() {
     let folder = Folder::new();
     let flags = "--vocab-size 32000 --global-batch-size 64 --bf16 --swap-everything --my_plain_option 3 \
-                 --log-num-zeros-in-grad --moe-zero-memory disable --optimizer adam --o2-optimizer \
-                 --loss-compute-mode chunk --fsdp2-config-path /home/me/fsdp.yaml";
+                 --log-num-zeros-in-grad --cp-window-size 1 --optimizer adam --smart-swap \
+                 --fp8-format hybrid --fsdp2-config-path /home/me/fsdp.yaml";
     folder.file("a.sh", launch(&format!("{MODEL} {flags}")));
     let run = |words: &str| -> Value {
         let mut command = Command::new(env!("CARGO_BIN_EXE_profile-agent"));
@@ -173,7 +173,7 @@ fn a_flag_is_named_for_its_row_and_never_for_the_words_in_its_name() {
     );
     let priced = run("simulate --script a.sh --json");
     assert_eq!(priced["unrecognised_flags"], json!(["--my-plain-option", "--swap-everything"]));
-    let unpriced = json!(["--fsdp2-config-path", "--loss-compute-mode chunk", "--o2-optimizer"]);
+    let unpriced = json!(["--fp8-format hybrid", "--fsdp2-config-path", "--smart-swap"]);
     assert_eq!(priced["unmodelled_flags"], unpriced);
     assert!(priced["notes"].to_string().contains("--swap-everything"));
 }

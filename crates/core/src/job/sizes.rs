@@ -20,6 +20,8 @@ pub struct ModelSizes {
     /// The multiple that the trainer has padded `vocab_size` to. None for a vocabulary as it was given.
     pub vocab_multiple: Option<u32>,
     pub seq_length: Option<u32>,
+    /// The longest sample, for a job that packs its samples or does not pad them to `seq_length`.
+    pub sample_length: Option<u32>,
     /// The MLP is gated, by SwiGLU or another activation.
     pub swiglu: Option<bool>,
     pub untied_embeddings: Option<bool>,

@@ -13,7 +13,7 @@ pub enum Relation {
     Scaled,
     /// Its layers have the other's shapes, so its blocks can price the other's.
     SameBlocks,
-    /// With another batch, or on another number of devices.
+    /// With another batch or length of unpadded samples, or on another number of devices.
     SameModel,
     /// Their step times compare, though the nodes or the flags that bear on cost differ.
     SameWork,
@@ -90,7 +90,10 @@ impl Workload {
                 && self.model.dtype.as_deref() != Some("fp16");
             layout.is_none_or(is_allowed) && !is_idle
         };
-        if self.global_batch_size != other.global_batch_size || self.cluster.devices != other.cluster.devices
+        let lengths = self.sample_tokens().zip(other.sample_tokens());
+        if self.global_batch_size != other.global_batch_size
+            || self.cluster.devices != other.cluster.devices
+            || lengths.is_some_and(|(own, theirs)| own != theirs)
         {
             Relation::SameModel
         } else if node_width(self) != node_width(other)

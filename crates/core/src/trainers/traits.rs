@@ -1,7 +1,7 @@
 //! What a job's arguments say about the kind of training, beyond its sizes and its layout.
 
 use super::table::{Flag, flag};
-use crate::job::{Arguments, Trainers};
+use crate::job::{Arguments, Trainers, Workload};
 
 /// Typed facts for cost formulas and rules, so that neither reads a flag's text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,7 +93,55 @@ pub enum SampleLengths {
     Varying,
 }
 
+/// Flags that add a kind of module, or change how a layer is built, in a way that no formula follows.
+const UNFAMILIAR_PARTS: [(Flag, &str); 12] = [
+    (flag::ENABLE_MHC, "hyper-connections"),
+    (flag::ENABLE_MHC_CONNECTIONS, "hyper-connections"),
+    (flag::KV_COMPRESS, "compressed attention"),
+    (flag::O_LORA_RANK, "a low-rank output of attention"),
+    (flag::NUM_ZERO_EXPERTS, "experts without weights"),
+    (flag::MOE_LATENT_SIZE, "experts in a latent space"),
+    (flag::SHARE_KVSTATES, "keys and values that layers share"),
+    (flag::HETEROGENEOUS_LAYERS_CONFIG_PATH, "layers of different sizes"),
+    (flag::HETEROGENEOUS_LAYERS_CONFIG_ENCODED_JSON, "layers of different sizes"),
+    (flag::DECODER_NUM_LAYERS, "an encoder and a decoder"),
+    (flag::VISION_PRETRAINING, "a vision model"),
+    (flag::EXPORT_KD_TEACHER_LOAD, "a teacher model"),
+];
+
+/// The packages whose layer specifications are made of the modules that the trainers' flags describe.
+const TRAINER_PACKAGES: [&str; 4] = ["megatron.", "mindspeed.", "mindspeed_llm.", "local"];
+
+impl Workload {
+    /// The tokens of a sequence. A batch of unpadded samples is as long as its longest, rounded up.
+    pub fn sample_tokens(&self) -> Option<u32> {
+        let whole = self.model.seq_length;
+        let is_unpadded = |_: &u32| self.arguments.sample_lengths() == SampleLengths::Varying;
+        let Some(longest) = self.model.sample_length.filter(is_unpadded) else { return whole };
+        let multiple =
+            self.arguments.value_or_default(flag::PAD_TO_MULTIPLE_OF).and_then(|text| text.parse().ok());
+        let padded = longest.checked_next_multiple_of(multiple.unwrap_or(1)).unwrap_or(longest);
+        Some(whole.map_or(padded, |whole| padded.min(whole)))
+    }
+}
+
 impl Arguments {
+    /// The parts of the model that no formula follows, in words.
+    pub fn unfamiliar_parts(&self) -> Vec<&'static str> {
+        let is_in_use = |flag| self.value(flag).is_some_and(|value| value != "0");
+        let mut parts: Vec<_> =
+            UNFAMILIAR_PARTS.iter().filter(|(flag, _)| is_in_use(*flag)).map(|(_, part)| *part).collect();
+        let is_foreign = |spec: &str| !TRAINER_PACKAGES.iter().any(|package| spec.starts_with(package));
+        if self.value(flag::SPEC).is_some_and(is_foreign) {
+            parts.push("a layer specification of its own");
+        }
+        if self.objective() == Objective::Other {
+            parts.push("a stage of post-training other than SFT and DPO");
+        }
+        parts.dedup();
+        parts
+    }
+
     pub fn traits(&self) -> Traits {
         Traits {
             objective: self.objective(),
@@ -166,7 +214,9 @@ impl Arguments {
             _ if asks_for_flash && (is_mindspeed || is_legacy) => AttentionBackend::Fused,
             Some("unfused" | "local") => AttentionBackend::Unfused,
             _ if asks_for_flash && may_be_mindspeed => AttentionBackend::Fused,
-            _ if is_local => AttentionBackend::Unfused,
+            _ if is_local || (is_mindspeed && self.is(flag::POSITION_EMBEDDING_TYPE, "alibi")) => {
+                AttentionBackend::Unfused
+            }
             Some("flash" | "fused") => AttentionBackend::Fused,
             _ if asks_for_flash => AttentionBackend::Fused,
             _ => AttentionBackend::Automatic,
@@ -177,8 +227,13 @@ impl Arguments {
         let variant = self.value(flag::EXPERIMENTAL_ATTENTION_VARIANT);
         let pattern = self.value(flag::HYBRID_LAYER_PATTERN).or(self.value(flag::HYBRID_OVERRIDE_PATTERN));
         let pattern_has = |letter| pattern.is_some_and(|pattern| pattern.contains(letter));
+        let has_mamba_layers =
+            pattern.is_none() && self.value(flag::SPEC).is_some_and(|spec| spec.contains("mamba"));
         let has_linear_layers = self.count(flag::FULL_ATTENTION_INTERVAL).is_some_and(|period| period > 0);
-        if pattern_has('M') || self.has_any(&[flag::HYBRID_ATTENTION_RATIO, flag::MAMBA_D_SSM]) {
+        if pattern_has('M')
+            || has_mamba_layers
+            || self.has_any(&[flag::HYBRID_ATTENTION_RATIO, flag::MAMBA_D_SSM])
+        {
             Some(TokenMixer::Mamba)
         } else if variant == Some("dsa") || pattern_has('D') || self.has(flag::ENABLE_DSA_INDEXER) {
             Some(TokenMixer::SparseAttention)

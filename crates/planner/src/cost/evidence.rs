@@ -15,6 +15,8 @@ pub struct MeasuredRun {
     pub optimizer_ns: Option<f64>,
     /// The allocator's peak, for the stages where it is known.
     pub stage_memory_bytes: Vec<(u32, f64)>,
+    /// What was allocated between steps, for the stages where it is known.
+    pub stage_state_bytes: Vec<(u32, f64)>,
     /// What the device held beside its allocator.
     pub outside_bytes: Option<f64>,
     pub out_of_memory: bool,
@@ -33,6 +35,7 @@ impl MeasuredRun {
             step_ns: None,
             optimizer_ns: None,
             stage_memory_bytes: Vec::new(),
+            stage_state_bytes: Vec::new(),
             outside_bytes: None,
             out_of_memory: false,
             limit_bytes: None,

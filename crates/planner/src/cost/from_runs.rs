@@ -6,7 +6,7 @@ use profile_agent_core::capture::{self, ModuleKind, StepKind, TensorShape};
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Cluster, MAX_LAYERS, ModelSizes, Workload};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run, median};
-use profile_agent_core::trainers::flag;
+use profile_agent_core::trainers::{SampleLengths, flag};
 
 use super::{Block, BlockProfile, BlockSet, BlockShape, Evidence, Layers, Links, MeasuredRun};
 use crate::device::Hardware;
@@ -109,7 +109,18 @@ fn sizes(run: &Run) -> ModelSizes {
         sizes.seq_length = sizes.seq_length.or(tokens.and_then(|tokens| tokens.try_into().ok()));
         sizes.dtype = sizes.dtype.or_else(|| dtype.ends_with("32").then(|| "fp32".to_owned()));
     }
+    if run.representative_rank().job.arguments().traits().sample_lengths == SampleLengths::Varying {
+        sizes.sample_length = captured_sample_length(run);
+    }
     sizes
+}
+
+/// The length of the unpadded batch whose shapes were captured, from a layer's `[tokens, batch, hidden]`.
+fn captured_sample_length(run: &Run) -> Option<u32> {
+    let input = modules(run, is_layer).find_map(|layer| layer.info.input_shapes.as_ref()?.first())?;
+    let layout = run.layout();
+    let parts = layout.cp.saturating_mul(if layout.sp { layout.tp } else { 1 });
+    u32::try_from(*input.shape.first()?).ok()?.checked_mul(parts)
 }
 
 fn is_layer(kind: ModuleKind) -> bool {
@@ -223,9 +234,12 @@ fn measured_run(run: &Run) -> Option<MeasuredRun> {
         false => device_bytes.filter(|_| !is_rehearsal),
     };
     let mut stage_memory_bytes = Vec::new();
+    let mut stage_state_bytes = Vec::new();
     for (stage, ranks) in run.stages() {
         let peak = ranks.iter().filter_map(|rank| allocator_peak_bytes(rank)).max();
         stage_memory_bytes.extend(peak.map(|bytes| (stage, bytes as f64)));
+        let state = ranks.iter().filter_map(|rank| rank.highest(|step| step.allocated_bytes)).max();
+        stage_state_bytes.extend(state.map(|bytes| (stage, bytes as f64)));
     }
     let timed_ranks = || run.ranks.iter().filter(|_| !is_rehearsal);
     let first_stage = timed_ranks().find(|rank| rank.job.stage == 0);
@@ -233,6 +247,7 @@ fn measured_run(run: &Run) -> Option<MeasuredRun> {
         step_ns: median(timed_ranks().filter_map(|rank| Some(rank.step_ns(StepKind::Timed)?.median))),
         optimizer_ns: first_stage.and_then(|rank| Some(rank.optimizer_ns()?.median)),
         stage_memory_bytes,
+        stage_state_bytes,
         outside_bytes: outside_bytes(run).map(|bytes| bytes as f64),
         out_of_memory,
         limit_bytes: limit_bytes.map(|bytes| bytes as f64),

@@ -31,6 +31,7 @@ pub(super) fn planned_job(
     if let Some(length) = sources.stated.seq_length.filter(|length| Some(*length) != job.model.seq_length) {
         set_seq_length(&mut job, length, sources.stated.cost_model)?;
     }
+    job.model.sample_length = sources.stated.sample_length.or(job.model.sample_length);
     job.check_limits()?;
     if let Some(scripted) =
         sources.script.as_ref().and_then(ScriptJob::devices).filter(|own| *own != cluster.devices)

@@ -39,6 +39,7 @@ pub struct Stated {
     pub global_batch_size: Option<u32>,
     pub num_layers: Option<u32>,
     pub seq_length: Option<u32>,
+    pub sample_length: Option<u32>,
     /// The length of the whole training.
     pub train_tokens: Option<f64>,
     /// The layers that a layer list adds up to. It counts only when nothing else tells them.

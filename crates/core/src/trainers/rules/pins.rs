@@ -22,7 +22,6 @@ pub struct Pin {
 const WORKS_ON: &[(&[Flag], &[Dimension])] = &[
     (
         &[
-            flag::SCHEDULES_METHOD,
             flag::ENABLE_ZBH1_PIPELINE,
             flag::USE_NANOPIPE,
             flag::OPTIMIZE_SEND_RECV_COMM,
@@ -32,7 +31,7 @@ const WORKS_ON: &[(&[Flag], &[Dimension])] = &[
     ),
     (&[flag::RECOMPUTE_IN_ADVANCE, flag::RECOMPUTE_IN_BUBBLE], &[Pp, Vpp, Recompute]),
     (&[flag::TP_2D, flag::USE_ND_MATMUL, flag::USE_MC2], &[Tp]),
-    (&[flag::MOE_TP_EXTEND_EP, flag::MOE_ALLGATHER_OVERLAP_COMM, flag::MOE_BMM_MC2], &[Tp, Ep]),
+    (&[flag::MOE_BMM_MC2], &[Tp, Ep]),
     (
         &[
             flag::MOE_ALLTOALL_MC2,
@@ -60,7 +59,9 @@ const WORKS_ON: &[(&[Flag], &[Dimension])] = &[
 pub(super) fn pins(original: &Original) -> Vec<Pin> {
     let Some(own) = &original.layout else { return Vec::new() };
     let mut pins = Vec::new();
-    for flag in original.flags().filter(|flag| flag.role() == Role::Unpriced && original.is_switch(*flag)) {
+    // Unpadded samples have a price at one length, but none for how a batch's longest grows with its size.
+    let lacks_price = |flag: Flag| flag.role() == Role::Unpriced || flag == flag::NO_PAD_TO_SEQ_LENGTHS;
+    for flag in original.flags().filter(|flag| lacks_price(*flag) && original.is_switch(*flag)) {
         let listed = WORKS_ON.iter().filter(|(flags, _)| flags.contains(&flag));
         let mut dimensions: Vec<Dimension> = listed.flat_map(|(_, listed)| listed.iter().copied()).collect();
         dimensions.extend(flag.needs().map(|need| need.dimension));

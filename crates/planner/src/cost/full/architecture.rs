@@ -1,11 +1,15 @@
 //! A model's sizes with the gaps filled.
 
 use profile_agent_core::job::Workload;
-use profile_agent_core::trainers::{Flag, Stages, flag};
+use profile_agent_core::trainers::{Flag, SampleLengths, Stages, flag};
 
 use super::layer_kind::LayerKind;
 use super::options::Options;
+use super::saving::Saving;
 use crate::cost::{BlockProfile, Layers, Refusal};
+
+/// Megatron's default.
+const USUAL_VOCABULARY_MULTIPLE: f64 = 128.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Experts {
@@ -15,6 +19,8 @@ pub(super) struct Experts {
     pub shared_width: f64,
     /// Every expert gets as many tokens, by padding or by a fixed router.
     pub balanced: bool,
+    /// Under `--moe-tp-extend-ep` the tensor-parallel ranks have different experts, and split none.
+    pub are_whole: bool,
 }
 
 /// The low-rank projections of latent attention.
@@ -38,9 +44,19 @@ pub(super) struct Architecture {
     pub key_width: f64,
     pub value_width: f64,
     pub vocabulary: f64,
+    /// Each device's share of it is padded to a multiple of this.
+    pub vocabulary_multiple: f64,
     /// The tokens of a sequence. Unpadded samples are all taken to be as long as the longest.
     pub sequence: f64,
+    /// The tokens that can attend to each other: those of a document, where a sequence is packed from several.
+    pub document: f64,
     pub gated: bool,
+    /// The attention's output is multiplied by a gate, which has a projection beside the queries'.
+    pub gates_attention: bool,
+    /// `--tp-2d` splits the hidden state between layers, as sequence parallelism does.
+    pub splits_hidden_state: bool,
+    /// It has parts that the formulas do not follow.
+    pub is_unfamiliar: bool,
     pub tied: bool,
     pub flash: bool,
     pub dropout: bool,
@@ -50,6 +66,7 @@ pub(super) struct Architecture {
     /// Bytes of one activation or weight.
     pub element: f64,
     pub options: Options,
+    pub saving: Saving,
 }
 
 impl Architecture {
@@ -59,7 +76,7 @@ impl Architecture {
         let unknown = |what: &str| Refusal::Unknown(format!("the model's {what} is unknown"));
         let size = |size: Option<u32>| size.filter(|&size| size > 0).map(f64::from);
         let layers = model.num_layers.ok_or_else(|| unknown("number of layers"))?;
-        let sequence = size(model.seq_length).ok_or_else(|| unknown("sequence length"))?;
+        let sequence = size(workload.sample_tokens()).ok_or_else(|| unknown("sequence length"))?;
         let dtype = model.dtype.as_deref().unwrap_or("bf16");
         let element = if dtype == "fp32" { 4.0 } else { 2.0 };
         let seen = profile.sets.iter().find(|set| !set.out_of_memory);
@@ -104,9 +121,11 @@ impl Architecture {
             ]
             .into_iter()
             .any(|name| arguments.has(name)),
+            are_whole: arguments.has(flag::MOE_TP_EXTEND_EP),
         });
         let plans = Layers::from_each(arguments.layer_plans(layers, experts.is_some()));
         let kinds = plans.map(|plans| plans.map(|_, &plan| LayerKind::of(plan, arguments, hidden)));
+        let is_packed = arguments.traits().sample_lengths == SampleLengths::Packed;
         Ok(Self {
             layers,
             kinds: kinds.ok_or_else(|| unknown("number of layers"))?,
@@ -119,7 +138,16 @@ impl Architecture {
             value_width,
             vocabulary: vocabulary.ok_or_else(|| unknown("vocabulary size"))?,
             sequence,
+            document: size(model.sample_length).filter(|_| is_packed).unwrap_or(sequence).min(sequence),
+            vocabulary_multiple: match arguments.has(flag::PADDED_VOCAB_SIZE) {
+                true => 1.0,
+                false => size(arguments.vocabulary_multiple(1)).unwrap_or(USUAL_VOCABULARY_MULTIPLE),
+            },
             gated,
+            gates_attention: arguments.has(flag::ATTENTION_OUTPUT_GATE)
+                || arguments.count(flag::FULL_ATTENTION_INTERVAL).is_some_and(|period| period > 0),
+            splits_hidden_state: arguments.has(flag::TP_2D),
+            is_unfamiliar: !arguments.unfamiliar_parts().is_empty(),
             tied: !model.untied_embeddings.unwrap_or(gated),
             flash: model.flash_attention.unwrap_or(true),
             dropout: model.dropout.unwrap_or(!gated),
@@ -128,6 +156,7 @@ impl Architecture {
             prediction_layers: size(model.mtp_num_layers).unwrap_or(0.0),
             element,
             options: Options::of(workload),
+            saving: Saving::of(arguments),
         })
     }
 }

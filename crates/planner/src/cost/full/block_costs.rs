@@ -109,6 +109,10 @@ pub(super) struct BlockCosts {
     /// Doublings between this shape and the nearest one with measured times, and with measured sizes.
     pub time_distance: f64,
     pub size_distance: f64,
+    pub has_measured_sizes: bool,
+    /// The gradients and optimizer state that captures show, over the formulas'. Frozen weights have none.
+    pub trained_scale: f64,
+    pub prediction_inputs: BlockHoldings,
 }
 
 impl BlockCosts {
@@ -128,6 +132,9 @@ impl BlockCosts {
             whole_hidden_bytes: share.whole_hidden_bytes(),
             time_distance: 0.0,
             size_distance: 0.0,
+            has_measured_sizes: false,
+            trained_scale: 1.0,
+            prediction_inputs: BlockHoldings::prediction_inputs(&share),
             model,
             shape,
             expert_tp,
@@ -142,14 +149,13 @@ impl BlockCosts {
         times: &PerBlock<(f64, f64)>,
     ) -> PerBlock<BlockScale> {
         let ratio = |seen: f64, formula: f64| if seen > 0.0 && formula > 0.0 { seen / formula } else { 1.0 };
-        let weight_bytes =
-            |holds: &BlockHoldings| holds.trained_parameters() * self.model.element + holds.frozen;
+        let weight_bytes = |holds: &BlockHoldings| holds.weight_bytes(self.model.element);
         let formulas = self.blocks.zip(times, |block, times| (block.holds, *times));
         let mut scales = measured.zip(&formulas, |block, (holds, (forward_ns, backward_ns))| BlockScale {
             forward: ratio(block.forward_ns, *forward_ns),
             backward: ratio(block.backward_ns, *backward_ns),
             weights: ratio(block.weight_bytes, weight_bytes(holds)),
-            kept: ratio(block.activation_bytes, holds.kept()),
+            kept: ratio(block.activation_bytes, holds.kept() - holds.swapped),
             working: ratio(block.reserve_bytes(), holds.working),
         });
         // A tied output layer shows no weights of its own where it shares a stage with the embedding.
@@ -163,6 +169,7 @@ impl BlockCosts {
     pub fn scaled_to(mut self, measured: &[MeasuredShape]) -> Self {
         let all: Vec<_> = measured.iter().collect();
         let timed: Vec<_> = measured.iter().filter(|seen| seen.is_timed).collect();
+        self.has_measured_sizes = !measured.is_empty();
         self.size_distance = self.take_mean(&all, BlockScale::sizes_towards);
         self.time_distance = self.take_mean(&timed, BlockScale::times_towards);
         self

@@ -106,6 +106,7 @@ impl ChunkTimer<'_> {
         let (placement, layers) = (self.placement, &self.blocks.layers);
         let options = &placement.costs.model.options;
         let mut ns = layers.sum(placement.recomputed(chunk), |layer| layer.forward.ns);
+        ns += layers.sum(placement.mlp_recomputed(chunk), |layer| layer.feed_forward);
         if placement.layout.recompute.is_selective() {
             ns += layers.sum(chunk.layers.clone(), |layer| layer.attention);
         }

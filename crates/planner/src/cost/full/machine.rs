@@ -16,6 +16,8 @@ pub(super) struct MeasuredMachine {
     /// Empty until the blocks of the profile have been fitted.
     pub measured_shapes: Vec<MeasuredShape>,
     pub operators: OperatorTimes,
+    /// The gradients and optimizer state that captures show, over the formulas'.
+    pub trained_scale: f64,
 }
 
 impl MeasuredMachine {
@@ -24,6 +26,7 @@ impl MeasuredMachine {
             hardware: evidence.hardware.clone(),
             profile: evidence.profile.clone(),
             measured_shapes: Vec::new(),
+            trained_scale: 1.0,
             operators: evidence.operators.clone(),
         }
     }
@@ -33,7 +36,7 @@ impl MeasuredMachine {
         let model = Architecture::of(workload, &self.profile)?;
         let costs =
             BlockCosts::new(model, BlockShape::of(layout), workload.expert_tp(layout), &self.operators);
-        Ok(costs.scaled_to(&self.measured_shapes))
+        Ok(BlockCosts { trained_scale: self.trained_scale, ..costs.scaled_to(&self.measured_shapes) })
     }
 
     pub fn network<'a>(&'a self, speeds: &'a Speeds, workload: &Workload) -> Network<'a> {

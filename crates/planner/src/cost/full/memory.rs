@@ -2,9 +2,8 @@
 
 use super::block_costs::ScaledWork;
 use super::parameters::Footprints;
-use super::placement::{Chunk, StagePlacement};
+use super::placement::{Chunk, StageParameters, StagePlacement};
 use crate::cost::MemoryTerms;
-use crate::cost::schedule::chunks_in_flight;
 
 // The scatter of a peak, as multiples of the usual one. They were chosen with the residuals of the H100 table
 // in view.
@@ -12,44 +11,86 @@ use crate::cost::schedule::chunks_in_flight;
 const COUNTED_SCATTER: f64 = 0.5;
 /// What a peak of nothing but activations and buffers has beyond that.
 const UNCOUNTED_SCATTER: f64 = 1.5;
+/// The same under MindSpeed, whose rehearsals lie closer to the formulas.
+const MINDSPEED_SCATTER: f64 = 0.7;
 /// What a peak of nothing but gathered inputs has beyond that. How many of them stay is up to the allocator.
 const GATHERED_SCATTER: f64 = 8.0;
+/// A peak of an architecture that the formulas do not follow has this much more.
+const UNFAMILIAR_SCATTER: f64 = 3.0;
 
-/// What the layers of a stage hold for one micro-batch, in bytes.
-#[derive(Default)]
-struct LayerBytes {
-    /// Kept by all its chunks together.
-    kept: f64,
-    /// The most short-lived tensors of any one layer.
-    working: f64,
-    /// The most by which running a recomputed layer again exceeds what its chunk has freed by then.
-    recomputing: f64,
-}
+/// Under `--o2-optimizer` a step converts both moments of a tensor to fp32, and still has one of the tensor before.
+const WIDENED_MOMENTS_BYTES: f64 = 12.0;
 
 impl StagePlacement<'_> {
     pub fn memory(&self, sizes: &Footprints, stage: u32, chunks: &[Chunk]) -> MemoryTerms {
         let model = &self.costs.model;
         let moved_layers = self.moved_layers(sizes, stage, chunks);
         let parameters = self.parameters(stage, chunks, moved_layers);
-        let weight_bytes = parameters.all() * model.element;
-        let resident_share = 1.0 / self.swapped_optimizer_parts().unwrap_or(1.0);
         let passes = self.worst_moment(sizes, stage, chunks, moved_layers);
+        // The optimizer's copies of 16-bit gradients are freed as a step starts, so the passes reuse their space.
+        let passes = without(passes, parameters.owned * model.options.gradient_copy);
+        let step =
+            MemoryTerms { working: self.optimizer_step_bytes(stage, &parameters), ..MemoryTerms::default() };
+        let worst = if step.total() > passes.total() { step } else { passes };
+        let state = self.state(sizes, &parameters);
         let allocated = MemoryTerms {
-            weights: sizes.weights * weight_bytes,
-            gradients: sizes.weights * parameters.all() * model.options.gradient,
-            optimizer: sizes.optimizer * parameters.owned * model.options.optimizer * resident_share,
-            // Unfused attention reads one mask, of a byte a pair of tokens.
-            masks: if model.flash { 0.0 } else { model.sequence.powi(2) },
-            working: passes.working + self.bucket_share(sizes) * weight_bytes + sizes.fixed_bytes,
-            ..passes
+            weights: state.weights,
+            gradients: state.gradients,
+            optimizer: state.optimizer,
+            masks: self.mask_bytes(),
+            working: worst.working + self.bucket_share(sizes) * state.weights + sizes.fixed_bytes,
+            ..worst
         };
         let reserve = sizes.reserve * allocated.total() + sizes.logits_again * self.reallocated_logits(stage);
         MemoryTerms { reserve, ..allocated }
     }
 
+    /// What a stage holds between steps.
+    pub fn state(&self, sizes: &Footprints, parameters: &StageParameters) -> MemoryTerms {
+        let options = &self.costs.model.options;
+        let resident = if self.swapped_optimizer_parts().is_some() { 0.0 } else { parameters.owned };
+        MemoryTerms {
+            weights: sizes.weights * parameters.weight_bytes,
+            gradients: sizes.weights * parameters.all() * options.gradient,
+            optimizer: sizes.optimizer * resident * options.optimizer,
+            ..MemoryTerms::default()
+        }
+    }
+
+    /// What the optimizer's step needs beside the state that stays on the device.
+    fn optimizer_step_bytes(&self, stage: u32, parameters: &StageParameters) -> f64 {
+        let (options, blocks) = (&self.costs.model.options, &self.costs.blocks);
+        let table = match stage == 0 || self.has_output(stage) {
+            true => blocks.tail.holds.parameters.min(parameters.owned),
+            false => 0.0,
+        };
+        match self.swapped_optimizer_parts() {
+            // A part has whole tensors, and so at least the largest.
+            Some(parts) => (parameters.owned / parts).max(table) * options.optimizer,
+            None if options.has_narrow_moments => table * WIDENED_MOMENTS_BYTES,
+            None => 0.0,
+        }
+    }
+
+    /// Masks of a byte for each pair of tokens, and unfused attention's buffer for its scores. Both outlast a step.
+    pub fn mask_bytes(&self) -> f64 {
+        let (model, layout) = (&self.costs.model, self.layout);
+        let sequences = f64::from(layout.mbs) * model.options.sequences_a_sample();
+        let masks = if model.saving.has_mask_a_sequence && layout.cp == 1 {
+            // DPO's batch has every sequence once for each model.
+            if model.options.has_reference_model { 2.0 * sequences } else { sequences }
+        } else {
+            f64::from(u8::from(!model.flash || (model.saving.has_shared_mask && layout.cp == 1)))
+        };
+        let scores = sequences * model.heads / f64::from(layout.tp * layout.cp);
+        let buffer = if !model.flash && model.saving.has_score_buffer { scores * model.element } else { 0.0 };
+        (masks + buffer) * model.sequence.powi(2)
+    }
+
     /// The buffers of data-parallel communication, as a share of the weights.
     fn bucket_share(&self, sizes: &Footprints) -> f64 {
-        match (self.dense_replicas() > 1, self.layout.dist_opt) {
+        let has_buffers = self.dense_replicas() > 1 && !self.costs.model.saving.reduces_in_place;
+        match (has_buffers, self.layout.dist_opt) {
             (false, _) => 0.0,
             (true, false) => sizes.buckets,
             (true, true) => sizes.sharded_buckets,
@@ -60,10 +101,6 @@ impl StagePlacement<'_> {
     fn reallocated_logits(&self, stage: u32) -> f64 {
         let tail = &self.costs.blocks.tail.holds;
         if self.has_output(stage) && self.micro_batches() > 1 { tail.kept_split + tail.working } else { 0.0 }
-    }
-
-    fn chunks_in_flight(&self, stage: u32) -> f64 {
-        f64::from(chunks_in_flight(stage, self.layout.pp, self.layout.vpp, self.micro_batches()))
     }
 
     /// How much of the usual scatter a peak with these terms has.
@@ -83,9 +120,13 @@ impl StagePlacement<'_> {
                     self.costs.blocks.layers.sum(self.not_recomputed(chunk), |layer| layer.holds.gathered);
             }
         }
-        let gathered_in_flight = gathered * self.chunks_in_flight(stage) / chunks.len() as f64;
+        let gathered_in_flight = gathered * f64::from(self.chunks_in_flight(stage)) / chunks.len() as f64;
         let gathered_share = gathered_in_flight / (total + gathered_in_flight);
-        COUNTED_SCATTER + UNCOUNTED_SCATTER * uncounted_share + GATHERED_SCATTER * gathered_share
+        let is_guess = self.costs.model.is_unfamiliar && !self.costs.has_measured_sizes;
+        let unfamiliar = if is_guess { UNFAMILIAR_SCATTER } else { 0.0 };
+        let uncounted =
+            if self.costs.model.saving.is_mindspeed { MINDSPEED_SCATTER } else { UNCOUNTED_SCATTER };
+        COUNTED_SCATTER + uncounted * uncounted_share + GATHERED_SCATTER * gathered_share + unfamiliar
     }
 
     /// The layers that a trainer which balances arithmetic gives a stage beyond an even share.
@@ -106,37 +147,6 @@ impl StagePlacement<'_> {
         (sizes.balancing * (balanced_count - even_count)).max(-even_count)
     }
 
-    /// What one layer keeps for its backward pass.
-    fn kept_by(&self, sizes: &Footprints, ScaledWork { holds: work, scale, .. }: &ScaledWork) -> f64 {
-        let scores = if self.layout.recompute.is_selective() { 0.0 } else { work.kept_scores };
-        let own = sizes.hidden_states * work.kept_hidden + work.kept_split + scores;
-        let gathered_share = sizes.gathered + if self.layout.pp == 1 { sizes.run_ahead } else { 0.0 };
-        sizes.activations * scale.kept * own + gathered_share * work.gathered
-    }
-
-    /// What one layer needs above that while it runs.
-    fn working_of(&self, sizes: &Footprints, ScaledWork { holds: work, scale, .. }: &ScaledWork) -> f64 {
-        let scores = if self.layout.recompute.is_selective() { scale.kept * work.kept_scores } else { 0.0 };
-        sizes.working * scale.working * work.working + scores
-    }
-
-    fn layer_bytes(&self, sizes: &Footprints, chunks: &[Chunk], moved_layers: f64) -> LayerBytes {
-        let layers = &self.costs.blocks.layers;
-        let kept = |layer: &ScaledWork| self.kept_by(sizes, layer);
-        let mut bytes = LayerBytes::default();
-        for chunk in chunks.iter().filter(|chunk| !chunk.layers.is_empty()) {
-            let recomputed = self.recomputed(chunk);
-            let kept_whole = layers.sum(self.not_recomputed(chunk), kept);
-            let kept_inputs = recomputed.len() as f64 * self.costs.hidden_bytes;
-            bytes.kept += (kept_whole + kept_inputs) * (1.0 + moved_layers / chunk.layers.len() as f64);
-            bytes.working =
-                bytes.working.max(layers.max(chunk.layers.clone(), |layer| self.working_of(sizes, layer)));
-            // The chunk's other layers are freed before a recomputed one runs again.
-            bytes.recomputing = bytes.recomputing.max(layers.max(recomputed, kept) - kept_whole);
-        }
-        bytes
-    }
-
     /// Activations and short-lived tensors where they are largest: in the first layer to run backward, in a
     /// recomputed layer, in the embedding's backward pass, or in the loss.
     fn worst_moment(
@@ -146,37 +156,39 @@ impl StagePlacement<'_> {
         chunks: &[Chunk],
         moved_layers: f64,
     ) -> MemoryTerms {
-        let (costs, blocks) = (self.costs, &self.costs.blocks);
-        let layers = self.layer_bytes(sizes, chunks, moved_layers);
-        let in_flight = self.chunks_in_flight(stage);
-        let depth = chunks.len() as f64;
-        let one_chunk = layers.kept / depth + sizes.boundary * costs.hidden_bytes;
-        let mut activations = in_flight * one_chunk;
-        if stage == 0 {
-            // The embedding's output is counted as the chunk's boundary.
-            let embedding = blocks.head.scale.kept * blocks.head.holds.kept() - costs.hidden_bytes;
-            activations += in_flight / depth * embedding.max(0.0);
-        }
+        let (costs, head) = (self.costs, &self.costs.blocks.head);
+        let mut in_layers = MemoryTerms::default();
+        let mut kept_by = |chunk: &Chunk| {
+            let bytes = self.chunk_bytes(sizes, chunk);
+            in_layers.working = in_layers.working.max(bytes.working);
+            in_layers.recompute = in_layers.recompute.max(bytes.recomputing);
+            let moved_share = moved_layers / chunk.layers.len().max(1) as f64;
+            // The embedding's output is counted as its chunk's boundary.
+            let embedding = head.scale.kept * head.holds.kept() - costs.hidden_bytes;
+            let embedding = if stage == 0 && chunk.level == 0 { embedding.max(0.0) } else { 0.0 };
+            bytes.kept * (1.0 + moved_share) + self.boundary_bytes(sizes) + embedding
+        };
+        // A search comes here very often, and nearly always with one chunk.
+        let (first_chunk, activations) = if let [chunk] = chunks {
+            let kept = kept_by(chunk);
+            (kept, self.most_in_flight(stage, &[kept]))
+        } else {
+            let kept: Vec<f64> = chunks.iter().map(kept_by).collect();
+            (kept[0], self.most_in_flight(stage, &kept))
+        };
 
-        let none = MemoryTerms::default();
-        let in_layers =
-            MemoryTerms { activations, recompute: layers.recomputing, working: layers.working, ..none };
-        let in_embedding = (stage == 0).then_some(MemoryTerms {
-            activations: activations - one_chunk,
-            working: blocks.head.scale.working * blocks.head.holds.working,
-            ..none
+        // The gradient of tied weights waits for the embedding's, and is then added to it.
+        let table_gradient =
+            costs.blocks.tail.holds.parameters * costs.model.element * costs.trained_scale.min(1.0);
+        let is_waiting = costs.model.tied && self.layout.pp == 1;
+        let waiting = if is_waiting { table_gradient } else { 0.0 };
+        in_layers = MemoryTerms { activations, working: in_layers.working + waiting, ..in_layers };
+        let in_embedding = (stage == 0).then(|| MemoryTerms {
+            activations: activations - first_chunk,
+            working: (head.scale.working * head.holds.working).max(3.0 * waiting),
+            ..MemoryTerms::default()
         });
-        let in_loss = self.has_output(stage).then(|| {
-            let ScaledWork { holds: work, scale, .. } = &blocks.tail;
-            let predictions = costs.model.prediction_layers;
-            let logits = (1.0 + predictions) * sizes.logits * scale.kept * work.kept();
-            let prediction_layers = predictions * self.kept_by(sizes, blocks.layers.get(self.last_layer()));
-            MemoryTerms {
-                activations: activations + logits + prediction_layers,
-                working: sizes.logits * scale.working * work.working,
-                ..none
-            }
-        });
+        let in_loss = self.has_output(stage).then(|| self.in_loss(sizes, activations));
         let mut worst = in_layers;
         for moment in [in_embedding, in_loss].into_iter().flatten() {
             if moment.total() > worst.total() {
@@ -185,4 +197,36 @@ impl StagePlacement<'_> {
         }
         worst
     }
+
+    /// The hidden state that a chunk receives. Under DPO it has the reference model's too, and so has what it sends.
+    fn boundary_bytes(&self, sizes: &Footprints) -> f64 {
+        let is_joined = self.costs.model.options.has_reference_model && self.layout.pp > 1;
+        sizes.boundary * self.costs.hidden_bytes * if is_joined { 2.0 } else { 1.0 }
+    }
+
+    /// The peak in the loss, after those of multi-token prediction, or in such a layer once they are freed.
+    fn in_loss(&self, sizes: &Footprints, activations: f64) -> MemoryTerms {
+        let blocks = &self.costs.blocks;
+        let ScaledWork { holds, scale, .. } = &blocks.tail;
+        let predictions = self.costs.model.prediction_layers;
+        let last_layer = blocks.layers.get(self.last_layer());
+        let logits = sizes.logits * scale.kept * holds.kept();
+        let prediction = self.kept_by(sizes, last_layer) + self.costs.prediction_inputs.kept() + logits;
+        let in_prediction = predictions.min(1.0) * (self.working_of(sizes, last_layer) - 2.0 * logits);
+        MemoryTerms {
+            activations: activations + logits + predictions * prediction,
+            working: (sizes.logits * scale.working * holds.working).max(in_prediction),
+            ..MemoryTerms::default()
+        }
+    }
+}
+
+/// The terms of a moment, less `freed` bytes that are not held then: first of its short-lived tensors.
+fn without(mut terms: MemoryTerms, mut freed: f64) -> MemoryTerms {
+    for term in [&mut terms.working, &mut terms.recompute, &mut terms.activations] {
+        let taken = freed.min(*term).max(0.0);
+        *term -= taken;
+        freed -= taken;
+    }
+    terms
 }

@@ -1,6 +1,7 @@
 //! The formulas' parameters after they have been fitted to the evidence.
 
-use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::device::DeviceKind;
+use profile_agent_core::job::{Layout, Trainers, Workload};
 use profile_agent_core::profile::median;
 use profile_agent_core::trainers::Relation;
 
@@ -8,6 +9,7 @@ use super::calibrate::{PreparedRun, fit_blocks, fit_memory, fit_time};
 use super::calibrated::Calibrated;
 use super::history::History;
 use super::machine::MeasuredMachine;
+use super::measured_state::trained_scale;
 use super::parameters::{Footprints, Parameters, Speeds, typical_outside_bytes};
 use crate::cost::{BlockShape, Evidence, Links, MeasuredRun};
 use crate::device::{DeviceSpec, Hardware};
@@ -29,9 +31,15 @@ impl FullModel {
         let mut machine = MeasuredMachine::new(evidence);
         let mut speeds = Speeds::prior(&evidence.hardware);
         let mut footprints = Footprints::prior(evidence.hardware.kind());
+        if planned.arguments.trainers().is_within(Trainers::MINDSPEED)
+            && evidence.hardware.kind() != DeviceKind::Cpu
+        {
+            footprints = footprints.under_mindspeed();
+        }
         if let Some(fitted) = fit_blocks(&mut machine, evidence.profiled.as_ref().unwrap_or(planned)) {
             speeds = speeds.around_blocks(fitted);
         }
+        machine.trained_scale = trained_scale(&machine, &footprints.centre, &evidence.runs);
         if !machine.measured_shapes.is_empty() {
             footprints = footprints.around_blocks();
         }

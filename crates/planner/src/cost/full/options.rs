@@ -4,7 +4,9 @@ use profile_agent_core::job::{Arguments, Workload};
 use profile_agent_core::trainers::{ContextAlgorithm, Flag, Objective, RecomputeMethod, SampleLengths, flag};
 
 use super::implementation::Implementation;
-use super::projections::Role;
+use super::role::Role;
+
+const FP32_BYTES: f64 = 4.0;
 
 /// LoRA's adapters. Where there are some, every other weight is frozen.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,7 +19,6 @@ pub(super) struct LowRank {
 }
 
 impl LowRank {
-    #[allow(dead_code)]
     pub fn adapts(&self, role: Role) -> bool {
         self.targets & 1 << role as u32 != 0
     }
@@ -59,15 +60,27 @@ pub(super) struct Options {
     /// Bytes a trained parameter.
     pub gradient: f64,
     pub optimizer: f64,
+    /// The part of `optimizer` that is a copy in fp32 of a 16-bit gradient.
+    pub gradient_copy: f64,
+    /// `--o2-optimizer` keeps Adam's moments in bf16.
+    pub has_narrow_moments: bool,
+    /// The distributed optimizer has so many copies of its state among the replicas.
+    pub optimizer_instances: f64,
     /// The optimizer's state lives on the host, and visits the device in this many parts.
     pub swapped_optimizer_parts: Option<f64>,
     pub adapters: Option<LowRank>,
-    /// DPO: a sample is two sequences, and a frozen copy of the model runs forward on both.
+    /// A sample is a chosen and a rejected sequence.
+    pub has_pairs: bool,
+    /// DPO: a frozen copy of the model runs forward on both.
     pub has_reference_model: bool,
     pub sample_lengths: SampleLengths,
     /// The tokens of a sequence whose logits exist at once, under `--loss-compute-mode chunk`.
     pub loss_chunk: Option<f64>,
     pub recompute_method: RecomputeMethod,
+    /// Counts of layers are of a stage and not of a chunk, under `--enable-recompute-layers-per-pp-rank`.
+    pub counts_by_stage: bool,
+    /// `--recompute-num-layers` without a granularity. No layer is recomputed whole, but other switches skip so many.
+    pub marked_layers: u32,
     pub swap_attention: Option<SwappedModules>,
     pub recompute_activation_function: LayerCount,
     pub recompute_norm: LayerCount,
@@ -92,6 +105,9 @@ impl Options {
         Self {
             gradient,
             optimizer,
+            gradient_copy: if gradient < FP32_BYTES { FP32_BYTES } else { 0.0 },
+            has_narrow_moments: has(flag::O2_OPTIMIZER),
+            optimizer_instances: number(flag::NUM_DISTRIBUTED_OPTIMIZER_INSTANCES).unwrap_or(1.0),
             swapped_optimizer_parts: has(flag::SWAP_OPTIMIZER)
                 .then(|| number(flag::SWAP_OPTIMIZER_TIMES).unwrap_or(1.0)),
             adapters: traits.adapters.map(|adapters| LowRank {
@@ -99,14 +115,22 @@ impl Options {
                 targets: Role::ALL
                     .iter()
                     .filter(|role| adapters.targets.iter().any(|target| role.is_named(target)))
+                    // Grouped experts are no linear modules, so no name reaches them.
+                    .filter(|role| !(role.is_routed() && has(flag::MOE_GROUPED_GEMM)))
                     .fold(0, |bits, &role| bits | 1 << role as u32),
                 quantizes_base: adapters.quantizes_base,
             }),
+            has_pairs: traits.objective == Objective::Dpo || has(flag::IS_PAIRWISE_DATASET),
             has_reference_model: traits.objective == Objective::Dpo,
             sample_lengths: traits.sample_lengths,
             loss_chunk: number(flag::LOSS_CHUNK_SIZE)
                 .filter(|_| arguments.is(flag::LOSS_COMPUTE_MODE, "chunk")),
             recompute_method: traits.recompute_method,
+            counts_by_stage: has(flag::ENABLE_RECOMPUTE_LAYERS_PER_PP_RANK),
+            marked_layers: arguments
+                .count(flag::RECOMPUTE_NUM_LAYERS)
+                .filter(|_| !has(flag::RECOMPUTE_GRANULARITY))
+                .unwrap_or(0),
             swap_attention: has(flag::SWAP_ATTENTION).then(|| swapped_modules(arguments)),
             recompute_activation_function: LayerCount::of(
                 arguments,
@@ -133,7 +157,7 @@ impl Options {
 
     /// The sequences that one sample of a micro-batch has.
     pub fn sequences_a_sample(&self) -> f64 {
-        if self.has_reference_model { 2.0 } else { 1.0 }
+        if self.has_pairs { 2.0 } else { 1.0 }
     }
 }
 
@@ -149,7 +173,11 @@ fn state_bytes(arguments: &Arguments, dtype: &str) -> (f64, f64) {
     };
     // The bf16 weight is the upper half of its fp32 copy.
     let reused = if has(flag::REUSE_FP32_PARAM) && dtype == "bf16" { 2.0 } else { 0.0 };
-    (gradient, optimizer - reused)
+    let is_narrow =
+        |moment| has(flag::O2_OPTIMIZER) || arguments.value(moment).is_some_and(|kind| kind != "fp32");
+    let narrow_moments =
+        [flag::EXP_AVG_DTYPE, flag::EXP_AVG_SQ_DTYPE].into_iter().filter(|&moment| is_narrow(moment));
+    (gradient, optimizer - reused - 2.0 * narrow_moments.count() as f64)
 }
 
 fn swapped_modules(arguments: &Arguments) -> SwappedModules {

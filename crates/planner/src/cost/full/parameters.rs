@@ -158,7 +158,7 @@ parameters! {
         /// gives them as much arithmetic, the output layer's included.
         balancing: 0.0, 0.05;
         /// The libraries' workspaces.
-        fixed_bytes: 256.0 * MIB, 1.0;
+        fixed_bytes: 96.0 * MIB, 1.2;
         /// The allocator's unused reserve, as a share of all that is allocated.
         reserve: 0.05, 0.7;
     }
@@ -293,6 +293,22 @@ impl Prior<Speeds> {
 }
 
 impl Prior<Footprints> {
+    /// For MindSpeed, whose modules the formulas follow tensor by tensor. The reserve is the median over rehearsals of
+    /// its example scripts, which set `expandable_segments`.
+    pub fn under_mindspeed(self) -> Self {
+        let centre = Footprints { logits_again: 0.02, reserve: 0.02, ..self.centre };
+        let spread = Footprints {
+            weights: 0.02,
+            optimizer: 0.02,
+            activations: 0.08,
+            hidden_states: 0.08,
+            logits: 0.1,
+            reserve: 1.0,
+            ..self.spread
+        };
+        Self { centre, spread }
+    }
+
     /// For a trainer whose gathered inputs mostly stay allocated where there is no pipeline.
     pub fn keeping_gathered(self) -> Self {
         Self {

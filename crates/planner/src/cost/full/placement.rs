@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use profile_agent_core::job::{Layout, Workload, even_split};
-use profile_agent_core::trainers::{RecomputeMethod, Stages};
+use profile_agent_core::trainers::Stages;
 
 use super::block_costs::{BlockCosts, ScaledWork};
+use super::holdings::BlockHoldings;
 use super::options::LayerCount;
 use crate::cost::stage_ranges;
 
@@ -16,21 +17,19 @@ pub(super) struct StagePlacement<'a> {
     pub layout: &'a Layout,
 }
 
-/// Counts of a stage's trained parameters on one device.
+/// A stage's parameters on one device.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct StageParameters {
+    /// Counts of those that are trained.
     pub dense: f64,
     pub expert: f64,
     /// Those whose optimizer state this device holds.
     pub owned: f64,
+    /// All weights, with the frozen ones and those of DPO's reference model.
+    pub weight_bytes: f64,
 }
 
 impl StageParameters {
-    fn add(&mut self, count: f64, block: &ScaledWork) {
-        self.dense += count * block.holds.parameters * block.scale.weights;
-        self.expert += count * block.holds.expert_parameters * block.scale.weights;
-    }
-
     pub fn all(&self) -> f64 {
         self.dense + self.expert
     }
@@ -113,11 +112,9 @@ impl StagePlacement<'_> {
     /// The layers of a chunk that are among the first `count`, as MindSpeed counts them: no-op layers take a
     /// place, and by stage the first layers of all chunks come before their second ones.
     fn first_layers(&self, chunk: &Chunk, count: u32) -> Range<u32> {
-        let places = match self.costs.model.options.recompute_method {
-            RecomputeMethod::BlockByStage if self.layout.vpp > 1 => {
-                count.saturating_sub(chunk.level).div_ceil(self.layout.vpp)
-            }
-            _ => count,
+        let places = match self.costs.model.options.counts_by_stage {
+            true => count.saturating_sub(chunk.level.min(self.layout.vpp - 1)).div_ceil(self.layout.vpp),
+            false => count,
         };
         let end = chunk.layers.start.saturating_add(places.saturating_sub(chunk.leading_no_ops));
         chunk.layers.start..end.min(chunk.layers.end)
@@ -125,14 +122,23 @@ impl StagePlacement<'_> {
 
     /// The count of `--recompute-num-layers` under the method `block`; every layer under `uniform`.
     fn marked_count(&self) -> u32 {
-        self.layout.recompute.layers_of(u32::MAX)
+        match self.layout.recompute.is_whole() {
+            true => self.layout.recompute.layers_of(u32::MAX),
+            false => self.costs.model.options.marked_layers,
+        }
     }
 
     /// The layers of a chunk that are recomputed whole, which are its first ones. `--swap-attention` swaps
     /// those instead.
     pub fn recomputed(&self, chunk: &Chunk) -> Range<u32> {
         let swaps = self.costs.model.options.swap_attention.is_some();
-        self.first_layers(chunk, if swaps { 0 } else { self.marked_count() })
+        self.first_layers(chunk, if swaps { 0 } else { self.layout.recompute.layers_of(u32::MAX) })
+    }
+
+    /// The layers of a chunk whose MLP alone is recomputed, which is what recompute means under `--swap-attention`.
+    pub fn mlp_recomputed(&self, chunk: &Chunk) -> Range<u32> {
+        let swaps = self.costs.model.options.swap_attention.is_some();
+        self.first_layers(chunk, if swaps { self.marked_count() } else { 0 })
     }
 
     /// The layers of a chunk that keep their activations.
@@ -141,14 +147,12 @@ impl StagePlacement<'_> {
     }
 
     /// The layers of a chunk that `--swap-attention` applies to.
-    #[allow(dead_code)]
     pub fn swapped(&self, chunk: &Chunk) -> Range<u32> {
         let count = self.layout.recompute.count().unwrap_or(u32::MAX);
         self.first_layers(chunk, if self.costs.model.options.swap_attention.is_some() { count } else { 0 })
     }
 
     /// The layers of a chunk that a switch with a count of layers applies to, such as the recompute of norms.
-    #[allow(dead_code)]
     pub fn counted(&self, chunk: &Chunk, count: LayerCount) -> Range<u32> {
         let further = match count {
             LayerCount::None => 0,
@@ -188,25 +192,38 @@ impl StagePlacement<'_> {
     pub fn parameters(&self, stage: u32, chunks: &[Chunk], further_layers: f64) -> StageParameters {
         let (blocks, model) = (&self.costs.blocks, &self.costs.model);
         let mut parameters = StageParameters::default();
-        for (count, layer) in chunks.iter().flat_map(|chunk| blocks.layers.within(chunk.layers.clone())) {
-            parameters.add(count, layer);
+        let mut add = |count: f64, holds: &BlockHoldings| {
+            parameters.dense += count * holds.parameters * self.costs.trained_scale;
+            parameters.expert += count * holds.expert_parameters * self.costs.trained_scale;
+            parameters.weight_bytes += count * holds.weight_bytes(model.element);
+        };
+        if self.has_output(stage) {
+            add(model.prediction_layers, &self.costs.prediction_inputs);
         }
-        parameters.add(further_layers, blocks.layers.get(chunks[0].layers.start));
+        let mut add = |count: f64, block: &ScaledWork| add(count * block.scale.weights, &block.holds);
+        for (count, layer) in chunks.iter().flat_map(|chunk| blocks.layers.within(chunk.layers.clone())) {
+            add(count, layer);
+        }
+        add(further_layers, blocks.layers.get(chunks[0].layers.start));
         // Multi-token prediction needs the embedding on the last stage too.
         if stage == 0 || (self.has_output(stage) && model.prediction_layers > 0.0 && !model.tied) {
-            parameters.add(1.0, &blocks.head);
+            add(1.0, &blocks.head);
         }
         if self.has_output(stage) {
             let shares_the_embedding = model.tied && stage == 0;
             if !shares_the_embedding {
-                parameters.add(1.0, &blocks.tail);
+                add(1.0, &blocks.tail);
             }
-            parameters.add(model.prediction_layers, blocks.layers.get(self.last_layer()));
+            add(model.prediction_layers, blocks.layers.get(self.last_layer()));
+        }
+        if model.options.has_reference_model {
+            parameters.weight_bytes *= 2.0;
         }
         parameters.owned = parameters.all();
         if self.layout.dist_opt {
-            parameters.owned = parameters.dense / f64::from(self.dense_replicas())
-                + parameters.expert / f64::from(self.expert_replicas());
+            let share = |replicas: u32| (model.options.optimizer_instances / f64::from(replicas)).min(1.0);
+            parameters.owned = parameters.dense * share(self.dense_replicas())
+                + parameters.expert * share(self.expert_replicas());
         }
         parameters
     }

@@ -3,67 +3,11 @@
 
 use super::architecture::{Architecture, Experts};
 use super::layer_kind::{FeedForward, LayerKind, Mixer};
+use super::role::Role;
 use crate::cost::BlockShape;
 
 /// How much the loads of single experts differ, relative to their mean. It is assumed.
 const EXPERT_LOAD_SPREAD: f64 = 0.3;
-/// Megatron pads each device's share of the vocabulary to a multiple of this, by default.
-const VOCABULARY_MULTIPLE: f64 = 128.0;
-
-/// What a linear layer is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
-    /// To the queries, keys and values; in latent attention, down to their latent widths.
-    AttentionIn,
-    LatentUp,
-    AttentionOut,
-    Indexer,
-    /// Those of Mamba and of linear attention.
-    MixerIn,
-    MixerOut,
-    MlpIn,
-    MlpOut,
-    Router,
-    /// Those of the routed experts.
-    ExpertIn,
-    ExpertOut,
-}
-
-impl Role {
-    pub const ALL: [Self; 11] = [
-        Self::AttentionIn,
-        Self::LatentUp,
-        Self::AttentionOut,
-        Self::Indexer,
-        Self::MixerIn,
-        Self::MixerOut,
-        Self::MlpIn,
-        Self::MlpOut,
-        Self::Router,
-        Self::ExpertIn,
-        Self::ExpertOut,
-    ];
-
-    /// Whether a word of `--lora-target-modules` names such layers.
-    pub fn is_named(self, module: &str) -> bool {
-        let names: &[&str] = match self {
-            Self::AttentionIn => &["linear_qkv", "query_key_value"],
-            Self::LatentUp => &["linear_q_up_proj", "linear_kv_up_proj", "linear_qb", "linear_kvb"],
-            Self::AttentionOut => &["linear_proj", "dense"],
-            Self::MixerIn => &["in_proj", "in_proj_qkvz"],
-            Self::MixerOut => &["out_proj"],
-            Self::MlpIn | Self::ExpertIn => &["linear_fc1", "dense_h_to_4h"],
-            Self::MlpOut | Self::ExpertOut => &["linear_fc2", "dense_4h_to_h"],
-            Self::Indexer | Self::Router => &[],
-        };
-        names.contains(&module)
-    }
-
-    /// The router decides the shapes of these anew in every step, and they are spread over other ranks.
-    pub fn is_routed(self) -> bool {
-        matches!(self, Self::ExpertIn | Self::ExpertOut)
-    }
-}
 
 /// One device's part of a linear layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,9 +33,10 @@ pub(super) struct DeviceShare<'a> {
     pub model: &'a Architecture,
     pub shape: BlockShape,
     pub tp: f64,
+    /// The ranks that split each expert, and those that have different experts.
     pub expert_tp: f64,
+    pub expert_ranks: f64,
     /// The sequences of a micro-batch.
-    #[allow(dead_code)]
     pub sequences: f64,
     /// Its tokens on this device inside a tensor-parallel region, and outside one.
     pub tokens: f64,
@@ -103,8 +48,12 @@ impl<'a> DeviceShare<'a> {
         let tp = f64::from(shape.tp());
         let sequences = f64::from(shape.mbs()) * model.options.sequences_a_sample();
         let tokens = model.sequence * sequences / f64::from(shape.cp());
-        let own_tokens = if shape.sp() { tokens / tp } else { tokens };
-        Self { model, shape, tp, expert_tp: f64::from(expert_tp), sequences, tokens, own_tokens }
+        let own_tokens = if shape.sp() || model.splits_hidden_state { tokens / tp } else { tokens };
+        let (mut expert_tp, mut expert_ranks) = (f64::from(expert_tp), f64::from(shape.ep()));
+        if model.experts.is_some_and(|experts| experts.are_whole) {
+            expert_ranks *= std::mem::replace(&mut expert_tp, 1.0);
+        }
+        Self { model, shape, tp, expert_tp, expert_ranks, sequences, tokens, own_tokens }
     }
 
     /// The hidden state between layers.
@@ -119,12 +68,22 @@ impl<'a> DeviceShare<'a> {
 
     /// A dropout mask for the hidden state.
     pub fn mask_bytes(&self) -> f64 {
-        if self.model.dropout { self.own_tokens * self.model.hidden } else { 0.0 }
+        self.own_tokens * self.model.hidden * self.mask_element()
+    }
+
+    /// The bytes of a dropout mask for one number. Ascend's kernels pack it into bits.
+    pub fn mask_element(&self) -> f64 {
+        match (self.model.dropout, self.model.saving.is_mindspeed) {
+            (false, _) => 0.0,
+            (true, false) => 1.0,
+            (true, true) => 0.125,
+        }
     }
 
     /// This device's share, after Megatron's padding.
     pub fn vocabulary(&self) -> f64 {
-        (self.model.vocabulary / (VOCABULARY_MULTIPLE * self.tp)).ceil() * VOCABULARY_MULTIPLE
+        let multiple = self.model.vocabulary_multiple;
+        (self.model.vocabulary / (multiple * self.tp)).ceil() * multiple
     }
 
     pub fn heads(&self) -> f64 {
@@ -148,15 +107,14 @@ impl<'a> DeviceShare<'a> {
     }
 
     pub fn local_experts(&self, experts: Experts) -> f64 {
-        (experts.count / f64::from(self.shape.ep())).max(1.0)
+        (experts.count / self.expert_ranks).max(1.0)
     }
 
     /// The tokens that the busiest rank's experts get, before expert tensor parallelism gathers them. Its excess
     /// is that expected of the largest of `ep` sums of its experts' loads.
     pub fn routed_tokens(&self, experts: Experts) -> f64 {
-        let ranks = f64::from(self.shape.ep());
         let spread = if experts.balanced { 0.0 } else { EXPERT_LOAD_SPREAD };
-        let excess = spread * (2.0 * ranks.ln() / self.local_experts(experts)).sqrt();
+        let excess = spread * (2.0 * self.expert_ranks.ln() / self.local_experts(experts)).sqrt();
         self.own_tokens * experts.chosen * (1.0 + excess)
     }
 
@@ -222,7 +180,8 @@ impl<'a> DeviceShare<'a> {
         let [queries, key_values, outputs] = self.attention_widths();
         let output = self.split(Role::AttentionOut, outputs, hidden);
         let Some(latent) = self.model.latent else {
-            return vec![self.split(Role::AttentionIn, hidden, queries + key_values), output];
+            let gate = if self.model.gates_attention { outputs } else { 0.0 };
+            return vec![self.split(Role::AttentionIn, hidden, queries + key_values + gate), output];
         };
         let narrow = latent.query_rank.unwrap_or(0.0) + latent.key_value_rank + latent.rotary_width;
         let queries_up = match latent.query_rank {

@@ -53,7 +53,7 @@ impl WorkCounter<'_> {
 
     /// The keys that attention needs for each query, whatever its kernel computes.
     pub(in crate::cost::full) fn needed_keys(&self, reach: Option<f64>) -> f64 {
-        visible_keys(self.model.sequence, reach.unwrap_or(f64::INFINITY))
+        visible_keys(self.model.document, reach.unwrap_or(f64::INFINITY))
     }
 
     /// The operations of attention's forward pass over so many keys for each query.

@@ -1,7 +1,8 @@
 //! The embedding, and the output layer with its loss.
 
 use super::{BlockWork, Collective, Exchange, FP32_BYTES, Kernels, WorkCounter};
-use crate::cost::full::projections::{Projection, Role};
+use crate::cost::full::projections::Projection;
+use crate::cost::full::role::Role;
 
 /// The embedding's output: the lookup, its mask, and the transposed copy.
 const EMBEDDING_TOUCHES: f64 = 4.0;

@@ -6,7 +6,8 @@ use crate::cost::full::architecture::Experts;
 use crate::cost::full::implementation::Dispatcher;
 use crate::cost::full::network::RankGroup;
 use crate::cost::full::options::ZeroMemory;
-use crate::cost::full::projections::{Projection, Role};
+use crate::cost::full::projections::Projection;
+use crate::cost::full::role::Role;
 
 const ACTIVATION_CALLS: f64 = 2.0;
 /// An unfused gate writes its activation and reads it again.
@@ -127,14 +128,14 @@ impl WorkCounter<'_> {
 
     /// The ranks over which one copy of the experts is spread.
     fn expert_ranks(&self) -> RankGroup {
-        RankGroup { size: self.share.shape.ep().saturating_mul(self.share.expert_tp as u32), stride: 1 }
+        RankGroup { size: (self.share.expert_ranks * self.share.expert_tp) as u32, stride: 1 }
     }
 
     /// The exchanges that bring the tokens to the experts. As many bring the results back.
     fn ways_to_experts(&self, experts: Experts) -> Vec<Exchange> {
         let (hidden, routed) = (self.share.hidden_bytes(), self.routed_bytes(experts));
         let inner = RankGroup { size: self.share.expert_tp as u32, stride: 1 };
-        let outer = RankGroup { size: self.share.shape.ep(), stride: inner.size };
+        let outer = RankGroup { size: self.share.expert_ranks as u32, stride: inner.size };
         let across = Exchange::new(Collective::AllToAll, outer, routed);
         let within = Exchange::new(Collective::Gather, inner, routed * self.share.expert_tp);
         let all = self.expert_ranks();

@@ -4,7 +4,8 @@ use super::{Collective, Cover, Exchange, FLOPS_A_WEIGHT, Kernels, Passes, WorkCo
 use crate::cost::TimedKernel;
 use crate::cost::full::implementation::TensorOverlap;
 use crate::cost::full::network::RankGroup;
-use crate::cost::full::projections::{Projection, Role};
+use crate::cost::full::projections::Projection;
+use crate::cost::full::role::Role;
 
 /// A linear layer's module, its autograd function and its product.
 const LINEAR_CALLS: f64 = 3.0;

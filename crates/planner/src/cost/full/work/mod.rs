@@ -15,7 +15,8 @@ pub(super) use tally::{BlockWork, Collective, Cover, Exchange, Kernels, Part, Pa
 use super::architecture::Architecture;
 use super::implementation::Implementation;
 use super::layer_kind::{FeedForward, LayerKind, Mixer};
-use super::projections::{DeviceShare, Projection, Role};
+use super::projections::{DeviceShare, Projection};
+use super::role::Role;
 use crate::cost::{Layers, TimedKernel};
 
 /// The calls of a plain dense layer's forward pass, which the parameters of the host's speed refer to.
