@@ -74,3 +74,15 @@ def test_samples_that_are_too_long_get_a_length_that_fits(tmp_path):
     length = verdict["fits_up_to_sample_length"]
     assert rehearse(script, *options, "--sample-length", length)["fits"]
     assert not rehearse(script, *options, "--sample-length", length * 5 // 4, "--quick")["fits"]
+
+
+def test_the_worst_routing_adds_what_the_peers_tokens_hold(tmp_path):
+    script = script_of(tmp_path, f"{EXPERTS} --seq-length 8192 --max-position-embeddings 8192")
+    verdict = rehearse(script, "--vocab-size", 4096, "--stages", 0)
+    assert verdict["fits"], verdict["error"]
+    (stage,) = verdict["stages"]
+    # This rank's two experts also get every token of its one peer, which has half of a sequence.
+    rows = 2 * 8192 // 2
+    # Two layers each keep a row's input, both projections and their product, for two micro-batches.
+    kept_mib = 2 * 2 * rows * (512 + 3 * 1024) * 2 / 2**20
+    assert kept_mib <= stage["worst_case_mib"] - stage["needed_mib"] <= 2 * kept_mib
