@@ -218,3 +218,17 @@ fn times_from_one_device_are_scaled_to_another() {
     assert_eq!(other["memory_mib"], own["memory_mib"]);
     assert!(document["notes"].to_string().contains("scaled to the rates of 910b4"));
 }
+
+#[test]
+fn a_capture_names_its_device_or_the_plan_says_that_it_could_not() {
+    let desk = Desk::new();
+    Captured { chip: "Ascend910_9391", ..TRIAL }.write(&desk, "known");
+    Captured { chip: "Ascend910Z", ..TRIAL }.write(&desk, "unknown");
+    let simulate = |words: &str| desk.json(&format!("simulate {words} {AS_RUN}"));
+    let (known, unknown) = (simulate("known"), simulate("unknown"));
+    assert_eq!(known["device"], "a3");
+    assert_eq!(known, simulate("known --memory-limit 20000"));
+    assert_eq!(known, simulate("known --device a3 --memory-limit 20000"));
+    assert!(unknown["notes"].to_string().contains("Ascend910Z is none of the named devices"));
+    assert!(!simulate("unknown --device a3")["notes"].to_string().contains("none of the named"));
+}

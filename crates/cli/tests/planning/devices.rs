@@ -96,10 +96,53 @@ fn a_bad_device_is_named_with_its_cause() {
         (r#"{"like": "910b9"}"#, "own.json: like is \"910b9\""),
         (r#"{"kind": "npu"}"#, "own.json: memory_mib is missing"),
         (r#"{"like": "a3", "tflops": 0}"#, "own.json: tflops must be from"),
+        (r#"{"like": "a3", "speed_spread": 20}"#, "own.json: speed_spread must be from 0 to 1"),
         (r#"{"like": "a3", "tflop": 1}"#, "own.json, line 1, column 22: unknown field `tflop`"),
         (r#"{"like": "a3", "fabric": {"devices": 24, "gb_per_s": 1}}"#, "not a whole number of nodes of 16"),
     ] {
         desk.write("own.json", text);
         desk.refuses("simulate --script train.sh --device own.json", expected);
     }
+}
+
+#[test]
+fn the_default_limit_is_a_limit_like_any_other_and_nothing_fits_above_it() {
+    let desk = Desk::new();
+    // This layout needs about twice the limit, and a flag with no price is no excuse for that.
+    desk.write("train.sh", llama_script("--smart-swap --micro-batch-size 4"));
+    for (device, limit) in [("", 57000.0), ("--device 910b4", 30208.0)] {
+        for command in ["simulate", "search --top 20 --vpp 1", "next --vpp 1"] {
+            let words = format!("{command} --script train.sh {device}");
+            let document = desk.json(&words);
+            assert_eq!(document, desk.json(&format!("{words} --memory-limit {limit}")));
+            let results = document["results"].as_array().into_iter().flatten();
+            let others = ["original", "best"].into_iter().map(|key| &document[key]).filter(|one| one.is_object());
+            let shown: Vec<_> = results.chain(others).collect();
+            assert!(!shown.is_empty() && document["original"]["fits"] != true, "{words}");
+            for result in shown {
+                assert_eq!(result["fits"], number(&result["needed_mib"]) <= limit);
+                assert!(number(&result["memory_mib"]) < number(&result["needed_mib"]));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_plan_says_which_device_and_links_it_assumed() {
+    let desk = desk();
+    let notes = |flags: &str| desk.json(&format!("simulate --script train.sh {flags}"))["notes"].to_string();
+    assert!(notes("").contains("the rates are those of a typical"));
+    assert!(notes("--nodes 2").contains("each device 25 GB/s, with no fabric"));
+    assert!(notes("--nodes 2 --device a3").contains("joined by a3's fabric, 384 devices to each"));
+    assert!(!notes("--nodes 2 --device 910b2").contains("taken to") && !notes("--device a3").contains("taken to"));
+    assert!(notes("--devices-per-node 16 --device 910b2").contains("groups of 8"));
+}
+
+#[test]
+fn a_server_of_sixteen_a2s_is_two_meshes() {
+    let desk = desk();
+    let exchange_ms = |cluster: &str| {
+        first_stage_ms(&desk, &format!("--device 910b2 --tp 16 --pp 1 {cluster}"), "collectives")
+    };
+    assert_eq!(exchange_ms("--devices-per-node 16"), exchange_ms("--nodes 2"));
 }

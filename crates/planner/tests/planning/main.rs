@@ -6,6 +6,7 @@ mod cut_down;
 mod schedule;
 mod search;
 mod split;
+mod timing;
 
 use profile_agent_core::job::{Arguments, Cluster, ModelSizes, Workload};
 use proptest::test_runner::{Config, RngSeed};

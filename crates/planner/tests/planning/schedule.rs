@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use profile_agent_planner::cost::folded::FoldedSchedule;
 use profile_agent_planner::cost::schedule::{ChunkTimes, PipelineSchedule, chunks_in_flight};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -104,5 +105,21 @@ fn the_first_stage_holds_what_mindspeed_says() {
             size("held_at_once"),
             "{case}"
         );
+    }
+}
+
+/// With equal chunks, every stage of a folded pipeline is idle for as long as with two virtual stages.
+#[test]
+fn a_folded_pipeline_has_half_the_bubble_and_less_where_it_defers_weights() {
+    let chunk = ChunkTimes { forward_ns: 1.0, backward_ns: 2.0, flight_ns: 0.0 };
+    for (stages, micro_batches) in [(2, 3), (2, 100), (4, 7), (4, 16), (4, 17), (8, 120)] {
+        let chunks = &vec![chunk; 2 * stages];
+        let idle = |deferred_ns: f64| {
+            let deferred_ns = &vec![deferred_ns; 2 * stages];
+            let finish = FoldedSchedule { chunks, deferred_ns, defers_at_end: true }.finish_ns(micro_batches);
+            finish[0] - 6.0 * f64::from(micro_batches)
+        };
+        assert_eq!(idle(0.0), 3.0 * (stages - 1) as f64, "{stages} stages, {micro_batches} micro-batches");
+        assert!(0.0 < idle(1.0) && idle(1.0) < idle(0.0));
     }
 }
