@@ -32,6 +32,8 @@ pub enum Note {
         trainer: Trainer,
     },
     DeviceAssumed(Hardware),
+    /// The captures' chip, where no named device has it.
+    ChipUnknown(String),
     LinksAssumed(AssumedLinks),
     /// The times were measured on one named device, and the plan is for another.
     TimesScaled {
@@ -121,6 +123,11 @@ impl Display for Note {
                 };
                 write!(out, "the rates are those of {device}; --device names yours, and sets its memory limit")
             }
+            Self::ChipUnknown(chip) => write!(
+                out,
+                "the captures' {chip} is none of the named devices, so its links are taken to be typical ones; \
+                 --device names or describes it"
+            ),
             Self::LinksAssumed(links) => write!(out, "{links}; a file for --device describes yours"),
             Self::TimesScaled { measured_on, planned_for } => write!(
                 out,

@@ -78,8 +78,12 @@ pub(super) fn choose_hardware(sources: &Sources, evidence: &mut Evidence) -> Opt
     let Some(named) = &sources.stated.device else {
         evidence.hardware = captured.clone().unwrap_or_else(|| assumed_hardware(sources));
         let is_guess = captured.is_none_or(|captured| captured.device().is_none());
-        // Measured times correct the rates, whatever they were taken to be.
-        return (is_guess && !evidence.has_times()).then(|| Note::DeviceAssumed(evidence.hardware.clone()));
+        if is_guess && !evidence.has_times() {
+            return Some(Note::DeviceAssumed(evidence.hardware.clone()));
+        }
+        // Measured times correct the rates, but not the links that no run has used.
+        let chip = sources.captures.last().and_then(|run| run.representative_rank().header.device.name.clone());
+        return chip.filter(|_| is_guess && evidence.hardware.kind() != DeviceKind::Cpu).map(Note::ChipUnknown);
     };
     match captured {
         Some(Hardware::Known(ran_on)) if evidence.has_times() && !named.has_chip_of(&ran_on) => {

@@ -70,7 +70,7 @@ impl ChunkTimer<'_> {
     /// The share of a stage's passes that run beside an opposite one. Those that fill the pipeline and drain it do not.
     fn paired_share(&self, stage: u32) -> f64 {
         let placement = self.placement;
-        if !placement.costs.model.options.overlap_passes {
+        if !placement.costs.model.options.implementation.pairs_passes {
             return 0.0;
         }
         let (stages, depth, micro_batches) =
@@ -164,7 +164,7 @@ impl ChunkTimer<'_> {
     /// No more than one micro-batch takes through the whole model, in any layout of this shape.
     pub fn least_work_ns(&self) -> f64 {
         let (blocks, model) = (self.blocks, &self.placement.costs.model);
-        let paired_share = if model.options.overlap_passes { 1.0 } else { 0.0 };
+        let paired_share = if model.options.implementation.pairs_passes { 1.0 } else { 0.0 };
         let mut cost = ChunkCost::default();
         for (count, block) in
             blocks.layers.within(0..model.layers).chain([(1.0, &blocks.head), (1.0, &blocks.tail)])

@@ -61,6 +61,8 @@ pub(super) struct Implementation {
     pub tensor_grid: Option<[u32; 2]>,
     pub dispatcher: Dispatcher,
     pub overlaps_shared_expert: bool,
+    /// One micro-batch's forward pass runs beside another's backward pass, and each hides the other's dispatch.
+    pub pairs_passes: bool,
     /// The all-gather dispatcher sends the router's choices beside the tokens.
     pub overlaps_routing: bool,
     /// A ring that is not told that the mask is causal computes every block.
@@ -148,6 +150,7 @@ impl Implementation {
                 _ => Dispatcher::AllToAll,
             },
             overlaps_shared_expert: has(flag::MOE_SHARED_EXPERT_OVERLAP),
+            pairs_passes: has_any(&[flag::MOE_FB_OVERLAP, flag::OVERLAP_MOE_EXPERT_PARALLEL_COMM]),
             overlaps_routing: has(flag::MOE_PERMUTATION_ASYNC_COMM),
             has_general_mask: arguments.is(flag::ATTENTION_MASK_TYPE, "general") && !is_adaptive,
             gathers_keys: matches!(algorithm, Some("kvallgather_cp_algo" | "allgather" | "all_gather")),
