@@ -116,7 +116,8 @@ fn the_default_limit_is_a_limit_like_any_other_and_nothing_fits_above_it() {
             let document = desk.json(&words);
             assert_eq!(document, desk.json(&format!("{words} --memory-limit {limit}")));
             let results = document["results"].as_array().into_iter().flatten();
-            let others = ["original", "best"].into_iter().map(|key| &document[key]).filter(|one| one.is_object());
+            let others =
+                ["original", "best"].into_iter().map(|key| &document[key]).filter(|one| one.is_object());
             let shown: Vec<_> = results.chain(others).collect();
             assert!(!shown.is_empty() && document["original"]["fits"] != true, "{words}");
             for result in shown {
@@ -134,7 +135,9 @@ fn a_plan_says_which_device_and_links_it_assumed() {
     assert!(notes("").contains("the rates are those of a typical"));
     assert!(notes("--nodes 2").contains("each device 25 GB/s, with no fabric"));
     assert!(notes("--nodes 2 --device a3").contains("joined by a3's fabric, 384 devices to each"));
-    assert!(!notes("--nodes 2 --device 910b2").contains("taken to") && !notes("--device a3").contains("taken to"));
+    assert!(
+        !notes("--nodes 2 --device 910b2").contains("taken to") && !notes("--device a3").contains("taken to")
+    );
     assert!(notes("--devices-per-node 16 --device 910b2").contains("groups of 8"));
 }
 

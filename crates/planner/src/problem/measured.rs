@@ -82,8 +82,11 @@ pub(super) fn choose_hardware(sources: &Sources, evidence: &mut Evidence) -> Opt
             return Some(Note::DeviceAssumed(evidence.hardware.clone()));
         }
         // Measured times correct the rates, but not the links that no run has used.
-        let chip = sources.captures.last().and_then(|run| run.representative_rank().header.device.name.clone());
-        return chip.filter(|_| is_guess && evidence.hardware.kind() != DeviceKind::Cpu).map(Note::ChipUnknown);
+        let chip =
+            sources.captures.last().and_then(|run| run.representative_rank().header.device.name.clone());
+        return chip
+            .filter(|_| is_guess && evidence.hardware.kind() != DeviceKind::Cpu)
+            .map(Note::ChipUnknown);
     };
     match captured {
         Some(Hardware::Known(ran_on)) if evidence.has_times() && !named.has_chip_of(&ran_on) => {

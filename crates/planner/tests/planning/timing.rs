@@ -2,8 +2,8 @@
 
 use profile_agent_core::job::{Arguments, Cluster, Workload};
 use profile_agent_planner::cost::{
-    BlockProfile, CostModel, Estimate, Evidence, FittedRun, FullModel, MeasuredRun, PublishedRun, SpeedShifts,
-    TimeTerms, fit_speeds, training_flops,
+    BlockProfile, CostModel, Estimate, Evidence, FittedRun, FullModel, MeasuredRun, PublishedRun,
+    SpeedShifts, TimeTerms, fit_speeds, training_flops,
 };
 use profile_agent_planner::device::{Hardware, device_named};
 
@@ -18,13 +18,16 @@ const EXPERTS: &str = "--num-experts 64 --moe-router-topk 8 --moe-ffn-hidden-siz
     --moe-shared-expert-intermediate-size 1024 --expert-model-parallel-size 4 --moe-token-dispatcher-type alltoall";
 const RING: &str = "--context-parallel-size 4 --context-parallel-algo megatron_cp_algo";
 const LORA: &str = "--lora-r 16 --lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2";
-const FULL_RECOMPUTE: &str = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1";
+const FULL_RECOMPUTE: &str =
+    "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1";
 
 /// [`LLAMA`] with further flags, and without those that are written as `no:--flag`.
 fn job(flags: &str) -> Workload {
     let dropped: Vec<_> = flags.split_whitespace().filter_map(|word| word.strip_prefix("no:")).collect();
     let words = LLAMA.split_whitespace().chain(flags.split_whitespace());
-    let arguments = Arguments::from_command_line(words.filter(|word| !word.starts_with("no:") && !dropped.contains(word)));
+    let arguments = Arguments::from_command_line(
+        words.filter(|word| !word.starts_with("no:") && !dropped.contains(word)),
+    );
     Workload {
         model: arguments.model(),
         cluster: Cluster { devices: 8, devices_per_node: 8 },
@@ -167,7 +170,10 @@ fn each_method_of_recompute_repeats_its_own_layers() {
     let share = |flags| (16.0 * repeated(flags) / repeated("")).round();
     assert_eq!(share("--recompute-num-layers 2"), 16.0, "uniform counts the layers of a group");
     assert_eq!(share("--recompute-method block --recompute-num-layers 2"), 8.0);
-    assert_eq!(share("--recompute-method block --recompute-num-layers 2 --enable-recompute-layers-per-pp-rank"), 2.0);
+    assert_eq!(
+        share("--recompute-method block --recompute-num-layers 2 --enable-recompute-layers-per-pp-rank"),
+        2.0
+    );
 }
 
 #[test]
@@ -175,7 +181,11 @@ fn no_op_layers_take_no_time_and_dualpipev_shortens_the_bubble() {
     let stages = "--pipeline-model-parallel-size 4 --global-batch-size 32";
     let last_stage = |flags: &str| estimate_on("910b2", &format!("{stages} {flags}")).stages[3].time;
     let padded = last_stage("--num-layers-per-virtual-pipeline-stage 2 --noop-layers 30,31");
-    assert_within(padded.forward / last_stage("--num-layers-per-virtual-pipeline-stage 2").forward, 0.75, 0.83);
+    assert_within(
+        padded.forward / last_stage("--num-layers-per-virtual-pipeline-stage 2").forward,
+        0.75,
+        0.83,
+    );
     // The output layer moves to the first stage.
     let folded = estimate_on("910b2", &format!("{stages} --schedules-method dualpipev"));
     assert!(folded.stages[0].time.forward > 1.05 * folded.stages[3].time.forward);
@@ -184,7 +194,8 @@ fn no_op_layers_take_no_time_and_dualpipev_shortens_the_bubble() {
 
 #[test]
 fn the_host_sets_the_pace_of_a_small_model() {
-    let small = "--hidden-size 512 --ffn-hidden-size 1024 --num-attention-heads 4 --seq-length 256 --vocab-size 1024";
+    let small =
+        "--hidden-size 512 --ffn-hidden-size 1024 --num-attention-heads 4 --seq-length 256 --vocab-size 1024";
     assert_within(slowdown(small, "--micro-batch-size 2 --global-batch-size 256"), 1.0, 1.05);
     assert_within(slowdown("", "--micro-batch-size 2 --global-batch-size 256"), 1.8, 2.0);
 }
@@ -207,7 +218,16 @@ fn the_fit_of_speeds_finds_a_slower_device_in_spite_of_an_outlier() {
     slower.tflops *= 0.8;
     let evidence = Evidence { hardware: Hardware::Known(slower), ..Evidence::default() };
     let mut published = Vec::new();
-    for flags in ["", TP, LORA, EXPERTS, FULL_RECOMPUTE, "--hidden-size 8192", "--seq-length 32768", "--seq-length 1024"] {
+    for flags in [
+        "",
+        TP,
+        LORA,
+        EXPERTS,
+        FULL_RECOMPUTE,
+        "--hidden-size 8192",
+        "--seq-length 32768",
+        "--seq-length 1024",
+    ] {
         let job = job(flags);
         let layout = job.arguments.layout(Some(8)).unwrap();
         let step_ns = FullModel::fit(&evidence, &job).estimate(&job, &layout).unwrap().step_ns();

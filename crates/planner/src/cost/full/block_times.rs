@@ -20,6 +20,8 @@ pub(super) struct BlockTimes {
     pub norms: f64,
     pub activation: f64,
     pub first_product: f64,
+    /// What the job's flags repeat or offload in every layer that is not recomputed whole.
+    pub modules: f64,
     /// The part of the backward pass that a schedule may put off.
     pub weight_gradients: f64,
     /// How far the host sets the pace, from 0 to 1.
@@ -62,6 +64,7 @@ impl BlockTimes {
             norms: forward * self.norms,
             activation: forward * self.activation,
             first_product: forward * self.first_product,
+            modules: forward * self.modules,
             weight_gradients: backward * self.weight_gradients,
             host_bound: self.host_bound,
         }
@@ -127,7 +130,10 @@ impl BlockCosts {
         // A part that runs again is held up by the host as much as the whole pass was.
         let stretch = forward.ns / forward_load.device_ns().max(f64::MIN_POSITIVE);
         let [_, core, feed_forward] = forward_parts;
+        let repeated_ns = if work.repeats_feed_forward { feed_forward.device_ns() } else { 0.0 };
+        let offload_ns = speeds.exposed_ns(work.offloaded_bytes / speeds.swap_bytes, forward.ns);
         BlockTimes {
+            modules: stretch * (speeds.kernels_ns(&work.modules_again) + repeated_ns) + 2.0 * offload_ns,
             forward,
             backward: backward_load.paced(&forward_load, speeds),
             attention: stretch * core.device_ns(),

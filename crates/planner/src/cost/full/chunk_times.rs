@@ -107,7 +107,8 @@ impl ChunkTimer<'_> {
         let options = &placement.costs.model.options;
         let mut ns = layers.sum(placement.recomputed(chunk), |layer| layer.forward.ns);
         ns += layers.sum(placement.mlp_recomputed(chunk), |layer| layer.feed_forward);
-        if placement.layout.recompute.is_selective() {
+        ns += layers.sum(placement.not_recomputed(chunk), |layer| layer.modules);
+        if placement.layout.recompute.is_selective() && options.implementation.selects_attention {
             ns += layers.sum(chunk.layers.clone(), |layer| layer.attention);
         }
         ns += layers.sum(placement.counted(chunk, options.recompute_norm), |layer| layer.norms);

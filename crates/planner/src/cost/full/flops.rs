@@ -14,8 +14,7 @@ const ATTENTION_BACKWARD_FACTOR: f64 = 2.0;
 /// The floating-point operations of one step, as MFU counts them: the products and the unmasked part of attention,
 /// without recompute. Frozen weights have no gradients. `None` where a size is unknown.
 pub fn training_flops(workload: &Workload, profile: &BlockProfile) -> Option<f64> {
-    let mut model = Architecture::of(workload, profile).ok()?;
-    model.options.implementation.recomputes_latent_up = false;
+    let model = Architecture::of(workload, profile).ok()?;
     let counter =
         WorkCounter::new(DeviceShare::new(&model, BlockShape::of(&Layout::default()), 1), &|_, _| None);
     let forward_passes = if model.options.has_reference_model { 2.0 } else { 1.0 };

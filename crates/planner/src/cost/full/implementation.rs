@@ -1,4 +1,5 @@
-//! How the trainer does the work: the switches that change a step's time, and not what it computes.
+//! How the trainer does the work: the switches that change a step's time alone. Those that also change
+//! what a layer keeps are in `saving`.
 
 use profile_agent_core::job::{Arguments, Trainers};
 use profile_agent_core::trainers::{Flag, flag};
@@ -25,34 +26,29 @@ pub(super) enum Dispatcher {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Implementation {
-    pub fuses_norms: bool,
-    pub fuses_activation: bool,
     /// `None` for a model without rotary positions.
     pub fuses_rotary: Option<bool>,
     /// Unfused attention can still scale, mask and take the softmax in one kernel.
     pub fuses_softmax: bool,
-    pub fuses_loss: bool,
     /// A product adds a weight's gradient straight to the sum: in plain layers, and in grouped experts.
     pub fuses_accumulation: bool,
     pub fuses_expert_accumulation: bool,
-    pub fuses_permutation: bool,
     pub fuses_ring_update: bool,
-    /// The scans of Mamba and of linear attention.
+    /// Mamba's scan.
     pub fuses_scan: bool,
-    pub fuses_delta_rule: bool,
-    pub fuses_indexer: bool,
-    pub fuses_indexer_loss: bool,
     /// Without such a kernel, sparse attention computes every score and masks most.
     pub skips_unpicked_keys: bool,
     pub groups_experts: bool,
 
-    pub norms_heads: bool,
     pub has_position_bias: bool,
     /// Hyper-connections keep so many copies of the hidden state.
     pub residual_streams: Option<f64>,
     pub output_slices: f64,
     pub recomputes_prediction_layers: bool,
-    pub recomputes_latent_up: bool,
+    /// Selective recompute repeats attention itself, unless it lists other modules alone.
+    pub selects_attention: bool,
+    /// `--mla-swap-core-attn-out`.
+    pub swaps_attention_output: bool,
     /// `--reuse-fp32-param` takes the fp32 weights apart and joins them again in each step.
     pub rejoins_weights: bool,
 
@@ -96,44 +92,29 @@ impl Implementation {
         let is_adaptive = algorithm.is_some_and(|name| name.ends_with("adaptive_cp_algo"));
         let fuses_accumulation = !has(flag::NO_GRADIENT_ACCUMULATION_FUSION);
         Self {
-            fuses_norms: !must_ask
-                || !arguments.is(flag::NORMALIZATION, "RMSNorm")
-                || has(flag::USE_FUSED_RMSNORM),
-            fuses_activation: !has(flag::SWIGLU)
-                || has(flag::USE_FUSED_SWIGLU)
-                || !has(flag::NO_BIAS_SWIGLU_FUSION),
             fuses_rotary: has_rotary.then_some(fuses_rotary),
             fuses_softmax: !has(flag::NO_MASKED_SOFTMAX_FUSION),
-            fuses_loss: has(flag::CROSS_ENTROPY_LOSS_FUSION) && !must_ask,
             fuses_accumulation,
             fuses_expert_accumulation: match must_ask {
                 true => has(flag::GEMM_GRADIENT_ACCUMULATION_FUSION),
                 false => fuses_accumulation,
             },
-            fuses_permutation: has_any(&[
-                flag::MOE_PERMUTE_FUSION,
-                flag::USE_FUSED_MOE_TOKEN_PERMUTE_AND_UNPERMUTE,
-            ]),
             fuses_ring_update: !must_ask || has(flag::USE_FUSED_RING_ATTENTION_UPDATE),
             fuses_scan: !must_ask,
-            fuses_delta_rule: !must_ask || has(flag::USE_TRITON_GDN),
-            fuses_indexer: has(flag::USE_FUSED_LIGHTNING_INDEXER),
-            fuses_indexer_loss: has_any(&[
-                flag::USE_FUSED_LIGHTNING_INDEXER_LOSS,
-                flag::USE_FUSED_LIGHTNING_INDEXER_KL_LOSS,
-            ]),
             skips_unpicked_keys: has_any(&[
                 flag::USE_SPARSE_FLASH_ATTN,
                 flag::USE_FUSED_SPARSE_FLASH_ATTENTION,
             ]),
             groups_experts: has(flag::MOE_GROUPED_GEMM) || !arguments.is_whole(),
 
-            norms_heads: has(flag::QK_LAYERNORM),
             has_position_bias: positions == Some("alibi"),
             residual_streams: count(flag::HC_MULT).filter(|_| has(flag::ENABLE_MHC)).map(f64::from),
             output_slices: count(flag::OUTPUT_LAYER_SLICE_NUM).map_or(1.0, f64::from),
             recomputes_prediction_layers: has(flag::RECOMPUTE_MTP_LAYER),
-            recomputes_latent_up: has(flag::RECOMPUTE_MLA_UP_PROJ),
+            selects_attention: arguments
+                .value(flag::RECOMPUTE_MODULES)
+                .is_none_or(|all| all.contains("core_attn")),
+            swaps_attention_output: has(flag::MLA_SWAP_CORE_ATTN_OUT),
             rejoins_weights: has(flag::REUSE_FP32_PARAM),
 
             tensor_overlap: tensor_overlap(arguments),

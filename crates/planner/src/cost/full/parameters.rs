@@ -215,8 +215,15 @@ impl Speeds {
         if device.kind != DeviceKind::Npu {
             return Prior { centre: Self::from_peaks(device), spread };
         }
-        let spread =
-            Self { matmul_flops: 0.1, attention_flops: 0.2, memory_bytes: 0.2, node_bytes: 0.3, ..spread };
+        // The fit has narrowed those that most of its runs depend on.
+        let spread = Self {
+            matmul_flops: 0.1,
+            attention_flops: 0.2,
+            memory_bytes: 0.2,
+            node_bytes: 0.3,
+            network_bytes: 0.35,
+            ..spread
+        };
         Prior { centre: Self::from_peaks(device).scaled(&Self::ONES, &ASCEND_FACTORS), spread }
     }
 

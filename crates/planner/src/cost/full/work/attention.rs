@@ -5,6 +5,7 @@ use super::{
 };
 use crate::cost::full::layer_kind::Indexer;
 use crate::cost::full::network::RankGroup;
+use crate::cost::full::saving::LatentPadding;
 use crate::cost::{AttentionCall, TimedKernel};
 
 /// Splitting the queries from the keys and values, rearranging each, and the kernel itself.
@@ -76,6 +77,9 @@ impl WorkCounter<'_> {
         let (forward, backward) = if self.model.flash { self.fused(keys) } else { self.unfused() };
         work.core.forward.kernels += forward;
         work.core.backward.kernels += backward;
+        if self.implementation.swaps_attention_output {
+            work.offloaded_bytes += self.share.tokens * self.share.attention_widths()[2] * self.model.element;
+        }
         self.ulysses(&mut work.core);
         self.ring(&mut work.core, forward, backward);
     }
@@ -92,7 +96,7 @@ impl WorkCounter<'_> {
             // The plain and the rotated parts of queries and keys are cut apart and joined again.
             let joined = 2.0 * tokens * heads * model.key_width * model.element;
             passes.add_elementwise(Kernels::unfused(joined, LATENT_ATTENTION_CALLS));
-        } else if self.implementation.norms_heads {
+        } else if model.saving.has_query_key_norms {
             passes.add_elementwise(self.norm(rotated / 2.0).times(2.0));
         }
         if let Some(is_fused) = self.implementation.fuses_rotary {
@@ -105,12 +109,24 @@ impl WorkCounter<'_> {
         }
     }
 
+    /// How much wider latent attention's heads are once they are padded for the kernel.
+    fn padding(&self) -> f64 {
+        let model = self.model;
+        match model.saving.latent_padding {
+            LatentPadding::ToMultiple(multiple) if model.latent.is_some() => {
+                let padded = (model.key_width.max(model.value_width) / multiple).ceil() * multiple;
+                2.0 * padded / (model.key_width + model.value_width)
+            }
+            _ => 1.0,
+        }
+    }
+
     fn fused(&self, keys: f64) -> (Kernels, Kernels) {
         let scores = self.share.tokens * self.share.heads() * keys;
         let bias_bytes =
             if self.implementation.has_position_bias { scores * self.model.element } else { 0.0 };
         let forward = Kernels {
-            attention_flops: self.attention_flops(keys),
+            attention_flops: self.padding() * self.attention_flops(keys),
             scores,
             bytes: bias_bytes,
             ..Kernels::default()
@@ -207,14 +223,14 @@ impl WorkCounter<'_> {
         let flops = FLOPS_A_WEIGHT * scores * indexer.head_width;
         let mut scoring =
             Kernels { attention_flops: flops / 2.0, calls: INDEXER_CALLS, ..Kernels::default() };
-        if !implementation.fuses_indexer {
+        if !self.model.saving.fuses_indexer {
             scoring.attention_flops = flops;
             scoring.unfused_bytes = INDEXER_TOUCHES * FP32_BYTES * scores;
         }
         work.core.add_elementwise(scoring);
 
         let mut loss = Kernels { attention_flops: self.attention_flops(picked) / 2.0, ..Kernels::default() };
-        if !implementation.fuses_indexer_loss {
+        if !self.model.saving.fuses_indexer_loss {
             loss.attention_flops = self.attention_flops(sequence) / 2.0;
             loss.unfused_bytes =
                 INDEXER_LOSS_TOUCHES * FP32_BYTES * self.share.tokens * self.share.heads() * sequence;

@@ -3,6 +3,7 @@
 use super::{BlockWork, Collective, Exchange, FP32_BYTES, Kernels, WorkCounter};
 use crate::cost::full::projections::Projection;
 use crate::cost::full::role::Role;
+use crate::cost::full::saving::LossKind;
 
 /// The embedding's output: the lookup, its mask, and the transposed copy.
 const EMBEDDING_TOUCHES: f64 = 4.0;
@@ -15,10 +16,6 @@ const LOGIT_GRADIENT_TOUCHES: f64 = 3.0;
 const LOSS_CALLS: f64 = 28.0;
 
 impl WorkCounter<'_> {
-    fn trains_ends(&self) -> bool {
-        self.model.options.adapters.is_none()
-    }
-
     pub fn head(&self) -> BlockWork {
         let mut work = BlockWork::default();
         let (passes, bytes) = (&mut work.mixer, self.share.whole_hidden_bytes());
@@ -26,7 +23,7 @@ impl WorkCounter<'_> {
         let lookup = Kernels::moving(EMBEDDING_TOUCHES * bytes, EMBEDDING_CALLS);
         passes.forward.kernels += lookup;
         passes.forward.exchange(exchange.times(if self.share.shape.sp() { 1.0 } else { 2.0 }));
-        if self.trains_ends() {
+        if self.model.options.adapters.is_none() || self.model.saving.trains_embedding {
             // The lookup's gradient is dense: it is zeroed in fp32, cast, and added to the sum.
             let bytes_a_weight = 2.0 * (FP32_BYTES + self.model.element + self.model.options.gradient);
             let weights = self.share.vocabulary() * self.model.hidden;
@@ -58,7 +55,8 @@ impl WorkCounter<'_> {
             outputs: share.vocabulary() / slices,
             copies: 1.0,
         };
-        let products = self.products(piece, self.trains_ends()).times(chunks * slices);
+        let is_trained = model.options.adapters.is_none() || model.saving.trains_output;
+        let products = self.products(piece, is_trained).times(chunks * slices);
         passes.add_products(products);
         self.column_exchanges(passes, products, model.hidden);
 
@@ -73,7 +71,7 @@ impl WorkCounter<'_> {
                 LOSS_CALLS,
             ));
         }
-        let touches = if self.implementation.fuses_loss { FUSED_LOGIT_TOUCHES } else { LOGIT_TOUCHES };
+        let touches = if model.saving.loss == LossKind::Plain { LOGIT_TOUCHES } else { FUSED_LOGIT_TOUCHES };
         let loss = |touches: f64| Kernels {
             logit_bytes: logits * (model.element + FP32_BYTES * touches),
             calls: LOSS_CALLS * chunks,

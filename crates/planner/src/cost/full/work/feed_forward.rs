@@ -10,7 +10,7 @@ use crate::cost::full::projections::Projection;
 use crate::cost::full::role::Role;
 
 const ACTIVATION_CALLS: f64 = 2.0;
-/// An unfused gate writes its activation and reads it again.
+/// An unfused gate writes each of its further tensors, and reads it again.
 const UNFUSED_GATE_TOUCHES: f64 = 2.0;
 /// The router's softmax, top-k, auxiliary loss and counts, over a tensor of a few bytes a token and expert.
 const ROUTER_CALLS: f64 = 35.0;
@@ -37,11 +37,17 @@ impl WorkCounter<'_> {
             layers.iter().partition(|layer| layer.role.is_routed());
         let (routers, dense): (Vec<Projection>, Vec<_>) =
             others.iter().partition(|layer| layer.role == Role::Router);
+        let recomputed = self.model.saving.recomputed;
         for last in layers.iter().filter(|layer| matches!(layer.role, Role::MlpOut | Role::ExpertOut)) {
             let activation = self.activation(last);
             work.feed_forward.add_elementwise(activation);
             work.activation_again += activation;
+            if recomputed.expert_activations && last.role.is_routed() {
+                work.modules_again += activation;
+            }
         }
+        work.repeats_feed_forward =
+            if routed.is_empty() { recomputed.dense_mlp } else { recomputed.expert_layer };
         let mut shared = Products::default();
         if !dense.is_empty() {
             shared = self.parallel_region(&mut work.feed_forward, &dense);
@@ -73,10 +79,14 @@ impl WorkCounter<'_> {
         let bytes = last.tokens * last.inputs * self.model.element;
         let one_by_one = if self.implementation.groups_experts { 1.0 } else { last.copies };
         let fused = Kernels::moving((self.share.gates() + 1.0) * bytes, ACTIVATION_CALLS * one_by_one);
-        if self.implementation.fuses_activation {
+        if self.model.saving.gate_tensors == 0.0 {
             fused
         } else {
-            fused + Kernels::unfused(UNFUSED_GATE_TOUCHES * bytes, ACTIVATION_CALLS * one_by_one)
+            fused
+                + Kernels::unfused(
+                    UNFUSED_GATE_TOUCHES * self.model.saving.gate_tensors * bytes,
+                    ACTIVATION_CALLS * one_by_one,
+                )
         }
     }
 
@@ -84,7 +94,7 @@ impl WorkCounter<'_> {
         let (options, implementation) = (&self.model.options, self.implementation);
         let arrived = self.routed_bytes(experts) * self.share.expert_tp;
         let mut sorting = Kernels::moving(DISPATCH_TOUCHES * arrived, DISPATCH_CALLS);
-        if !implementation.fuses_permutation {
+        if !self.model.saving.fuses_permutation {
             sorting += Kernels::unfused(UNFUSED_DISPATCH_TOUCHES * arrived, UNFUSED_DISPATCH_CALLS);
         }
         passes.add_elementwise(sorting);

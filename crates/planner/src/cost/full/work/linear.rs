@@ -135,9 +135,6 @@ impl WorkCounter<'_> {
                 gathered_width += layer.inputs;
                 column_outputs += layer.outputs;
             }
-            if layer.role == Role::LatentUp && self.implementation.recomputes_latent_up {
-                passes.backward.kernels += products.forward;
-            }
         }
         passes.add_products(all);
         match self

@@ -98,6 +98,11 @@ impl<'a> WorkCounter<'a> {
         if kind.mixer != Mixer::None {
             self.norm_and_residual(&mut work);
             self.parallel_region(&mut work.mixer, &of_mixer);
+            for &layer in of_mixer.iter().filter(|layer| layer.role == Role::LatentUp) {
+                if self.model.saving.recomputed.latent_projections {
+                    work.modules_again += self.linear(layer).forward;
+                }
+            }
         }
         match kind.mixer {
             Mixer::None => {}
@@ -117,7 +122,10 @@ impl<'a> WorkCounter<'a> {
         let hidden = self.share.hidden_bytes();
         let norm = self.norm(hidden / self.model.element);
         work.norms_again += norm;
-        work.mixer.add_elementwise(norm);
+        if self.model.saving.recomputed.norms {
+            work.modules_again += norm;
+        }
+        work.mixer.add_elementwise(norm.times(if self.model.saving.has_post_norms { 2.0 } else { 1.0 }));
         let residual = RESIDUAL_TOUCHES * hidden + self.share.mask_bytes();
         work.mixer.add_elementwise(Kernels::moving(residual, RESIDUAL_CALLS));
         if let Some(streams) = self.implementation.residual_streams {
@@ -129,7 +137,7 @@ impl<'a> WorkCounter<'a> {
     /// A norm over so many elements.
     fn norm(&self, elements: f64) -> Kernels {
         let fused = Kernels::moving(2.0 * elements * self.model.element, 1.0);
-        if self.implementation.fuses_norms {
+        if self.model.saving.norm_copies == 1.0 {
             fused
         } else {
             fused + Kernels::unfused(UNFUSED_NORM_BYTES * elements, UNFUSED_NORM_CALLS)

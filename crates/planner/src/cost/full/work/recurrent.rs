@@ -46,7 +46,7 @@ impl WorkCounter<'_> {
     pub(super) fn delta_net(&self, passes: &mut Passes, net: DeltaNet) {
         let heads = net.value_heads / self.share.tp;
         passes.add_elementwise(self.scan(heads, DELTA_CHUNK, net.key_width, net.value_width));
-        if !self.implementation.fuses_delta_rule {
+        if !self.model.saving.fuses_delta_rule {
             let of_rows = DELTA_TOUCHES_A_ROW * DELTA_CHUNK * DELTA_CHUNK;
             let of_features = DELTA_FEATURE_TOUCHES * (net.key_width + net.value_width);
             let bytes = self.share.tokens * heads * FP32_BYTES * (of_rows + of_features);

@@ -170,6 +170,11 @@ pub(in crate::cost::full) struct BlockWork {
     pub norms_again: Kernels,
     pub activation_again: Kernels,
     pub first_product_again: Kernels,
+    /// What every layer that is not recomputed whole does again: single modules, and perhaps its whole feed-forward part.
+    pub modules_again: Kernels,
+    pub repeats_feed_forward: bool,
+    /// What every such layer sends to the host and back, whatever `--swap-attention` says.
+    pub offloaded_bytes: f64,
 }
 
 impl BlockWork {
