@@ -5,7 +5,7 @@ use profile_agent_core::trainers::{Flag, SampleLengths, Stages, flag};
 
 use super::layer_kind::LayerKind;
 use super::options::Options;
-use super::saving::Saving;
+use super::saving::{LatentPadding, Saving};
 use crate::cost::{BlockProfile, Layers, Refusal};
 
 /// Megatron's default.
@@ -70,6 +70,13 @@ pub(super) struct Architecture {
 }
 
 impl Architecture {
+    /// The one width that latent attention's keys and values are padded to for the fused kernel, if they are.
+    pub fn padded_head_width(&self) -> Option<f64> {
+        let LatentPadding::ToMultiple(multiple) = self.saving.latent_padding else { return None };
+        let differ = self.latent.is_some() && self.key_width != self.value_width;
+        differ.then(|| (self.key_width.max(self.value_width) / multiple).ceil() * multiple)
+    }
+
     /// Sizes that the workload leaves out come from the profile's tensors, or are Megatron's defaults.
     pub fn of(workload: &Workload, profile: &BlockProfile) -> Result<Self, Refusal> {
         let (model, arguments) = (&workload.model, &workload.arguments);

@@ -7,7 +7,6 @@ use crate::cost::full::architecture::Latent;
 use crate::cost::full::layer_kind::{DeltaNet, Indexer, Mamba, Mixer};
 use crate::cost::full::projections::{DeviceShare, Projection};
 use crate::cost::full::role::Role;
-use crate::cost::full::saving::LatentPadding;
 
 /// Ascend's fused attention keeps each row's maximum and sum, and each as eight numbers in fp32.
 const ASCEND_STATISTICS: f64 = 16.0;
@@ -93,17 +92,11 @@ fn query_key_copies(share: &DeviceShare) -> f64 {
 
 /// The widths of the queries, keys and values together, and of the output, as the fused kernel gets them.
 fn kernel_widths(share: &DeviceShare) -> (f64, f64) {
-    let model = share.model;
     let [queries, key_values, outputs] = share.attention_widths();
-    match model.saving.latent_padding {
-        LatentPadding::ToMultiple(multiple)
-            if model.latent.is_some() && model.key_width != model.value_width =>
-        {
-            let width = (model.key_width.max(model.value_width) / multiple).ceil() * multiple;
-            // The output is kept again without its padding.
-            (3.0 * share.heads() * width, share.heads() * width + outputs)
-        }
-        _ => (queries + key_values, outputs),
+    match share.model.padded_head_width() {
+        // The output is kept again without its padding.
+        Some(width) => (3.0 * share.heads() * width, share.heads() * width + outputs),
+        None => (queries + key_values, outputs),
     }
 }
 

@@ -5,7 +5,6 @@ use super::{
 };
 use crate::cost::full::layer_kind::Indexer;
 use crate::cost::full::network::RankGroup;
-use crate::cost::full::saving::LatentPadding;
 use crate::cost::{AttentionCall, TimedKernel};
 
 /// Splitting the queries from the keys and values, rearranging each, and the kernel itself.
@@ -112,13 +111,7 @@ impl WorkCounter<'_> {
     /// How much wider latent attention's heads are once they are padded for the kernel.
     fn padding(&self) -> f64 {
         let model = self.model;
-        match model.saving.latent_padding {
-            LatentPadding::ToMultiple(multiple) if model.latent.is_some() => {
-                let padded = (model.key_width.max(model.value_width) / multiple).ceil() * multiple;
-                2.0 * padded / (model.key_width + model.value_width)
-            }
-            _ => 1.0,
-        }
+        model.padded_head_width().map_or(1.0, |width| 2.0 * width / (model.key_width + model.value_width))
     }
 
     fn fused(&self, keys: f64) -> (Kernels, Kernels) {
