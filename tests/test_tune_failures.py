@@ -151,3 +151,16 @@ def test_an_interrupted_tune_leaves_no_process(tmp_path, number):
         wait_for(lambda: not alive(tmp_path))
     else:
         assert status == 128 + number and not alive(tmp_path)
+
+
+def test_trials_and_the_returned_script_have_the_switches_and_a_second_start_knows_them(tmp_path):
+    program = f"import sys\nprint(*sys.argv, file=open('argv', 'a'), flush=True)\n{TRAINER}"
+    command = tune(tmp_path, program, "--recompute-norm")
+    command += ["--switches", "all", "--add-flag=--swap-attention", "--drop-flag=--recompute-norm"]
+    command += ["--micro-batch-size", 1, "--recompute", 0, "--budget", 1, "--json"]
+    first, second = (json.loads(cli(*command, cwd=tmp_path).stdout) for _ in range(2))
+    assert first["confirmed"] and second["best"]["flags"] == first["best"]["flags"]
+    assert "--swap-attention" in second["trials"][0]["layout"]["switches"]["add"]
+    [ran] = (tmp_path / "argv").read_text().splitlines()
+    for words in (ran, (tmp_path / "out/best.sh").read_text()):
+        assert "--swap-attention" in words and "--recompute-norm" not in words

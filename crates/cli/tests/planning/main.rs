@@ -12,6 +12,7 @@ mod operators;
 mod outputs;
 mod parity;
 mod sweeps;
+mod switches;
 mod tables;
 
 use std::fs;

@@ -32,6 +32,17 @@ const JOBS: [&str; 8] = [
     "--num-layers 22 --deepspeed --zero-stage 1 --checkpoint-activations",
 ];
 
+const SWITCHES: [&str; 8] = [
+    "",
+    "",
+    "",
+    " --add-flag=--overlap-grad-reduce",
+    " --drop-flag=--overlap-grad-reduce --drop-flag=--use-ascend-mc2",
+    " --add-flag=--recompute-activation-function --add-flag=--recompute-activation-function-num-layers=2",
+    " --add-flag=--reuse-fp32-param",
+    " --drop-flag=--schedules-method",
+];
+
 fn folder_with(job: &str) -> Folder {
     let folder = Folder::new();
     folder.file("old.sh", format!("torchrun --nproc_per_node 8 --nnodes 2 pretrain_gpt.py {MODEL} {job}\n"));
@@ -45,7 +56,7 @@ fn run(folder: &Folder, arguments: &str) -> Output {
 
 /// The first result, or the refusal.
 fn simulate(folder: &Folder, arguments: &str) -> Result<Value, String> {
-    let output = run(folder, &format!("simulate --json --memory-limit 12GiB {arguments}"));
+    let output = run(folder, &format!("simulate --json --memory-limit 12GiB --device a100 {arguments}"));
     match serde_json::from_slice::<Value>(&output.stdout) {
         Ok(mut document) => Ok(document["results"][0].take()),
         Err(_) => Err(String::from_utf8_lossy(&output.stderr).into_owned()),
@@ -73,15 +84,19 @@ fn layouts() -> impl Strategy<Value = Layout> {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 72, rng_seed: RngSeed::Fixed(14), ..ProptestConfig::default() })]
     #[test]
-    fn whatever_apply_writes_simulate_accepts_at_the_same_price(job in select(&JOBS[..]), wanted in layouts(), ep in 1..3u32, etp in select(vec![None, Some(1), Some(2)])) {
+    fn whatever_apply_writes_simulate_accepts_at_the_same_price(job in select(&JOBS[..]), wanted in layouts(), ep in 1..3u32, etp in select(vec![None, Some(1), Some(2)]), switches in select(&SWITCHES[..])) {
         let folder = folder_with(job);
-        let flags = Layout { ep: if job.contains("--num-experts") { ep } else { 1 }, etp, ..wanted }.flags();
+        let flags = Layout { ep: if job.contains("--num-experts") { ep } else { 1 }, etp, ..wanted }.flags() + switches;
         let applied = run(&folder, &format!("script apply old.sh {flags} -o new.sh"));
         let asked = simulate(&folder, &format!("--script old.sh {flags}"));
         prop_assert_eq!(applied.status.success(), asked.is_ok(), "{:?} {:?}", applied, asked);
         if let Ok(asked) = asked {
+            // A program passes on the result's own flags, which also name the switches that the layout loses.
+            run(&folder, &format!("script apply old.sh {} -o again.sh", asked["flags"].as_str().unwrap()));
             let written = simulate(&folder, "--script new.sh").map_err(TestCaseError::fail)?;
-            prop_assert_eq!(serde_json::from_value::<Layout>(asked.clone())?, serde_json::from_value::<Layout>(written.clone())?);
+            let again = simulate(&folder, "--script again.sh").map_err(TestCaseError::fail)?;
+            prop_assert_eq!((&again["time_ms"], &again["memory_mib"]), (&asked["time_ms"], &asked["memory_mib"]));
+            prop_assert_eq!(serde_json::from_value::<Layout>(asked.clone())?.without_switches(), serde_json::from_value::<Layout>(written.clone())?);
             prop_assert_eq!(&asked["memory_mib"], &written["memory_mib"]);
         }
     }
@@ -104,7 +119,7 @@ fn search_varies_the_experts_size_only_when_given_values() {
     assert_eq!(sizes(&results), [1, 2, 4]);
     for result in &results {
         let flags = result["flags"].as_str().unwrap();
-        let again = simulate(&folder, &format!("--device a100 --script old.sh {flags}")).unwrap();
+        let again = simulate(&folder, &format!("--script old.sh {flags}")).unwrap();
         assert_eq!((&again["etp"], &again["memory_mib"]), (&result["etp"], &result["memory_mib"]));
     }
     // Each doubling halves the experts' weights on a device.
@@ -137,7 +152,7 @@ fn search_writes_what_it_priced_and_nothing_in_doubt() {
         assert_eq!(results.len(), 3, "{job}");
         for (rank, result) in (1..).zip(results) {
             let script = scripts.iter().find(|path| path.contains(&format!("-rank{rank}_"))).unwrap();
-            let written = simulate(&folder, &format!("--device a100 --script {script}")).unwrap();
+            let written = simulate(&folder, &format!("--script {script}")).unwrap();
             for key in ["num_layer_list", "vpp", "recompute", "memory_mib", "time_ms"] {
                 assert_eq!(written[key], result[key], "{job}: {key} of rank {rank}");
             }

@@ -29,6 +29,8 @@ pub(super) struct Grids<'a> {
     pub space: &'a Space,
     /// The largest tensor-parallel size to try, unless the user asks for more.
     pub widest: u32,
+    /// A layout may get switches beyond those of the space.
+    pub tries_switches: bool,
 }
 
 impl Grids<'_> {
@@ -99,11 +101,12 @@ impl Grids<'_> {
         values
     }
 
-    /// With one replica there is nothing to shard, and the layout would only be listed twice.
+    /// With one replica there is nothing to shard, and the layout would only be listed twice. But a swapped
+    /// optimizer must be a sharded one.
     fn may_shard_optimizer(&self, layout: &Layout) -> bool {
         layout.dp * layout.cp > 1
             || !self.space[Dimension::DistOpt].contains(false)
-            || self.space.searches_switches
+            || self.tries_switches
             || !self.space.switches.is_empty()
             || self.rules.depends_on_distributed_optimizer()
     }

@@ -19,6 +19,8 @@ pub(super) struct Scope<'a> {
     /// The user's, with the pins that hold.
     pub space: Space,
     pub pins: Vec<Pin>,
+    /// A layout may get switches beyond those of the space.
+    pub tries_switches: bool,
     /// A layout may do without the job's switches that have a price.
     pub may_lose_priced: bool,
     /// How many other switches it may lose. That is none, unless every layout of the space loses some.
@@ -58,7 +60,15 @@ impl<'a> Scope<'a> {
         for pin in &pins {
             space = space.with(pin.dimension, Allowed::only(pin.value));
         }
-        Self { workload, rules, may_lose_priced: space.searches_switches, space, pins, allowed_losses: 0 }
+        Self {
+            workload,
+            rules,
+            tries_switches: space.searches_switches,
+            may_lose_priced: space.searches_switches,
+            space,
+            pins,
+            allowed_losses: 0,
+        }
     }
 
     /// None where no layout is legal.
@@ -93,7 +103,13 @@ impl<'a> Scope<'a> {
                  as with --vpp 1-4 or --micro-batch-size 1-4"
             ))
         };
-        let grids = Grids { workload: self.workload, rules: self.rules, space: &self.space, widest };
+        let grids = Grids {
+            workload: self.workload,
+            rules: self.rules,
+            space: &self.space,
+            widest,
+            tries_switches: self.tries_switches,
+        };
         let grids = grids.all(MAX_LAYOUTS * TRIES_A_LAYOUT).ok_or_else(too_many)?;
         let mut legal = grids.iter().filter(|grid| self.legal(grid).is_some());
         if grids.len() > MAX_LAYOUTS && legal.nth(MAX_LAYOUTS).is_some() {

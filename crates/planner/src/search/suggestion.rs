@@ -68,11 +68,12 @@ pub fn smallest_change(
 
 fn fastest(
     model: &FullModel,
-    scope: Scope,
+    mut scope: Scope,
     menu: &Menu,
     limit_bytes: f64,
     slowest_ns: f64,
 ) -> Result<Option<Found>, Refusal> {
+    scope.tries_switches = true;
     let jobs = Arena::new();
     let candidates = Candidates::new(model, scope, &jobs);
     let wanted = Wanted { top: 1, finalists: 1, slowest_ns };

@@ -7,6 +7,7 @@ mod schedule;
 mod search;
 mod split;
 mod timing;
+mod switches;
 
 use profile_agent_core::job::{Arguments, Cluster, ModelSizes, Workload};
 use proptest::test_runner::{Config, RngSeed};

@@ -43,6 +43,8 @@ fn layout(text: &str) -> Layout {
     for (key, value) in text.split_whitespace().map(|word| word.split_once('=').unwrap()) {
         match key {
             "list" => layout.num_layer_list = value.split(',').map(|count| count.parse().unwrap()).collect(),
+            "add" => layout.switches.add_flag(value.to_owned()),
+            "drop" => layout.switches.drop_flag(value.to_owned()),
             "layers" => layout.recompute = Recompute::Layers(value.parse().unwrap()),
             _ => layout.set(Dimension::named(key).unwrap(), value.parse().unwrap()),
         }
@@ -79,7 +81,11 @@ fn assert_writes(cases: &[(Trainers, &str, &str, &str, &str)]) {
         // What is written is a job whose own layout is the settled one.
         let own = written.layout(Some(DEVICES)).unwrap();
         let again = settle(&settled.job, &own).unwrap_or_else(|rule| panic!("{case}, again: {rule}"));
-        assert_eq!((&again.job, &again.layout), (&settled.job, &settled.layout), "{case}");
+        assert_eq!(
+            (&again.job, &again.layout),
+            (&settled.job, &settled.layout.clone().without_switches()),
+            "{case}"
+        );
         assert_eq!(written.model(), job.model, "{case}");
     }
 }
@@ -535,4 +541,74 @@ fn tensor_and_context_parallelism_bring_the_variable_that_they_need() {
             "{flags} {wanted}"
         );
     }
+}
+
+#[test]
+fn a_switch_takes_with_it_the_jobs_flags_that_it_rules_out() {
+    let overlaps = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather";
+    let experts = "--num-experts 8 EP 2 ETP 1 --moe-grouped-gemm --moe-token-dispatcher-type alltoall";
+    let folded = "PP 2 --schedules-method dualpipev --dualpipev-dw-detach";
+    assert_writes(&[
+        (
+            LLM,
+            "--reuse-fp32-param",
+            "dist_opt=1 add=--swap-optimizer",
+            "--swap-optimizer",
+            "--reuse-fp32-param",
+        ),
+        (
+            LLM,
+            "--use-ascend-coc --coc-fused-kernel",
+            "tp=2 sp=1 add=--use-ascend-mc2",
+            "",
+            "--coc-fused-kernel",
+        ),
+        (MEGATRON, &format!("{overlaps} --bf16"), "dist_opt=1 add=--cp-comm-type=a2a cp=2", overlaps, ""),
+        (
+            LLM,
+            &format!("{experts} {overlaps}"),
+            "ep=2 dist_opt=1 add=--moe-fb-overlap",
+            "",
+            "--overlap-param-gather",
+        ),
+        (LLM, folded, "pp=2 drop=--schedules-method add=--overlap-grad-reduce", "", "--dualpipev-dw-detach"),
+        (
+            LLM,
+            "PP 2 --untie-embeddings-and-output-weights --overlap-grad-reduce",
+            "pp=2 add=--schedules-method=dualpipev",
+            "--schedules-method dualpipev",
+            "--overlap-grad-reduce",
+        ),
+    ]);
+}
+
+#[test]
+fn a_switch_that_the_trainer_would_refuse_is_refused() {
+    assert_refuses(&[
+        (MEGATRON, "", "add=--swap-attention", "this trainer does not have it"),
+        (LLM, "", "add=--reuse-fp32-param", "it needs --bf16"),
+        (LLM, "--bf16", "dist_opt=1 add=--reuse-fp32-param add=--swap-optimizer", "exclude each other"),
+        (LLM, "", "tp=2 add=--use-ascend-mc2", "it needs sequence parallelism"),
+        (LLM, "", "tp=2 add=--use-ascend-coc", "it needs --transformer-impl local"),
+        (LLM, "--lora-target-modules linear_qkv", "add=--swap-attention", "without LoRA"),
+        (LLM, "", "dist_opt=1 add=--overlap-param-gather", "it needs --overlap-grad-reduce"),
+        (LLM, "", "recompute=1 add=--recompute-norm", "not recomputed whole"),
+        (LLM, "PP 2 --schedules-method dualpipev", "pp=2 add=--overlap-grad-reduce", "than DualPipeV"),
+        (LLM, "--num-experts 8 --moe-grouped-gemm", "ep=2 add=--moe-fb-overlap", "the dispatcher alltoall"),
+        (LLM, "--optimization-level 1", "add=--recompute-norm", "--optimization-level 2"),
+        (LLM, "--num-attention-heads 4", "cp=8 add=--context-parallel-algo=ulysses_cp_algo", "does not fit"),
+    ]);
+}
+
+#[test]
+fn only_a_flag_that_the_own_layout_uses_is_lost_or_pins() {
+    let lost = |flags: &str, wanted: &str| settle(&job(LLM, flags), &layout(wanted)).unwrap().switches.drop;
+    assert_eq!(lost("TP 2 --sequence-parallel --use-ascend-mc2", "pp=2"), ["--use-ascend-mc2"]);
+    assert!(lost("--use-ascend-mc2", "pp=2").is_empty());
+    assert!(lost("CP 2 --context-parallel-algo ulysses_cp_algo", "pp=2").is_empty());
+
+    let pins = |flags: &str| Rulebook::of(&job(MEGATRON, flags)).pins();
+    let flag = flag::DEFER_EMBEDDING_WGRAD_COMPUTE;
+    assert_eq!(pins(&format!("PP 4 {flag}")), [Pin { flag, dimension: Dimension::Pp, value: 4 }]);
+    assert_eq!(pins(flag.name()), []);
 }
