@@ -39,6 +39,25 @@ EXAMPLES = [
     "qwen25/tune_qwen25_72b_32k_full_pack",
 ]
 
+# Between them, the best scripts under these bounds get most of the switches.
+SWITCHED = [
+    ("llama2/pretrain_llama2_13b_pack_ptd", "--tp 1"),
+    ("qwen3/pretrain_qwen3_8b_4K_ptd", "--tp 2 --cp 2 --memory-limit 30GiB"),
+    ("deepseek2_lite/pretrain_deepseek2_lite_16b_ptd_8p", "--ep 8 --memory-limit 36GiB"),
+    ("seed_oss/pretrain_seed_oss_36b_ptd_2k_A3", "--tp 4"),
+]
+SWITCHES = {
+    "--swap-optimizer",
+    "--reuse-fp32-param",
+    "--swap-attention",
+    "--recompute-norm",
+    "--recompute-activation-function",
+    "--use-ascend-mc2",
+    "--use-ascend-coc",
+    "--overlap-grad-reduce",
+    "--moe-fb-overlap",
+}
+
 # The flags that decide which layers a stage builds, and under which numbers.
 STAGE_FLAGS = [
     "--pipeline-model-parallel-size",
@@ -116,6 +135,10 @@ def described(layer, report):
     for path in [path for path in facts if path.endswith(".n_group")]:
         if facts.get(path.replace(".n_group", ".topk_group")) is None:
             del facts[path]
+    # The attention of context parallelism has no ALiBi, and so lacks these two where the other has them off.
+    for path in [path for path in facts if path.endswith((".fill_neg_inf", ".square_alibi_mask"))]:
+        if facts[path] is False:
+            del facts[path]
     layout = report["layout"]
     expert_shares = layout["ep"] * (layout["tp"] if "--moe-tp-extend-ep" in report["flags"] else 1)
     for path, shape in layer["sizes"].items():
@@ -165,6 +188,14 @@ def test_the_best_scripts_build_the_originals_layers(example, tmp_path):
             ends = sorted({0, shown(rewritten)["layout"]["pp"] - 1})
             expected = {order: layer for order, layer in alike.items() if abs(order[2]) in ends}
             assert differences(expected, built_layers(rewritten, device, ends)) == {}, rewritten.name
+
+
+@pytest.mark.parametrize(("example", "options"), SWITCHED)
+def test_the_trainer_takes_steps_with_the_switches_that_the_search_adds(example, options, tmp_path):
+    script, device = original_and_device(example)
+    best = best_scripts(script, device, tmp_path, "--switches", "all", *options.split())[0]
+    assert shown(best)["flags"].keys() & SWITCHES - shown(script)["flags"].keys()
+    started(best, device, "--quick", "--stages", 0)
 
 
 def test_misnumbered_layers_are_noticed(tmp_path):

@@ -77,7 +77,8 @@ impl Grids<'_> {
             Dimension::Vpp => self.rules.virtual_depths(layout.pp).into_iter().collect(),
             Dimension::Dp => vec![self.workload.fill(layout.clone()).dp],
             Dimension::Sp if layout.tp > 1 => vec![0, 1],
-            Dimension::DistOpt if self.may_shard_optimizer(layout) => vec![0, 1],
+            Dimension::DistOpt if layout.dp * layout.cp > 1 => vec![0, 1],
+            Dimension::DistOpt => self.sharding_of_one_replica(),
             Dimension::Mbs => match self.workload.global_batch_size.is_multiple_of(layout.dp) {
                 true => parts(self.workload.global_batch_size / layout.dp, MAX_MICRO_BATCH),
                 false => Vec::new(),
@@ -93,7 +94,7 @@ impl Grids<'_> {
                 sizes.retain(|size| !allowed.is_any() || [1, layout.tp, own].contains(size));
                 sizes
             }
-            Dimension::Sp | Dimension::DistOpt | Dimension::Recompute | Dimension::SelectiveRecompute => {
+            Dimension::Sp | Dimension::Recompute | Dimension::SelectiveRecompute => {
                 vec![0]
             }
         };
@@ -101,13 +102,18 @@ impl Grids<'_> {
         values
     }
 
-    /// With one replica there is nothing to shard, and the layout would only be listed twice. But a swapped
-    /// optimizer must be a sharded one.
-    fn may_shard_optimizer(&self, layout: &Layout) -> bool {
-        layout.dp * layout.cp > 1
-            || !self.space[Dimension::DistOpt].contains(false)
-            || self.tries_switches
-            || !self.space.switches.is_empty()
-            || self.rules.depends_on_distributed_optimizer()
+    /// With one replica there is nothing to shard, so the job's own setting stays. But a swapped optimizer
+    /// must be a sharded one.
+    fn sharding_of_one_replica(&self) -> Vec<u32> {
+        let allowed = &self.space[Dimension::DistOpt];
+        let is_own = self.rules.own_layout().is_some_and(|own| own.dist_opt);
+        let is_needed = self.rules.depends_on_distributed_optimizer() || !self.space.switches.add.is_empty();
+        if !allowed.contains(false) || (allowed.contains(true) && is_own) {
+            vec![1]
+        } else if is_needed || self.tries_switches {
+            vec![0, 1]
+        } else {
+            vec![0]
+        }
     }
 }

@@ -3,6 +3,8 @@
 //! Each layout is priced with the job's own switches, and with the usual ones at rising levels of thrift until it
 //! has room. Only the fastest layouts are then improved one change at a time.
 
+use std::collections::HashMap;
+
 use profile_agent_core::job::{Layout, Switches};
 use profile_agent_core::trainers::{Draft, Menu, Thrift};
 
@@ -12,59 +14,72 @@ use super::fitting::{Fitter, Variants};
 
 /// A switch is worth its risk if it saves this share of a step. It is set by judgement.
 const LEAST_GAIN_A_SWITCH: f64 = 0.002;
-/// Improvement nearly always ends in the second round.
-const MAX_ROUNDS: usize = 4;
+/// Switches under which a step takes this many times as long as under the best are no start for improvement.
+const FAR_BEHIND: f64 = 1.15;
 
 pub(super) struct Switcher<'s, 'a> {
     pub fitter: &'s Fitter<'s, 'a>,
     pub menu: &'s Menu,
 }
 
-/// A layout's best result so far, and the layout that its split and recompute were chosen from.
-pub(super) struct Switched {
-    pub base: Layout,
-    pub found: Found,
+/// A result, and the layout that its split and recompute were chosen from.
+#[derive(Clone)]
+struct Outcome {
+    base: Layout,
+    found: Found,
 }
 
-impl Switched {
+impl Outcome {
     fn score(&self) -> f64 {
         self.found.step_ns * (1.0 + LEAST_GAIN_A_SWITCH * self.found.layout.switches.len() as f64)
     }
 }
+
+/// A grid's best result under the usual switches.
+pub(super) struct Switched {
+    pub found: Found,
+    /// The grid with each set of switches under which it fits.
+    starts: Vec<Layout>,
+}
+
+/// What each layout came to, or None where it may not be offered or does not fit.
+type Tried = HashMap<Layout, Option<Outcome>>;
 
 impl<'a> Switcher<'_, 'a> {
     /// The best of the usual settings for a grid that the rules have settled as `draft`, unless that is
     /// slower than `to_beat_ns`.
     pub fn with_usual_switches(&self, grid: &Layout, draft: &Draft, to_beat_ns: f64) -> Option<Switched> {
         let offers = self.menu.offers(draft);
-        let with = |switches: &Switches| Layout {
-            switches: switches.clone(),
-            recompute: draft.layout().recompute,
-            ..grid.clone()
-        };
+        let with =
+            |switches: Switches| Layout { switches, recompute: draft.layout().recompute, ..grid.clone() };
+        let mut levels = Thrift::ALL.map(|thrift| with(self.menu.usual(&offers, thrift))).to_vec();
         // With every layer recomputed, the further levels have little left to save.
-        let lean = self.settle(&with(&self.menu.usual(&offers, Thrift::SwapsOptimizer)));
+        let lean = self.settle(&levels[Thrift::SwapsOptimizer as usize]);
         if lean.is_some_and(|lean| self.fitter.is_hopeless(&lean)) {
             return None;
         }
+        levels.dedup();
+        let own = with(grid.switches.clone());
+        let own = (!levels.contains(&own)).then_some(own);
+
         let mut best = None;
-        let mut tried = Vec::new();
-        for thrift in Thrift::ALL {
-            let switches = self.menu.usual(&offers, thrift);
-            if tried.contains(&switches) {
-                continue;
-            }
-            let has_room = self.try_out(with(&switches), to_beat_ns, &mut best);
-            tried.push(switches);
+        let mut starts = Vec::new();
+        for base in levels {
+            let variants = self.variants(&base);
+            let has_room = variants.has_room;
+            starts.extend((!variants.all.is_empty()).then(|| base.clone()));
+            keep_best(&mut best, &base, variants, to_beat_ns);
             if has_room {
                 break;
             }
         }
-        let is_new = !tried.contains(&grid.switches);
-        if is_new && (best.is_none() || draft.lost_switches().next().is_none()) {
-            self.try_out(with(&grid.switches), to_beat_ns, &mut best);
+        // This makes sure that the search does no worse than one that keeps the job's switches.
+        if let Some(own) = own.filter(|_| starts.is_empty() || draft.lost_switches().next().is_none()) {
+            let variants = self.variants(&own);
+            starts.extend((!variants.all.is_empty()).then(|| own.clone()));
+            keep_best(&mut best, &own, variants, to_beat_ns);
         }
-        best
+        Some(Switched { found: best?.found, starts })
     }
 
     /// The grid with the switches under which it needs least memory.
@@ -73,26 +88,42 @@ impl<'a> Switcher<'_, 'a> {
         self.settle(&Layout { switches, ..draft.layout().clone() })
     }
 
-    /// Changes one group of switches, or the places of the no-op layers, for as long as that gains.
-    pub fn improve(&self, start: Switched) -> Found {
-        let mut tried = vec![start.base.clone()];
-        let mut best = Some(start);
-        for _ in 0..MAX_ROUNDS {
-            let known = tried.len();
-            let from = best.as_ref().map(|best| best.base.clone()).unwrap_or_default();
-            for neighbour in self.neighbours(&from) {
-                if !tried.contains(&neighbour) {
-                    self.try_out(neighbour.clone(), f64::INFINITY, &mut best);
-                    tried.push(neighbour);
-                }
-            }
-            if tried.len() == known {
-                break;
+    /// From each start that is not far behind, changes one thing at a time for as long as that gains.
+    pub fn improve(&self, usual: Switched) -> Found {
+        let mut tried = Tried::new();
+        let mut ends = Vec::new();
+        for base in &usual.starts {
+            let start = self.outcome(base, &mut tried);
+            if let Some(start) = start.filter(|start| start.found.step_ns < FAR_BEHIND * usual.found.step_ns)
+            {
+                ends.push(self.descend(start, &mut tried));
             }
         }
-        best.expect("a result is only ever replaced by a better one").found
+        let best = ends.into_iter().min_by(|a, b| a.score().total_cmp(&b.score()));
+        best.map_or(usual.found, |best| best.found)
     }
 
+    fn descend(&self, mut best: Outcome, tried: &mut Tried) -> Outcome {
+        loop {
+            let neighbours = self.neighbours(&best.base);
+            let outcomes = neighbours.iter().filter_map(|neighbour| self.outcome(neighbour, tried));
+            match outcomes.min_by(|a, b| a.score().total_cmp(&b.score())) {
+                Some(better) if better.score() < best.score() => best = better,
+                _ => return best,
+            }
+        }
+    }
+
+    fn outcome(&self, base: &Layout, tried: &mut Tried) -> Option<Outcome> {
+        let try_out = || {
+            let mut best = None;
+            keep_best(&mut best, base, self.variants(base), f64::INFINITY);
+            best
+        };
+        tried.entry(base.clone()).or_insert_with(try_out).clone()
+    }
+
+    /// The layout with one group of switches at another setting, or with its no-op layers elsewhere.
     fn neighbours(&self, base: &Layout) -> Vec<Layout> {
         let scope = &self.fitter.candidates.scope;
         let plain = Layout { switches: scope.space.switches.clone(), ..base.clone() };
@@ -117,20 +148,21 @@ impl<'a> Switcher<'_, 'a> {
         self.fitter.candidates.settle(layout)
     }
 
-    /// Replaces `best` where the layout does better. Returns whether the layout has memory to spare.
-    fn try_out(&self, base: Layout, to_beat_ns: f64, best: &mut Option<Switched>) -> bool {
-        let Some(candidate) = self.settle(&base) else { return false };
-        let Variants { all, has_room } = self.fitter.variants(&candidate);
-        for variant in all {
-            let best_score = best.as_ref().map_or(f64::INFINITY, Switched::score);
-            if variant.may_reach(to_beat_ns.min(best_score)) {
-                let result = Switched { base: base.clone(), found: variant.timed() };
-                if result.score() < best_score {
-                    *best = Some(result);
-                }
+    fn variants(&self, base: &Layout) -> Variants<'a> {
+        self.settle(base).map(|candidate| self.fitter.variants(&candidate)).unwrap_or_default()
+    }
+}
+
+/// Replaces `best` where one of a layout's variants does better.
+fn keep_best(best: &mut Option<Outcome>, base: &Layout, variants: Variants, to_beat_ns: f64) {
+    for variant in variants.all {
+        let best_score = best.as_ref().map_or(f64::INFINITY, Outcome::score);
+        if variant.may_reach(to_beat_ns.min(best_score)) {
+            let outcome = Outcome { base: base.clone(), found: variant.timed() };
+            if outcome.score() < best_score {
+                *best = Some(outcome);
             }
         }
-        has_room
     }
 }
 

@@ -5,6 +5,7 @@
 //! the kinds are worked out here for the old stages and the new ones, and compared.
 
 use super::original::{LLM, Original};
+use crate::job::MAX_LAYERS;
 use crate::trainers::stages::Stages;
 use crate::trainers::table::{Flag, flag};
 
@@ -48,18 +49,26 @@ pub(super) struct Numbers {
     of_layers: Vec<u32>,
     positions: Vec<u32>,
     total: u32,
+    /// That of the last chunk's first layer. A layer that predicts further tokens gets it too.
+    of_last_chunk: u32,
 }
 
 impl Numbers {
     pub fn of_plain(layers: u32) -> Self {
-        Self { of_layers: (0..layers).collect(), positions: (0..layers).collect(), total: layers }
+        Self {
+            of_layers: (0..layers).collect(),
+            positions: (0..layers).collect(),
+            total: layers,
+            of_last_chunk: 0,
+        }
     }
 
     /// Each layer's position, which is what the user means.
     pub fn intended(stages: &Stages) -> Self {
         let total = stages.padded_layers().unwrap_or(0);
         let positions: Vec<u32> = (0..total).filter(|position| !stages.noop.contains(position)).collect();
-        Self { of_layers: positions.clone(), positions, total }
+        let of_last_chunk = total.saturating_sub(stages.chunks.last().copied().unwrap_or(0));
+        Self { of_layers: positions.clone(), positions, total, of_last_chunk }
     }
 
     /// What the trainer makes of the stages.
@@ -73,7 +82,8 @@ impl Numbers {
             let start = chunk * assumed_length;
             start..start + layers
         });
-        Self { of_layers: numbers.collect(), ..intended }
+        let of_last_chunk = assumed_length * (stages.chunks.len().max(1) as u32 - 1);
+        Self { of_layers: numbers.collect(), of_last_chunk, ..intended }
     }
 }
 
@@ -212,6 +222,16 @@ impl Numbering {
             Some((pattern.flag.as_str(), start))
         })
     }
+}
+
+/// Whether DeepSeek-V4's layers that predict further tokens get another base for their rotary embedding. They
+/// compress nothing, but take the base of compressed layers if the layer of their number is one.
+pub(super) fn changes_prediction_layers(original: &Original, old: &Numbers, new: &Numbers) -> bool {
+    let Some(ratios) = original.value(flag::COMPRESS_RATIOS) else { return false };
+    let is_compressed =
+        |number: u32| items(ratios).nth(number as usize).is_some_and(|ratio| !["0", "1"].contains(&ratio));
+    let mut layers = 0..original.count(flag::MTP_NUM_LAYERS).unwrap_or(0).min(MAX_LAYERS);
+    layers.any(|layer| is_compressed(old.of_last_chunk + layer) != is_compressed(new.of_last_chunk + layer))
 }
 
 fn items(list: &str) -> impl Iterator<Item = &str> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::change::Change;
-use super::numbering::{Numbering, Numbers};
+use super::numbering::{Numbering, Numbers, changes_prediction_layers};
 use super::original::{LLM, NEWEST_MEGATRON, Original};
 use super::spelling::{Speller, Spelling, Wanted, comma_list, counted_ends};
 use crate::job::{Arguments, Illegal, Trainers, even_split, require};
@@ -271,7 +271,15 @@ impl Placer<'_> {
             Some(own) => (Numbers::intended(own), Numbers::intended(own)),
             None => (Numbers::of_plain(self.layers), Numbers::of_plain(self.layers)),
         };
-        let Some((name, changed)) = self.numbering.difference(&old_built, &built) else { return Ok(None) };
+        let Some((name, changed)) = self.numbering.difference(&old_built, &built) else {
+            return Ok(changes_prediction_layers(self.original, &old_built, &built).then(|| {
+                Change::Model(format!(
+                    "the layer that predicts further tokens is numbered as the last chunk's first, and by {} \
+                     its rotary embedding now gets another base",
+                    flag::COMPRESS_RATIOS
+                ))
+            }));
+        };
         let layers = self.layers;
         if self.numbering.difference(&old_intended, &built).is_none() {
             return Ok(Some(Change::Model(format!(

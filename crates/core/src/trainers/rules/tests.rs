@@ -612,3 +612,11 @@ fn only_a_flag_that_the_own_layout_uses_is_lost_or_pins() {
     assert_eq!(pins(&format!("PP 4 {flag}")), [Pin { flag, dimension: Dimension::Pp, value: 4 }]);
     assert_eq!(pins(flag.name()), []);
 }
+
+#[test]
+fn deepseek_v4s_prediction_layer_keeps_the_base_of_its_rotary_embedding() {
+    let flags = "--num-layers 8 PP 2 --mtp-num-layers 1 --compress-ratios 0 0 4 128 4 128 4 128";
+    assert_writes(&[(LLM, flags, "pp=4", "PP 4", ""), (LLM, flags, "pp=2 vpp=4", "CHUNK 1", "")]);
+    let unpiped = settle(&job(LLM, flags), &layout("pp=1")).unwrap();
+    assert!(notes(&unpiped).contains("this changes the model: the layer that predicts"));
+}
