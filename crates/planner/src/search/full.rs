@@ -1,5 +1,6 @@
 //! The search over every dimension, under the `full` cost model.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
 use profile_agent_core::job::{Layout, Workload};
@@ -161,13 +162,14 @@ impl<'s, 'a> Search<'s, 'a> {
         let mut pricings: HashMap<BlockShape, Pricing> = HashMap::new();
         let mut queue = Vec::with_capacity(grids.len());
         for grid in grids {
-            let shape = BlockShape::of(grid);
-            if !pricings.contains_key(&shape) {
-                // Whole experts need no collectives of their own, and so are the fastest.
-                let ideal = Layout { etp: Some(1), ..grid.clone() };
-                pricings.insert(shape, self.candidates.model.pricing(&job, &ideal)?);
-            }
-            let pricing = &pricings[&shape];
+            let pricing = match pricings.entry(BlockShape::of(grid)) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    // Whole experts need no collectives of their own, and so are the fastest.
+                    let ideal = Layout { etp: Some(1), ..grid.clone() };
+                    new.insert(self.candidates.model.pricing(&job, &ideal)?)
+                }
+            };
             queue.push((BOUND_SLACK * pricing.least_step_ns(grid) * pricing.time_correction(grid), grid));
         }
         queue.sort_by(|a, b| a.0.total_cmp(&b.0));

@@ -110,10 +110,16 @@ fn it_finds_what_trying_every_combination_finds() {
     for step in 0..=12 {
         let limit = 1.001 * least * (most / least).powf(f64::from(step) / 12.0);
         let fitting = || estimates.iter().filter(|estimate| estimate.fits(limit));
-        let best_ns = fitting().map(Estimate::step_ns).fold(f64::INFINITY, f64::min);
+        let best = fitting().min_by(|a, b| a.step_ns().total_cmp(&b.step_ns())).unwrap();
+        let best_ns = best.step_ns();
         let results = search_full(&model, &job, &space(&bounds, true), limit, 3).unwrap().results;
         // Each of up to eight switches is left out unless it gains 0.2%.
-        assert!(results[0].step_ns < 1.016 * best_ns, "{limit}: {:?} against {best_ns}", results[0]);
+        assert!(
+            results[0].step_ns < 1.016 * best_ns,
+            "{:?} against {best_ns} of {:?}",
+            results[0],
+            best.layout
+        );
         results.iter().for_each(|found| assert_priced_as_written(&job, &model, found));
         winners.insert(results[0].layout.switches.clone());
 

@@ -4,7 +4,7 @@ use super::change::Change;
 use super::draft::{Draft, stating_flag};
 use super::switches::KERNEL_FLAGS;
 use super::{checkpoint, effects, offers};
-use crate::job::{Arguments, Dimension, Layout, Switches, Workload};
+use crate::job::{Arguments, Dimension, Layout, Switches, Trainers, Workload};
 use crate::trainers::stages::Stages;
 use crate::trainers::table::{Flag, Role, flag};
 
@@ -42,6 +42,7 @@ impl Draft<'_> {
                 None => drop(job.arguments.remove(flag)),
             }
         }
+        job.arguments.set_trainers(self.trainers_that_parse());
         // These are the dropped flags that the table lacks.
         job.arguments.retain(|name, _| !self.layout.switches.drops(name));
         if KERNEL_FLAGS.iter().any(|flag| self.edits.contains_key(flag)) {
@@ -70,6 +71,18 @@ impl Draft<'_> {
             made.drop_flag(flag.name());
         }
         made
+    }
+
+    /// A flag that only some of the trainers have tells the written job's trainer, and so its price.
+    fn trainers_that_parse(&self) -> Trainers {
+        let is_assumed = !self.placement.is_sure() && self.has(flag::NUM_LAYER_LIST);
+        let mut trainers = self.trainers();
+        for flag in self.added.iter().copied().chain(is_assumed.then_some(flag::NUM_LAYER_LIST)) {
+            if flag.spelling(trainers).is_none() && trainers.overlaps(flag.trainers()) {
+                trainers = trainers & flag.trainers();
+            }
+        }
+        trainers
     }
 
     fn is_passed(&self, name: &str) -> bool {
