@@ -159,9 +159,24 @@ def test_a_plan_shows_the_stages_and_schedule_of_the_chosen_layout(visit, tmp_pa
     third = page.locator("#layouts tbody button").nth(2)
     name = third.text_content()
     third.click()
-    expect(page.locator(".chosen b")).to_have_text([name, name])
+    expect(page.locator(".chosen b")).to_have_text([name] * 3)
+    expect(page.locator("#findings li").first).to_contain_text("Nothing has been measured")
+    expect(page.locator("#layouts tbody tr").nth(1)).to_contain_text("the script's")
+    expect(page.locator("#change .added").first).to_be_visible()
+    expect(page.locator("#change")).to_contain_text("+ --pipeline-model-parallel-size 4")
     page.locator("#schedule svg").hover(position={"x": 64, "y": 95})
     expect(page.locator("#tip")).to_contain_text("Bubble")
+
+
+def test_a_sweep_of_a_configuration_shows_its_sizes_and_flags(visit, tmp_path):
+    sizes = dict(num_hidden_layers=8, hidden_size=4096, intermediate_size=11008, num_attention_heads=32)
+    (tmp_path / "config.json").write_text(json.dumps(dict(model_type="llama", vocab_size=32000, **sizes)))
+    job = ["--model", tmp_path, "--device", "910b4", "--gbs", 8, "--nodes", 1, "--cp", 1, "--pp", 1]
+    cli("search", *job, "--seq-length", "4k,1m", "--html", tmp_path / "plan.html")
+    page = visit(tmp_path / "plan.html")
+    expect(page.locator("#sweep tbody tr")).to_contain_text(["yes", "no"])
+    expect(page.locator("#findings")).to_contain_text("The longest sequence that fits is 4096 tokens")
+    expect(page.locator("#flags")).to_contain_text("--seq-length 4096")
 
 
 def test_trials_are_set_against_their_predictions(visit, tmp_path):

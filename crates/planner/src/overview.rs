@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use profile_agent_core::job::{Layout, Workload};
+use profile_agent_core::trainers::Rulebook;
 
 use crate::cost::{Estimate, Refusal};
 use crate::note::Note;
@@ -56,6 +57,8 @@ pub struct ShownLayout {
     pub priced: PricedLayout,
     /// Its stages, its schedule and its comparison with the script are to be shown too.
     pub is_detailed: bool,
+    /// It runs under DualPipeV. Only a detailed layout tells.
+    pub is_folded: bool,
 }
 
 impl Planner {
@@ -77,6 +80,7 @@ impl Planner {
         let smallest_over_limit =
             over_limit.iter().min_by(|a, b| a.needed_bytes().total_cmp(&b.needed_bytes())).cloned();
 
+        let rules = Rulebook::of(workload);
         let mut shown = Vec::new();
         let mut seen = HashSet::new();
         let mut show = |estimate: Estimate, is_detailed: bool| {
@@ -86,7 +90,9 @@ impl Planner {
                 } else {
                     self.priced(&estimate)
                 };
-                shown.push(ShownLayout { estimate, priced, is_detailed });
+                let is_folded =
+                    is_detailed && rules.draft(&estimate.layout).is_ok_and(|draft| draft.is_folded());
+                shown.push(ShownLayout { estimate, priced, is_detailed, is_folded });
             }
         };
         let tried = tried.iter().filter_map(|layout| self.estimate(layout).ok());

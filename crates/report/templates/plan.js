@@ -22,7 +22,7 @@ const times = (ratio) => `${ratio.toFixed(2)}×`;
 // From twice as much, a share would pass 100%.
 const signed = (share) => (share >= 1 ? times(1 + share) : (share > 0 ? "+" : "") + percent(share));
 const tags = (layout) => [layout.is_best && tag(bestName), layout.is_current && tag("the script's"),
-  layout.trial != null && tag(`trial ${layout.trial + 1}`), !layout.fits && tag("does not fit", true), layout.must_convert && tag("convert the checkpoint", true)];
+  layout.trial != null && tag(`trial ${layout.trial + 1}`), !layout.fits && tag("does not fit", true)];
 
 function scatter() {
   return chart("Step time against memory of each layout", 360, (width, canvas) => {
@@ -74,13 +74,14 @@ function showLayouts() {
   const rows = table([
     { name: "Layout", left: true, cell: (layout) => [html("button", {}, layout.name), layout.split && html("small", {}, `layers ${layout.split}`), tags(layout)] },
     { name: "Step", key: (layout) => layout.ns, cell: (layout) => time(layout.ns) },
-    selected.intervals && { name: "90% interval", cell: spread },
+    selected.intervals && !some("gain") && { name: "90% interval", cell: spread },
     some("gain") ? { name: "Speed over the script's, 90%", cell: gain }
       : best && { name: `Against the ${bestName}`, cell: (layout) => (layout.is_best ? "" : signed(layout.ns / best.ns - 1)) },
     { name: "Tokens/s a device", key: (layout) => layout.rate, cell: (layout) => layout.rate ?? "–" },
     some("mfu") && { name: "MFU", cell: (layout) => percent(layout.mfu) },
     some("days") && { name: "Days", cell: (layout) => layout.days },
     { name: "Memory needed", key: (layout) => layout.bytes, cell: (layout) => size(layout.bytes) },
+    detailed.some((layout) => layout.must_convert) && { name: "Checkpoint", cell: (layout) => (layout.must_convert ? "convert" : "loads") },
     detailed.some((layout) => layout.intervals && layout.intervals.basis !== "extrapolated") && { name: "Basis", cell: (layout) => layout.intervals?.basis },
   ], detailed, { shown: 8, rowAttributes: (layout) => ({ class: layout === selected ? "pick selected" : "pick", onclick: () => select(layout) }) });
   listeners.push(plot.redraw, () => rows.redraw());
@@ -106,7 +107,7 @@ function showChange() {
 
 function showFlags() {
   const body = section("flags", "Flags", "The best layout as the trainer takes it. Add the data, the tokenizer and the optimizer's settings.");
-  replace(body, html("code", {}, data.trainer_flags.join(" ")));
+  replace(body, html("code", { class: "words" }, data.trainer_flags.map((flag) => [html("span", {}, flag), " "])));
 }
 
 function showStages() {

@@ -48,7 +48,10 @@ fn each_kind_of_model_has_its_weights_under_either_trainer() {
     let gpt2 = json!({"model_type": "gpt2", "n_layer": 4, "n_embd": 1024, "n_head": 8, "n_inner": null, "vocab_size": 8192});
     let nested = json!({"model_type": "llava", "tie_word_embeddings": true, "text_config": config("llama", json!({}))});
     for (config, parameters) in [
-        (config("llama", json!({})), dense + 2.0 * embedding),
+        (
+            config("llama", json!({"hidden_size": 1024.0, "vocab_size": "8192", "attention_dropout": "0"})),
+            dense + 2.0 * embedding,
+        ),
         (config("qwen2", json!({"tie_word_embeddings": true})), dense + embedding),
         (nested, dense + embedding),
         // Gemma ties its embeddings and has wider heads without saying so.

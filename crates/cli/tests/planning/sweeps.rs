@@ -28,7 +28,7 @@ fn each_point_is_the_search_of_that_size_alone() {
     }
     assert_eq!(document["results"], Value::from(fitting));
     assert_eq!(document["sweep"]["fewest_nodes"], 2);
-    assert!(desk.text(&format!("{search} --nodes 1-4")).contains("The fewest that it fits on is 2 nodes"));
+    assert!(desk.text(&format!("{search} --nodes 1-4")).contains("It fits on as few as 2 nodes"));
 }
 
 #[test]

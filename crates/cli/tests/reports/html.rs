@@ -116,6 +116,25 @@ fn a_search_reports_what_it_printed_and_its_folder_exports_the_same() {
     }
 }
 
+#[test]
+fn dualpipev_is_drawn_down_the_stages_and_back_up() {
+    let desk = Desk::with(&[]);
+    let script = "torchrun --nproc_per_node 4 pretrain_gpt.py --pipeline-model-parallel-size 4 --num-layers 8 \
+                  --hidden-size 1024 --num-attention-heads 8 --seq-length 1024 --vocab-size 1024 --bf16 \
+                  --untie-embeddings-and-output-weights --global-batch-size 8 --schedules-method dualpipev\n";
+    std::fs::write(desk.path("train.sh"), script).unwrap();
+    desk.out("search --script train.sh --pp 4 --micro-batch-size 1 --html plan.html");
+    let data = data(&std::fs::read_to_string(desk.path("plan.html")).unwrap());
+    let own = items(&data["layouts"]).iter().find(|layout| layout["is_current"] == true).unwrap();
+    let stages: Vec<Vec<[u64; 5]>> =
+        serde_json::from_value(own["detail"]["schedule"]["stages"].clone()).unwrap();
+    let first_forward =
+        |stage: usize, chunk: u64| stages[stage].iter().find(|pass| pass[2..] == [1, chunk, 0]).unwrap()[0];
+    let path = [(0, 0), (1, 0), (2, 0), (3, 0), (3, 1), (2, 1), (1, 1), (0, 1)];
+    assert!(path.map(|(stage, chunk)| first_forward(stage, chunk)).is_sorted());
+    assert!(stages.iter().all(|passes| passes.len() == 2 * 2 * 8));
+}
+
 /// No stage does two things at once, and no pass starts before the one that feeds it has ended.
 fn check_schedule(schedule: &Value) {
     let stages: Vec<Vec<[u64; 5]>> = serde_json::from_value(schedule["stages"].clone()).unwrap();

@@ -76,7 +76,7 @@ impl Keys<'_> {
     }
 
     pub fn share(&self, key: &str) -> Result<f64, InputError> {
-        let read = |value: &Value| value.as_f64().filter(|share| (0.0..=1.0).contains(share));
+        let read = |value: &Value| number(value).filter(|share| (0.0..=1.0).contains(share));
         Ok(self.typed(key, "a number from 0 to 1", read)?.unwrap_or(0.0))
     }
 
@@ -104,7 +104,11 @@ impl Keys<'_> {
 }
 
 /// Programs that rewrite a configuration may turn 4096 into 4096.0 or "4096".
+fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
+}
+
 fn whole_number(value: &Value) -> Option<u32> {
-    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
+    let number = number(value)?;
     (number.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(&number)).then_some(number as u32)
 }

@@ -35,13 +35,17 @@ impl FoldedSchedule<'_> {
         pairs.map(|(down, up)| both_passes(down) + both_passes(up)).fold(0.0, f64::max)
     }
 
+    /// The trainer's phases need so many.
+    pub fn fewest_micro_batches(&self) -> usize {
+        2 * self.stages() - 1
+    }
+
     /// When each stage ends its last backward pass.
     pub fn finish_ns(&self, micro_batches: u32) -> Vec<f64> {
-        // The trainer's phases need so many micro-batches.
-        let fewest = 2 * self.stages() - 1;
-        let played = (micro_batches as usize).clamp(fewest, PLAYED_A_STAGE * self.stages());
+        let played =
+            (micro_batches as usize).clamp(self.fewest_micro_batches(), PLAYED_A_STAGE * self.stages());
         let rest_ns = (f64::from(micro_batches) - played as f64) * self.slowest_load();
-        self.play(played).into_iter().map(|end| end + rest_ns).collect()
+        self.play_each(played, |_, _, _| {}).into_iter().map(|end| end + rest_ns).collect()
     }
 
     /// A stage's passes in the order of `generate_dualpipev_schedule`.
@@ -63,7 +67,8 @@ impl FoldedSchedule<'_> {
         phases.into_iter().flat_map(|(count, passes)| passes.repeat(count)).collect()
     }
 
-    fn play(&self, micro_batches: usize) -> Vec<f64> {
+    /// Tells `visit` each pass: its chunk, whether it is backward, and its end. Returns when each stage finishes.
+    pub fn play_each(&self, micro_batches: usize, mut visit: impl FnMut(usize, bool, f64)) -> Vec<f64> {
         let stages = self.stages();
         let programs: Vec<_> = (0..stages).map(|stage| self.program(stage, micro_batches)).collect();
         let mut progress = Progress {
@@ -79,6 +84,8 @@ impl FoldedSchedule<'_> {
                 while let Some(&pass) = programs[stage].get(places[stage])
                     && let Some(end_ns) = self.run(pass, clocks[stage], &mut progress)
                 {
+                    let (Pass::Forward(chunk) | Pass::Backward(chunk) | Pass::SplitBackward(chunk)) = pass;
+                    visit(chunk, !matches!(pass, Pass::Forward(_)), end_ns);
                     clocks[stage] = end_ns;
                     places[stage] += 1;
                     has_moved = true;

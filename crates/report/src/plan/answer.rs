@@ -142,13 +142,14 @@ fn gain_sentence(gain: Gain, is_first_answer: bool) -> String {
         GainBasis::Measured => "measured",
         GainBasis::Predicted => "predicted",
     };
-    let mut figure = format!("{:.2} times the {basis} speed of the script's own layout", gain.ratio);
+    let mut figure =
+        format!("it is {basis} to be {:.2} times as fast as the script's own layout", gain.ratio);
     let Some([low, high]) = gain.interval else { return figure };
     figure += &format!(" (90% interval {low:.2} to {high:.2})");
     if gain.ratio >= 1.0 && low <= 1.0 {
-        format!("it may be no faster: {figure}")
+        format!("there may be no gain: {figure}")
     } else if gain.ratio >= 1.0 && is_first_answer {
-        format!("only a run can confirm it: {figure}")
+        format!("no run confirms a gain yet: {figure}")
     } else {
         figure
     }

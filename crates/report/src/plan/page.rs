@@ -1,12 +1,12 @@
 //! The HTML report of a search or a tune.
 
 use anyhow::Result;
-use profile_agent_core::units::{MIB, format_bytes, format_ns};
+use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::cost::Estimate;
 use profile_agent_planner::{Overview, PricedLayout, ShownLayout};
 use serde_json::{Value, json};
 
-use super::answer::{capitalized, diff, rounded};
+use super::answer::{capitalized, diff, rounded, time_range};
 use super::findings;
 use super::schedule::Schedule;
 use super::subject::{PlanSubject, ReportedTrial, TrialResult};
@@ -59,7 +59,7 @@ fn subtitle(overview: &Overview) -> String {
 }
 
 fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) -> Value {
-    let ShownLayout { estimate, priced, is_detailed } = shown;
+    let ShownLayout { estimate, priced, is_detailed, is_folded } = shown;
     let (overview, layout) = (subject.overview, &estimate.layout);
     let is =
         |other: &Option<Estimate>| other.as_ref().is_some_and(|other| subject.is_same(&other.layout, layout));
@@ -72,7 +72,7 @@ fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) ->
             "outside_mib": estimate.outside_bytes / MIB,
             "margin_mib": estimate.margin_bytes / MIB,
             "micro_batches": micro_batches,
-            "schedule": Schedule::of(estimate, micro_batches, passes_left),
+            "schedule": Schedule::of(estimate, micro_batches, *is_folded, passes_left),
             "change": change(subject, priced),
         })
     });
@@ -128,8 +128,8 @@ fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<KeyFigure> {
     let remark = match (measured, best.confidence) {
         (Some(_), _) => "measured".into(),
         (None, Some(confidence)) => {
-            let [low, high] = confidence.time.interval(step_ns).map(format_ns);
-            format!("predicted; 90% within {low} to {high}")
+            let interval_ms = confidence.time.interval(step_ns / NS_PER_MS);
+            format!("predicted; 90% within {}", time_range(interval_ms, " to "))
         }
         (None, None) => "predicted".into(),
     };

@@ -44,6 +44,8 @@ pub(super) fn layout_name(layout: &Layout) -> String {
     let mut name = words::layout(layout);
     if let Some(layers) = layout.recompute.count() {
         name += &format!(" of {}", count(layers as usize, "layer"));
+    } else if layout.recompute.is_whole() {
+        name += " of all layers";
     }
     if !layout.switches.is_empty() {
         name += &format!(", {}", layout.switches);

@@ -83,7 +83,7 @@ fn answer(sweep: &Sweep) -> String {
     let Some(length) = found.seq_length.filter(|_| sweep.by_seq_length().count() > 1) else {
         let is_least = found.nodes > 1 && sweep.points.iter().all(|point| point.nodes >= found.nodes);
         let edge = if is_least { " Fewer were not tried." } else { "" };
-        return format!("The fewest that it fits on is {}.{edge}", nodes(found));
+        return format!("It fits on as few as {}.{edge}", nodes(found));
     };
     let is_longest = sweep.points.iter().all(|point| point.seq_length <= found.seq_length);
     format!(

@@ -45,8 +45,11 @@ fn excess(estimate: &Estimate, limit_bytes: f64) -> String {
     };
     let mut terms = fullest.named();
     terms.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let largest: Vec<_> =
-        terms.iter().take(TERMS_NAMED).map(|(name, bytes)| format!("{name} {:.0}", bytes / MIB)).collect();
+    let largest: Vec<_> = terms
+        .iter()
+        .take(TERMS_NAMED)
+        .map(|(name, bytes)| format!("{name} ({:.0} MiB)", bytes / MIB))
+        .collect();
     format!(
         "needs {:.0} MiB, {:.0} MiB over the limit; stage {index} holds most in {}",
         needed / MIB,
