@@ -103,6 +103,11 @@ fn every_command_says_what_changes_and_what_becomes_of_the_checkpoint() {
     let first_headline = page.split("<strong>").nth(1).unwrap();
     assert!(first_headline.starts_with("Nothing has been measured") && page.contains("must be converted"));
 
+    let text = desk.text(&format!("{SEARCH} --top all --tp 1 --pp 2,4 --gbs 256"));
+    let results = desk.results(&format!("{SEARCH} --top all --tp 1 --pp 2,4 --gbs 256"));
+    let rank = 1 + results.iter().position(|result| result["checkpoint"]["outcome"] != "must_convert").unwrap();
+    assert_eq!(text.contains(&format!("Without converting the checkpoint: #{rank},")), rank > 1, "{text}");
+
     desk.edit("train.sh", "--ckpt-format torch", "--ckpt-format torch --enable-hf2mg-convert");
     let text = said(&desk, &format!("search {job}"));
     assert!(text.contains("as it starts") && !text.contains("must be converted"), "{text}");

@@ -4,6 +4,7 @@ use profile_agent_core::io::printable;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::{FlagChange, Gain, GainBasis, PricedLayout};
 
+use super::tables::must_convert;
 use crate::html::{count, percent};
 use crate::terminal::{Style, hanging};
 
@@ -86,6 +87,14 @@ impl Answer<'_> {
         }
         comparison.gain.map(|gain| gain_sentence(gain, self.is_first_answer))
     }
+}
+
+/// Where the first of the results needs the checkpoint converted, the fastest that does not.
+pub fn without_converting(results: &[PricedLayout]) -> Option<String> {
+    let best = results.first().filter(|best| must_convert(best))?;
+    let (rank, other) = (1..).zip(results).find(|(_, other)| other.comparison.is_some() && !must_convert(other))?;
+    let slower = time_difference(other.time_ms, best.time_ms);
+    Some(format!("Without converting the checkpoint: #{rank}, whose step takes {slower} that of the best: {}", other.flags))
 }
 
 /// What a `tune` adds to its own account of the time, the memory and the gain.

@@ -10,7 +10,7 @@ mod sweep;
 mod tables;
 mod verdicts;
 
-pub use answer::{Answer, rates_and_changes};
+pub use answer::{Answer, rates_and_changes, without_converting};
 pub use page::page;
 pub use subject::{ReportedTrial, TrialResult};
 pub use sweep::sweep;
