@@ -103,8 +103,8 @@ impl Display for Note {
             ),
             Self::OtherCluster { scripted, planned } => write!(
                 out,
-                "the script starts {scripted} devices and the plan is for {planned}, so its own layout is priced on \
-                 those, and its launcher must be changed too"
+                "the script starts {scripted} devices, and every layout here is for {planned}, its own too; \
+                 change its launcher to match"
             ),
             Self::SeqLengthAssumed(length) => {
                 write!(out, "the sequence length is taken as {length}; --seq-length sets it")

@@ -1,7 +1,7 @@
 //! A layout's price in the units that documents have. Every document that shows a layout shows this.
 
 use profile_agent_core::job::{Layout, Switches, Workload};
-use profile_agent_core::trainers::flag;
+use profile_agent_core::trainers::{CheckpointOutcome, flag};
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
@@ -127,6 +127,11 @@ impl PricedLayout {
             memory_mib: in_unit(stage.memory.named(), MIB),
         });
         Self { stages: stages.collect(), ..self }
+    }
+
+    pub fn must_convert_checkpoint(&self) -> bool {
+        let outcome = self.comparison.as_ref().map(|comparison| comparison.checkpoint.outcome);
+        outcome == Some(CheckpointOutcome::MustConvert)
     }
 
     pub fn is_measured(&self) -> bool {

@@ -89,11 +89,6 @@ impl Sweep {
         let longest = fitting.max_by_key(|point| (point.seq_length, Reverse(point.nodes)));
         longest.or_else(closest).unwrap_or(&self.points[0])
     }
-
-    /// The points of each sequence length.
-    pub fn by_seq_length(&self) -> impl Iterator<Item = &[SweepPoint]> {
-        self.points.chunk_by(|a, b| a.seq_length == b.seq_length)
-    }
 }
 
 impl SweepPoint {

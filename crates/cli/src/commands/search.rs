@@ -190,7 +190,8 @@ impl SearchAnswer {
             None => self.verdict.clone(),
         });
         // A sweep has no table of these results to point to.
-        parts.extend(report::plan::without_converting(&document.results).filter(|_| document.sweep.is_none()));
+        parts
+            .extend(report::plan::without_converting(&document.results).filter(|_| document.sweep.is_none()));
         parts.extend_from_slice(&document.why);
         parts.join("\n\n")
     }

@@ -126,6 +126,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let given = plan::load_captures(&request.profiles)?;
     let Gathered { problem, script } = plan::gather(&request, &given)?;
     let script = script.as_ref().context("give --script")?;
+    // Before any trial is spent.
+    request.inputs.overridden(script).iter().for_each(output::note);
     ensure!(
         problem.workload.model.num_layers == script.model().num_layers,
         "tune takes the model from the script: set its layers in {}",

@@ -105,7 +105,8 @@ fn every_command_says_what_changes_and_what_becomes_of_the_checkpoint() {
 
     let text = desk.text(&format!("{SEARCH} --top all --tp 1 --pp 2,4 --gbs 256"));
     let results = desk.results(&format!("{SEARCH} --top all --tp 1 --pp 2,4 --gbs 256"));
-    let rank = 1 + results.iter().position(|result| result["checkpoint"]["outcome"] != "must_convert").unwrap();
+    let rank =
+        1 + results.iter().position(|result| result["checkpoint"]["outcome"] != "must_convert").unwrap();
     assert_eq!(text.contains(&format!("Without converting the checkpoint: #{rank},")), rank > 1, "{text}");
 
     desk.edit("train.sh", "--ckpt-format torch", "--ckpt-format torch --enable-hf2mg-convert");

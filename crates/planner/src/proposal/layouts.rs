@@ -127,7 +127,7 @@ fn to_re_profile(planner: &Planner, advice: &Advice, run: &ReProfile) -> Option<
     let reason = format!(
         "it may win, and {} operators with {:.0}% of its time are only estimated",
         run.missing,
-        100.0 * run.share
+        100.0 * run.share.min(1.0)
     );
     Some(Candidate { reason: Some(reason), ..candidate(planner, estimate) })
 }

@@ -4,7 +4,7 @@ use profile_agent_core::io::printable;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::{FlagChange, Gain, GainBasis, PricedLayout};
 
-use super::tables::must_convert;
+use super::wording::{rounded, time_difference, time_range};
 use crate::html::{count, percent};
 use crate::terminal::{Style, hanging};
 
@@ -91,10 +91,15 @@ impl Answer<'_> {
 
 /// Where the first of the results needs the checkpoint converted, the fastest that does not.
 pub fn without_converting(results: &[PricedLayout]) -> Option<String> {
-    let best = results.first().filter(|best| must_convert(best))?;
-    let (rank, other) = (1..).zip(results).find(|(_, other)| other.comparison.is_some() && !must_convert(other))?;
+    let best = results.first().filter(|best| best.must_convert_checkpoint())?;
+    let (rank, other) = (1..)
+        .zip(results)
+        .find(|(_, other)| other.comparison.is_some() && !other.must_convert_checkpoint())?;
     let slower = time_difference(other.time_ms, best.time_ms);
-    Some(format!("Without converting the checkpoint: #{rank}, whose step takes {slower} that of the best: {}", other.flags))
+    Some(format!(
+        "Without converting the checkpoint: #{rank}, whose step takes {slower} that of the best: {}",
+        other.flags
+    ))
 }
 
 /// What a `tune` adds to its own account of the time, the memory and the gain.
@@ -180,39 +185,4 @@ pub(super) fn diff(changes: &[FlagChange]) -> Vec<DiffLine> {
         lines.extend(to.as_ref().map(spelled).map(DiffLine::Added));
     }
     lines
-}
-
-/// With three digits, or whole where it has more.
-pub(super) fn rounded(number: f64) -> String {
-    match number {
-        100.0.. => format!("{number:.0}"),
-        10.0.. => format!("{number:.1}"),
-        0.005.. => format!("{number:.2}"),
-        _ => "<0.01".to_owned(),
-    }
-}
-
-pub(super) fn time_range(interval_ms: [f64; 2], joint: &str) -> String {
-    let [low, high] = interval_ms.map(|ms| format_ns(ms * NS_PER_MS));
-    range(&low, &high, joint)
-}
-
-/// Two figures, with their unit once where it is the same.
-fn range(low: &str, high: &str, joint: &str) -> String {
-    let unit = high.rfind(' ').map_or("", |space| &high[space..]);
-    format!("{}{joint}{high}", low.strip_suffix(unit).unwrap_or(low))
-}
-
-/// How one time stands to another, to go before the other's name. From twice as long, a share would pass 100%.
-pub(super) fn time_difference(own_ns: f64, other_ns: f64) -> String {
-    match own_ns / other_ns {
-        ratio @ 2.0.. => format!("{ratio:.1} times as long as"),
-        ratio @ 1.0.. => format!("{} more than", percent(ratio - 1.0)),
-        ratio => format!("{} less than", percent(1.0 - ratio)),
-    }
-}
-
-pub(super) fn capitalized(sentence: &str) -> String {
-    let mut letters = sentence.chars();
-    letters.next().map(|first| first.to_uppercase().chain(letters).collect()).unwrap_or_default()
 }

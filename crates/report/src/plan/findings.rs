@@ -2,12 +2,12 @@
 
 use profile_agent_core::profile::median;
 use profile_agent_core::units::{format_bytes, format_ns};
+use profile_agent_planner::PricedLayout;
 use profile_agent_planner::cost::{Estimate, TimeTerms};
 
-use super::answer::{capitalized, time_difference};
 use super::subject::{PlanSubject, TrialResult};
-use super::sweep::SweepText;
-use super::tables::must_convert;
+use super::sweep;
+use super::wording::{capitalized, time_difference};
 use crate::html::{Finding, count, percent};
 
 /// A smaller share of a step is not worth looking for memory.
@@ -33,7 +33,7 @@ pub(super) fn of(subject: PlanSubject) -> Vec<Finding> {
         None => nothing_fits(subject),
     }];
     findings.extend(trust(subject));
-    findings.extend(sweep(subject));
+    findings.extend(size_found(subject));
     if let Some(shown) = overview.best.as_ref().or(overview.smallest_over_limit.as_ref()) {
         findings.extend(overhead(shown));
         findings.extend(memory(subject, shown));
@@ -48,7 +48,7 @@ fn choice(subject: PlanSubject, best: &Estimate) -> Finding {
     };
     let verb = if subject.overview.is_first_answer { "Try" } else { "Train with" };
     let mut detail = format!("{step} {}", comparison(subject, best));
-    if subject.priced(&best.layout).is_some_and(must_convert) {
+    if subject.priced(&best.layout).is_some_and(PricedLayout::must_convert_checkpoint) {
         detail += " The checkpoint must be converted first.";
     }
     Finding::new(ANSWER_WEIGHT, format!("{verb} {}", subject.name(&best.layout)), detail)
@@ -67,12 +67,12 @@ fn comparison(subject: PlanSubject, best: &Estimate) -> String {
     format!("By prediction that is {difference} with the next, {}.", subject.name(&next.layout))
 }
 
-fn sweep(subject: PlanSubject) -> Option<Finding> {
-    let sweep = subject.overview.sweep.as_ref().filter(|sweep| sweep.fewest_nodes.is_some())?;
-    let sentences = SweepText::of(sweep).sentences;
-    let (headline, rest) = sentences[0].split_once('.')?;
-    let detail = format!("{} The rest of this page is the plan for that size.", rest.trim());
-    Some(Finding::new(SWEEP_WEIGHT, headline.to_owned(), detail.trim().to_owned()))
+fn size_found(subject: PlanSubject) -> Option<Finding> {
+    let swept = subject.overview.sweep.as_ref().filter(|sweep| sweep.fewest_nodes.is_some())?;
+    let detail = Vec::from_iter(
+        sweep::untried(swept).into_iter().chain(["The rest of this page is the plan for that size."]),
+    );
+    Some(Finding::new(SWEEP_WEIGHT, sweep::headline(swept), detail.join(" ")))
 }
 
 fn nothing_fits(subject: PlanSubject) -> Finding {

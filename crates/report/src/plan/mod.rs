@@ -9,6 +9,7 @@ mod subject;
 mod sweep;
 mod tables;
 mod verdicts;
+mod wording;
 
 pub use answer::{Answer, rates_and_changes, without_converting};
 pub use page::page;

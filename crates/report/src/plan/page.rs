@@ -6,12 +6,13 @@ use profile_agent_planner::cost::Estimate;
 use profile_agent_planner::{Overview, PricedLayout, ShownLayout};
 use serde_json::{Value, json};
 
-use super::answer::{capitalized, diff, rounded, time_range};
+use super::answer::diff;
 use super::findings;
 use super::schedule::Schedule;
 use super::subject::{PlanSubject, ReportedTrial, TrialResult};
 use super::sweep::SweepText;
-use super::tables::{must_convert, split};
+use super::tables::split;
+use super::wording::{capitalized, rounded, time_range};
 use crate::html::{KeyFigure, Page, count, percent, share_of_limit};
 
 const SCRIPT: &str = include_str!("../../templates/plan.js");
@@ -85,7 +86,7 @@ fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) ->
         "mfu": priced.mfu.filter(|_| *is_detailed),
         "days": priced.days.filter(|_| *is_detailed).map(rounded),
         "gain": priced.comparison.as_ref().and_then(|comparison| comparison.gain),
-        "must_convert": must_convert(priced),
+        "must_convert": priced.must_convert_checkpoint(),
         "fits": priced.fits,
         "intervals": priced.intervals.as_ref().filter(|_| *is_detailed),
         "is_best": is(&overview.best),

@@ -4,9 +4,9 @@ use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::{PricedLayout, Sweep, SweepPoint};
 use serde::Serialize;
 
-use super::answer::rounded;
 use super::subject::layout_name;
 use super::tables::yes_or_no;
+use super::wording::rounded;
 use crate::html::{count, percent};
 use crate::terminal::table;
 
@@ -40,7 +40,7 @@ pub(super) struct SweepText {
     /// One for each point that has a layout.
     rows: Vec<Vec<String>>,
     /// Its answer first.
-    pub sentences: Vec<String>,
+    sentences: Vec<String>,
 }
 
 impl SweepText {
@@ -49,7 +49,8 @@ impl SweepText {
         let mut columns = COLUMNS.to_vec();
         columns.retain(|(_, cell)| points().any(|point| cell(point).is_some()));
         let row = |point| columns.iter().map(|(_, cell)| cell(point).unwrap_or_else(|| "-".into())).collect();
-        let mut sentences = vec![answer(sweep)];
+        let mut sentences = vec![headline(sweep) + "."];
+        sentences.extend(untried(sweep).map(str::to_owned));
         sentences.extend(cheapest(sweep));
         sentences.extend(without_layout(sweep));
         Self {
@@ -74,24 +75,30 @@ fn nodes(point: &SweepPoint) -> String {
     format!("{} ({})", count(point.nodes as usize, "node"), count(point.devices as usize, "device"))
 }
 
-fn answer(sweep: &Sweep) -> String {
+fn varies_length(sweep: &Sweep) -> bool {
+    sweep.points.iter().any(|point| point.seq_length != sweep.points[0].seq_length)
+}
+
+pub(super) fn headline(sweep: &Sweep) -> String {
     let found = sweep.answer();
-    if !found.fits {
-        return "Nothing fits at any of these sizes.".to_owned();
-    }
     let varies_nodes = sweep.points.iter().any(|point| point.nodes != found.nodes);
-    let Some(length) = found.seq_length.filter(|_| sweep.by_seq_length().count() > 1) else {
-        let is_least = found.nodes > 1 && sweep.points.iter().all(|point| point.nodes >= found.nodes);
-        let edge = if is_least { " Fewer were not tried." } else { "" };
-        return format!("It fits on as few as {}.{edge}", nodes(found));
-    };
-    let is_longest = sweep.points.iter().all(|point| point.seq_length <= found.seq_length);
-    format!(
-        "The longest sequence that fits is {length} tokens, on {}{}.{}",
-        if varies_nodes { "as few as " } else { "" },
-        nodes(found),
-        if is_longest { " Longer ones were not tried." } else { "" }
-    )
+    let cluster = if varies_nodes { format!("as few as {}", nodes(found)) } else { nodes(found) };
+    match found.seq_length.filter(|_| varies_length(sweep)) {
+        _ if !found.fits => "Nothing fits at any of these sizes".to_owned(),
+        Some(length) => format!("The longest sequence that fits is {length} tokens, on {cluster}"),
+        None => format!("It fits on {cluster}"),
+    }
+}
+
+/// Where the answer lies at the end of the sweep, the true one may lie beyond.
+pub(super) fn untried(sweep: &Sweep) -> Option<&'static str> {
+    let found = Some(sweep.answer()).filter(|point| point.fits)?;
+    if varies_length(sweep) {
+        let is_longest = sweep.points.iter().all(|point| point.seq_length <= found.seq_length);
+        return is_longest.then_some("Longer ones were not tried.");
+    }
+    let is_least = sweep.points.iter().all(|point| point.nodes >= found.nodes);
+    (is_least && found.nodes > 1).then_some("Fewer were not tried.")
 }
 
 /// The smallest cluster often recomputes, so a larger one may cost less in all.
@@ -110,8 +117,7 @@ fn cheapest(sweep: &Sweep) -> Option<String> {
 /// The points that have no row, with the cause of the first.
 fn without_layout(sweep: &Sweep) -> Option<String> {
     const LISTED: usize = 12;
-    let varies_length = sweep.by_seq_length().count() > 1;
-    let name = |point: &SweepPoint| match point.seq_length.filter(|_| varies_length) {
+    let name = |point: &SweepPoint| match point.seq_length.filter(|_| varies_length(sweep)) {
         Some(length) => format!("{} at {length} tokens", point.nodes),
         None => point.nodes.to_string(),
     };

@@ -1,12 +1,11 @@
 //! Priced layouts as tables.
 
 use profile_agent_core::job::{Dimension, Layout, Recompute, Switches};
-use profile_agent_core::trainers::CheckpointOutcome;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::cost::{Basis, Estimate, StageEstimate};
 use profile_agent_planner::{Gain, PricedLayout};
 
-use super::answer::{rounded, time_range};
+use super::wording::{rounded, time_range};
 use crate::html::percent;
 use crate::terminal::table;
 
@@ -39,15 +38,10 @@ const RATES: [FigureColumn; 5] = [
 ];
 const FITS: FigureColumn = ("fits", |priced| Some(yes_or_no(priced.fits)));
 const BASIS: FigureColumn = ("basis", |priced| Some(priced.intervals.as_ref()?.basis.to_string()));
-const CONVERT: FigureColumn = ("convert", |priced| Some(yes_or_no(must_convert(priced))));
+const CONVERT: FigureColumn = ("convert", |priced| Some(yes_or_no(priced.must_convert_checkpoint())));
 
 fn gain(priced: &PricedLayout) -> Option<Gain> {
     priced.comparison.as_ref()?.gain
-}
-
-pub(super) fn must_convert(priced: &PricedLayout) -> bool {
-    let outcome = priced.comparison.as_ref().map(|comparison| comparison.checkpoint.outcome);
-    outcome == Some(CheckpointOutcome::MustConvert)
 }
 
 /// The columns that tell these layouts apart, or that a reader would miss.
@@ -65,7 +59,7 @@ fn figure_columns(all: &[&PricedLayout], results: usize) -> Vec<FigureColumn> {
     let rests_on_runs =
         any(|priced| priced.intervals.as_ref().is_some_and(|own| own.basis != Basis::Extrapolated));
     columns.extend(rests_on_runs.then_some(BASIS));
-    columns.extend(any(must_convert).then_some(CONVERT));
+    columns.extend(any(PricedLayout::must_convert_checkpoint).then_some(CONVERT));
     columns.retain(|(_, cell)| all.iter().any(|priced| cell(priced).is_some()));
     columns
 }

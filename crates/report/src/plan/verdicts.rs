@@ -4,7 +4,7 @@ use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_planner::Explanation;
 use profile_agent_planner::cost::Estimate;
 
-use super::answer::time_difference;
+use super::wording::time_difference;
 
 const TERMS_NAMED: usize = 3;
 /// A loss under this share of the largest one is not named.

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::checkpoint::CheckpointEffect;
+use serde::Serialize;
+
 use crate::job::Illegal;
 use crate::trainers::table::Flag;
 
@@ -63,4 +64,24 @@ impl fmt::Display for Change {
             Self::Assumption(text) | Self::Remark(text) => formatter.write_str(text),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckpointOutcome {
+    /// The job loads no checkpoint.
+    NotLoaded,
+    Unchanged,
+    /// The trainer converts Hugging Face weights each time that it starts.
+    ConvertedAtStart,
+    Resharded,
+    /// The weights load, and the optimizer's state may not.
+    WeightsOnly,
+    MustConvert,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct CheckpointEffect {
+    pub outcome: CheckpointOutcome,
+    pub note: String,
 }

@@ -2,8 +2,7 @@
 //!
 //! No file is looked at. The checkpoint is taken to be one that the job loads as it is written.
 
-use serde::Serialize;
-
+use super::change::{CheckpointEffect, CheckpointOutcome};
 use super::draft::Draft;
 use super::original::{LLM, NEWEST_MEGATRON};
 use crate::job::{Arguments, Layout, Trainers};
@@ -11,26 +10,6 @@ use crate::trainers::table::flag;
 
 /// MindSpeed-LLM raises an error when it is asked to convert these as it starts.
 const CONVERTED_ONLY_OFFLINE: [&str; 3] = ["deepseek3", "deepseek4", "longcat"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CheckpointOutcome {
-    /// The job loads no checkpoint.
-    NotLoaded,
-    Unchanged,
-    /// The trainer converts Hugging Face weights each time that it starts.
-    ConvertedAtStart,
-    Resharded,
-    /// The weights load, and the optimizer's state may not.
-    WeightsOnly,
-    MustConvert,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct CheckpointEffect {
-    pub outcome: CheckpointOutcome,
-    pub note: String,
-}
 
 impl CheckpointEffect {
     fn new(outcome: CheckpointOutcome, note: String) -> Self {

@@ -40,8 +40,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-pub use change::Change;
-pub use checkpoint::{CheckpointEffect, CheckpointOutcome};
+pub use change::{Change, CheckpointEffect, CheckpointOutcome};
 pub use context::{CONTEXT_TUNING_FLAGS, ContextAlgorithm};
 pub use draft::{Draft, JobKey, stating_flag};
 pub use offers::{Menu, Offer, Platform, Thrift};
