@@ -43,6 +43,8 @@ fn the_formulas_agree_with_rehearsals_of_the_real_trainer() {
     for case in fixture["cases"].as_array().unwrap() {
         let (program, common, flags) =
             (word(&case["program"]), word(&fixture["flags"]), word(&case["flags"]));
+        // A rehearsal gives every expert as many tokens.
+        let flags = flags.replace("--num-experts", "--fix-router --num-experts");
         let script = format!("torchrun --nproc_per_node 8 --nnodes 1 {program} {common} {flags}\n");
         let answer = simulate(&desk, &script, &format!("--device 910b2 {}", word(&case["options"])));
         for (stage, rehearsed) in case["stages"].as_array().unwrap().iter().enumerate() {
@@ -160,4 +162,14 @@ fn the_state_that_a_capture_shows_overrules_the_formulas() {
         sum_of(result, 0, &["gradients", "optimizer"]) < 0.1 * sum_of(result, 0, &["weights"]),
         "{result}"
     );
+}
+
+#[test]
+fn uneven_routing_takes_more_memory_and_most_where_groups_are_chosen() {
+    let experts =
+        "--num-experts 64 --moe-router-topk 4 --moe-ffn-hidden-size 1024 --moe-permutation-async-comm";
+    let routers = ["--fix-router", "", "--moe-router-num-groups 8 --moe-router-group-topk 2"];
+    let [even, by_expert, by_group] =
+        routers.map(|router| allocated_mib(&llama(&format!("{experts} {router}"), "--tp 1 --ep 8"), 0));
+    assert!(even < by_expert && by_expert < by_group, "{even} {by_expert} {by_group}");
 }

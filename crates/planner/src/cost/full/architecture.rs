@@ -1,6 +1,6 @@
 //! A model's sizes with the gaps filled.
 
-use profile_agent_core::job::Workload;
+use profile_agent_core::job::{Arguments, Workload};
 use profile_agent_core::trainers::{Flag, SampleLengths, Stages, flag};
 
 use super::layer_kind::LayerKind;
@@ -15,6 +15,8 @@ const USUAL_VOCABULARY_MULTIPLE: f64 = 128.0;
 pub(super) struct Experts {
     pub count: f64,
     pub chosen: f64,
+    /// The router picks groups before it picks experts, so a group's loads rise together. Else there is one an expert.
+    pub groups: f64,
     pub width: f64,
     pub shared_width: f64,
     /// Every expert gets as many tokens, by padding or by a fixed router.
@@ -119,6 +121,7 @@ impl Architecture {
         let experts = size(model.num_experts).map(|count| Experts {
             count,
             chosen: size(model.moe_router_topk).unwrap_or(2.0).min(count),
+            groups: routing_groups(arguments).unwrap_or(count).min(count),
             width: size(model.moe_ffn_hidden_size).unwrap_or(ffn),
             shared_width: size(model.moe_shared_ffn_hidden_size).unwrap_or(0.0),
             balanced: [
@@ -166,4 +169,13 @@ impl Architecture {
             saving: Saving::of(arguments),
         })
     }
+}
+
+/// Where a token goes to only some groups of experts. MindSpeed-LLM has a group for each rank, unless a flag says.
+fn routing_groups(arguments: &Arguments) -> Option<f64> {
+    let chosen = arguments.number(flag::MOE_ROUTER_GROUP_TOPK)?;
+    let groups = arguments
+        .number(flag::MOE_ROUTER_NUM_GROUPS)
+        .or(arguments.number(flag::EXPERT_MODEL_PARALLEL_SIZE))?;
+    (chosen < groups).then_some(groups)
 }

@@ -18,6 +18,8 @@ pub(super) struct ChunkBytes {
     pub working: f64,
     /// The most by which running recomputed layers again exceeds what the chunk has freed by then.
     pub recomputing: f64,
+    /// The sum of the squares of what its layers keep beyond that where their experts are the busiest.
+    pub uneven_squares: f64,
 }
 
 impl StagePlacement<'_> {
@@ -28,15 +30,20 @@ impl StagePlacement<'_> {
         let (dropped, most_dropped) = self.dropped(sizes, chunk);
         let kept_whole = layers.sum(self.not_recomputed(chunk), kept) - dropped;
         let groups = (recomputed.len() as u32).div_ceil(group);
-        let mut largest_group = layers.max(recomputed.clone(), kept);
+        let mut largest_group = layers.max(recomputed.clone(), |layer| kept(layer) + layer.holds.uneven);
         if group > 1 {
             for start in recomputed.clone().step_by(group as usize) {
                 let end = start.saturating_add(group).min(recomputed.end);
                 largest_group = largest_group.max(layers.sum(start..end, kept));
             }
         }
+        // A recomputed layer also saves its batch's own mask, which each chunk makes anew.
+        let mask = if groups > 0 { self.batch_mask_bytes() } else { 0.0 };
+        let has_experts = self.costs.model.experts.is_some();
+        let squared = |layer: &ScaledWork| layer.holds.uneven.powi(2);
         ChunkBytes {
-            kept: kept_whole + f64::from(groups) * self.saved_input_bytes(),
+            kept: kept_whole + f64::from(groups) * self.saved_input_bytes() + mask,
+            uneven_squares: if has_experts { layers.sum(self.not_recomputed(chunk), squared) } else { 0.0 },
             working: layers.max(chunk.layers.clone(), |layer| self.working_of(sizes, layer)),
             // The chunk's other layers are freed before a recomputed one runs again.
             recomputing: (largest_group - kept_whole).max(most_dropped),

@@ -72,21 +72,6 @@ impl StagePlacement<'_> {
         }
     }
 
-    /// Masks of a byte for each pair of tokens, and unfused attention's buffer for its scores. Both outlast a step.
-    pub fn mask_bytes(&self) -> f64 {
-        let (model, layout) = (&self.costs.model, self.layout);
-        let sequences = f64::from(layout.mbs) * model.options.sequences_a_sample();
-        let masks = if model.saving.has_mask_a_sequence && layout.cp == 1 {
-            // DPO's batch has every sequence once for each model.
-            if model.options.has_reference_model { 2.0 * sequences } else { sequences }
-        } else {
-            f64::from(u8::from(!model.flash || (model.saving.has_shared_mask && layout.cp == 1)))
-        };
-        let scores = sequences * model.heads / f64::from(layout.tp * layout.cp);
-        let buffer = if !model.flash && model.saving.has_score_buffer { scores * model.element } else { 0.0 };
-        (masks + buffer) * model.sequence.powi(2)
-    }
-
     /// The buffers of data-parallel communication, as a share of the weights.
     fn bucket_share(&self, sizes: &Footprints) -> f64 {
         let has_buffers = self.dense_replicas() > 1 && !self.costs.model.saving.reduces_in_place;
@@ -158,8 +143,10 @@ impl StagePlacement<'_> {
     ) -> MemoryTerms {
         let (costs, head) = (self.costs, &self.costs.blocks.head);
         let mut in_layers = MemoryTerms::default();
+        let mut uneven_squares = 0.0;
         let mut kept_by = |chunk: &Chunk| {
             let bytes = self.chunk_bytes(sizes, chunk);
+            uneven_squares += bytes.uneven_squares;
             in_layers.working = in_layers.working.max(bytes.working);
             in_layers.recompute = in_layers.recompute.max(bytes.recomputing);
             let moved_share = moved_layers / chunk.layers.len().max(1) as f64;
@@ -176,6 +163,9 @@ impl StagePlacement<'_> {
             let kept: Vec<f64> = chunks.iter().map(kept_by).collect();
             (kept[0], self.most_in_flight(stage, &kept))
         };
+
+        // Another rank is the busiest in each layer, so the excesses add up as independent errors do.
+        let activations = activations + uneven_squares.sqrt();
 
         // The gradient of tied weights waits for the embedding's, and is then added to it.
         let table_gradient =
@@ -198,10 +188,19 @@ impl StagePlacement<'_> {
         worst
     }
 
-    /// The hidden state that a chunk receives. Under DPO it has the reference model's too, and so has what it sends.
+    /// What a chunk holds between itself and its neighbours, beside its layers' inputs.
     fn boundary_bytes(&self, sizes: &Footprints) -> f64 {
-        let is_joined = self.costs.model.options.has_reference_model && self.layout.pp > 1;
-        sizes.boundary * self.costs.hidden_bytes * if is_joined { 2.0 } else { 1.0 }
+        let (model, is_pipelined) = (&self.costs.model, self.layout.pp > 1);
+        let hidden_states = if model.options.has_reference_model && is_pipelined {
+            // The reference model's hidden state travels beside the policy's.
+            2.0
+        } else if model.saving.is_mindspeed && is_pipelined && !model.options.overlap_passes {
+            // The schedule frees an output once it is sent.
+            0.0
+        } else {
+            1.0
+        };
+        sizes.boundary * self.costs.hidden_bytes * hidden_states
     }
 
     /// The peak in the loss, after those of multi-token prediction, or in such a layer once they are freed.

@@ -22,6 +22,7 @@ mod in_flight;
 mod kernels;
 mod layer_kind;
 mod machine;
+mod masks;
 mod matrix;
 mod measured_state;
 mod memory;

@@ -110,12 +110,16 @@ impl<'a> DeviceShare<'a> {
         (experts.count / self.expert_ranks).max(1.0)
     }
 
-    /// The tokens that the busiest rank's experts get, before expert tensor parallelism gathers them. Its excess
-    /// is that expected of the largest of `ep` sums of its experts' loads.
+    /// The tokens that the busiest rank's experts get, before expert tensor parallelism gathers them.
     pub fn routed_tokens(&self, experts: Experts) -> f64 {
+        self.own_tokens * experts.chosen * (1.0 + self.excess_load(experts, experts.count))
+    }
+
+    /// How far the busiest rank's load is expected to lie above the mean, where the ranks share so many loads
+    /// that vary apart from each other.
+    pub fn excess_load(&self, experts: Experts, loads: f64) -> f64 {
         let spread = if experts.balanced { 0.0 } else { EXPERT_LOAD_SPREAD };
-        let excess = spread * (2.0 * self.expert_ranks.ln() / self.local_experts(experts)).sqrt();
-        self.own_tokens * experts.chosen * (1.0 + excess)
+        spread * (2.0 * self.expert_ranks.ln() / (loads / self.expert_ranks).max(1.0)).sqrt()
     }
 
     /// A layer's linear layers, in the order in which they run.

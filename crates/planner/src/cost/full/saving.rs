@@ -103,6 +103,7 @@ impl Saving {
             has_rotary_positions: is(flag::POSITION_EMBEDDING_TYPE, "rope"),
             learned_positions: arguments
                 .number(flag::MAX_POSITION_EMBEDDINGS)
+                .or(arguments.number(flag::SEQ_LENGTH))
                 .filter(|_| has_learned_positions)
                 .unwrap_or(0.0),
             gate_tensors: gate_tensors(arguments, is_mindspeed),

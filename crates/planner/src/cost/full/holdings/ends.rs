@@ -22,7 +22,9 @@ impl BlockHoldings {
         let (model, saving) = (share.model, &share.model.saving);
         let table = share.vocabulary() * model.hidden;
         let mut holds = Self::with_table(share, table, saving.trains_embedding);
-        holds.parameters += saving.learned_positions * model.hidden;
+        let positions = Self::with_table(share, saving.learned_positions * model.hidden, false);
+        holds.parameters += positions.parameters;
+        holds.frozen += positions.frozen;
         holds.kept_hidden = share.hidden_bytes() + share.mask_bytes();
         // The lookup's gradient is dense, and Ascend's kernel for it has a workspace as large.
         let gradients = if saving.is_mindspeed { 2.0 } else { 1.0 };

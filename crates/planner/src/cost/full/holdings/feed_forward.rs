@@ -37,7 +37,7 @@ impl Inner {
     }
 }
 
-/// Another rank is the busiest in each layer, so what a rank keeps of many layers follows the mean load.
+/// The tokens at the mean load. What the busiest rank has beyond that is counted apart.
 fn mean_tokens(share: &DeviceShare, projection: &Projection) -> f64 {
     match share.model.experts.filter(|_| projection.role.is_routed()) {
         Some(experts) => share.own_tokens * experts.chosen * share.expert_tp,
@@ -102,10 +102,6 @@ fn add_experts(
         half.working += routed.product + arrived;
     }
 
-    // In some layer this rank is the busiest.
-    let excess = routed_layers().next().map_or(0.0, |first| first.tokens / mean_tokens(share, first) - 1.0);
-    half.working += excess * (half.working + arrived + routed.product + routed.activations);
-
     let mut dropped = 0.0;
     if model.options.zero_memory != ZeroMemory::Off {
         half.kept_hidden -= arrived;
@@ -117,4 +113,10 @@ fn add_experts(
     half.kept_split -= dropped;
     half.working += dropped;
     droppable.activations -= dropped;
+
+    let excess = model.experts.map_or(0.0, |experts| share.excess_load(experts, experts.groups));
+    let routed_kept =
+        if model.options.zero_memory == ZeroMemory::Off { arrived + routed.activations } else { 0.0 };
+    half.uneven = excess * (routed_kept + routed.product);
+    half.working *= 1.0 + excess;
 }

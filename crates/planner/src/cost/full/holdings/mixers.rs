@@ -86,8 +86,10 @@ fn query_key_copies(share: &DeviceShare) -> f64 {
     let (options, saving) = (&share.model.options, &share.model.saving);
     // MindSpeed lays packed samples out anew for its kernel.
     let is_packed = saving.is_mindspeed && options.sample_lengths == SampleLengths::Packed;
-    let normed = saving.norm_copies + f64::from(u8::from(saving.fuses_rotation));
-    f64::from(u8::from(is_packed)) + if saving.has_query_key_norms { normed } else { 0.0 }
+    let is_normed = saving.has_query_key_norms;
+    // The norm keeps its input, in fp32 if it is unfused. A fused rotation or the new layout keeps its output.
+    let norm_inputs = if is_normed { saving.norm_copies.min(2.0) } else { 0.0 };
+    norm_inputs + f64::from(u8::from(is_packed || (is_normed && saving.fuses_rotation)))
 }
 
 /// The widths of the queries, keys and values together, and of the output, as the fused kernel gets them.
@@ -109,9 +111,10 @@ fn fused_core(share: &DeviceShare) -> HalfLayer {
         // Ulysses keeps the output on both sides of its all-to-all, and a ring keeps it in both of its layouts.
         let ulysses = model.options.context.ulysses_size(cp);
         outputs *= 1.0 + f64::from(u8::from(ulysses > 1) + u8::from(ulysses < cp));
-        if ulysses > 1 && model.saving.repeats_key_values {
-            inputs += (share.heads() - share.kv_heads()) * (model.key_width + model.value_width);
-        }
+        // Each of its ranks needs a head of keys and values of its own.
+        let repeats_all = ulysses > 1 && model.saving.repeats_key_values;
+        let kv_heads = if repeats_all { share.heads() } else { f64::from(ulysses) };
+        inputs += (kv_heads - share.kv_heads()).max(0.0) * (model.key_width + model.value_width);
     }
     HalfLayer {
         kept_split: (inputs + outputs) * token_bytes + statistics * FP32_BYTES * share.tokens * share.heads(),

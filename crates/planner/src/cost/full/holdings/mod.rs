@@ -29,6 +29,8 @@ pub(super) struct BlockHoldings {
     pub swapped: f64,
     /// The parts of it that a layer drops where a switch reaches only some layers.
     pub droppable: Droppable,
+    /// What the rank whose experts get most tokens keeps beyond all that.
+    pub uneven: f64,
     /// Inputs gathered under sequence parallelism, which Megatron gathers again rather than keep.
     pub gathered: f64,
     /// Short-lived, above what is kept.
@@ -53,6 +55,7 @@ struct HalfLayer {
     kept_hidden: f64,
     kept_split: f64,
     kept_scores: f64,
+    uneven: f64,
     working: f64,
 }
 
@@ -88,6 +91,7 @@ impl BlockHoldings {
             kept_hidden: halves * around_a_half(share) + mixer.kept_hidden + mlp.kept_hidden,
             kept_split: mixer.kept_split + mlp.kept_split,
             kept_scores: mixer.kept_scores,
+            uneven: mlp.uneven,
             droppable: Droppable { norm_outputs: halves * share.hidden_bytes(), ..droppable },
             gathered: if keeps_gathered { halves * share.whole_hidden_bytes() } else { 0.0 },
             working: 2.0 * share.whole_hidden_bytes() + mixer.working.max(mlp.working),
