@@ -2,7 +2,9 @@
 
 pub const MIB: f64 = 1024.0 * 1024.0;
 pub const GIB: f64 = 1024.0 * MIB;
+pub const NS_PER_US: f64 = 1e3;
 pub const NS_PER_MS: f64 = 1e6;
+pub const NS_PER_S: f64 = 1e9;
 
 /// Reads a positive size such as `64GiB` or `1.5 GB` as bytes. A bare number is in MiB.
 pub fn parse_size(text: &str) -> Result<u64, String> {

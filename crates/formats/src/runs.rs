@@ -212,7 +212,7 @@ impl<'a> Cells<'a> {
 
     fn dimension(&self, dimension: Dimension) -> Result<Option<u32>, InputError> {
         let name = column_name(dimension);
-        if dimension.about().is_switch {
+        if dimension.about().is_toggle {
             Ok(self.get(&name, Row::flag)?.map(u32::from))
         } else if REQUIRED_DIMENSIONS.contains(&dimension) {
             self.count(&name).map(Some)

@@ -2,7 +2,7 @@
 
 use profile_agent_core::job::{Layout, Switches, Workload};
 use profile_agent_core::trainers::{CheckpointOutcome, flag};
-use profile_agent_core::units::{MIB, NS_PER_MS};
+use profile_agent_core::units::{MIB, NS_PER_MS, NS_PER_S};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
@@ -10,7 +10,6 @@ use crate::comparison::Comparison;
 use crate::cost::{Basis, Estimate, training_flops};
 use crate::problem::Problem;
 
-const NS_PER_S: f64 = 1e9;
 const SECONDS_AN_HOUR: f64 = 3600.0;
 const SECONDS_A_DAY: f64 = 86400.0;
 const FLOPS_PER_TFLOP: f64 = 1e12;
@@ -148,7 +147,7 @@ fn with_every_size<S: Serializer>(layout: &Layout, serializer: S) -> Result<S::O
 /// ends early at a number of tokens.
 fn training_steps(job: &Workload, stated_tokens: Option<f64>) -> Option<f64> {
     let batch = f64::from(job.global_batch_size);
-    let for_tokens = |tokens: f64| Some((tokens / batch / f64::from(job.model.seq_length?)).ceil());
+    let for_tokens = |tokens: f64| Some((tokens / batch / f64::from(job.sample_tokens()?)).ceil());
     if let Some(tokens) = stated_tokens {
         return for_tokens(tokens);
     }

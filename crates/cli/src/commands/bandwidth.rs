@@ -20,7 +20,7 @@ const EXAMPLE: &str = "Example:
 /// Measures transfers and collectives over message size, within and between nodes.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE)]
-pub struct Arguments {
+pub struct BandwidthOptions {
     /// The folder for bandwidth.json and Tinker's p2p_*.csv
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
@@ -49,7 +49,7 @@ fn largest_message(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "it must be from 1 MiB to 16 GiB".into())
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: BandwidthOptions) -> Result<ExitCode> {
     folder::prepare(&arguments.output)?;
     let measurement = measure(&Request {
         folder: &arguments.output,

@@ -10,11 +10,11 @@ use crate::output;
 /// Prints a shell's completions.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  source <(profile-agent completions bash)")]
-pub struct Arguments {
+pub struct CompletionsOptions {
     shell: Shell,
 }
 
-pub fn run(arguments: Arguments, mut command: clap::Command) -> Result<ExitCode> {
+pub fn run(arguments: CompletionsOptions, mut command: clap::Command) -> Result<ExitCode> {
     // The generator panics when it cannot write.
     let mut text = Vec::new();
     clap_complete::generate(arguments.shell, &mut command, "profile-agent", &mut text);

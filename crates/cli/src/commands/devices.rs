@@ -19,13 +19,13 @@ Example:
 /// Lists the devices that --device takes by name.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE)]
-pub struct Arguments {
+pub struct DevicesOptions {
     /// Print one JSON document.
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(Arguments { json }: Arguments) -> Result<ExitCode> {
+pub fn run(DevicesOptions { json }: DevicesOptions) -> Result<ExitCode> {
     if json {
         output::print_json(&json!({"devices": all_devices()}))?;
     } else {

@@ -19,7 +19,7 @@ const MEMORY_THRESHOLD: f64 = 0.02;
 
 Example:
   profile-agent diff before after --threshold 5")]
-pub struct Arguments {
+pub struct DiffOptions {
     /// The run to compare with: an output folder or a capture
     #[arg(value_name = "A")]
     before: PathBuf,
@@ -72,8 +72,8 @@ fn side(path: &Path, run: Option<String>, repeats: bool) -> Result<Vec<Run>> {
     Ok(runs)
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { before, after, threshold, memory_threshold, run_a, run_b, repeats, all, json } =
+pub fn run(arguments: DiffOptions) -> Result<ExitCode> {
+    let DiffOptions { before, after, threshold, memory_threshold, run_a, run_b, repeats, all, json } =
         arguments;
     let thresholds = Thresholds {
         time: threshold.unwrap_or(TIME_THRESHOLD),

@@ -12,7 +12,7 @@ use crate::output;
 /// The test takes about 100 MiB of one device for a few seconds. Exits 1 if something fails.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  profile-agent doctor --python /opt/conda/envs/train/bin/python")]
-pub struct Arguments {
+pub struct DoctorOptions {
     /// The Python that the job uses [default: python3]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
@@ -28,7 +28,7 @@ pub struct Arguments {
     probe_agent: Option<PathBuf>,
 }
 
-pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+pub fn run(arguments: DoctorOptions) -> anyhow::Result<ExitCode> {
     if let Some(report) = &arguments.probe_acl {
         probe_acl(report, arguments.probe_agent.as_deref(), arguments.device)?;
         return Ok(ExitCode::SUCCESS);

@@ -26,7 +26,7 @@ const NEEDS_TIMES: &str =
   profile-agent export out --format html -o report.html
   profile-agent export out --format trace --ranks 0-7 -o trace.json
   profile-agent export out --format csv -o modules.csv")]
-pub struct Arguments {
+pub struct ExportOptions {
     #[command(flatten)]
     captures: Captures,
     #[arg(long, value_enum, default_value = "json", ignore_case = true)]
@@ -70,8 +70,8 @@ fn ranks(text: &str) -> Result<Settings, String> {
     settings.set("ranks", text).map(|()| settings)
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { captures, format, output, ranks, memory_only, model_name, model_size } = arguments;
+pub fn run(arguments: ExportOptions) -> Result<ExitCode> {
+    let ExportOptions { captures, format, output, ranks, memory_only, model_name, model_size } = arguments;
     let path = output.as_deref();
     if let Some(real) = path.and_then(|path| path.canonicalize().ok()).filter(|real| real.is_file()) {
         let is_input =

@@ -70,7 +70,7 @@ fn settable() -> impl Iterator<Item = Dimension> {
 
 fn option(dimension: Dimension) -> Arg {
     let about = dimension.about();
-    let range = if about.is_switch { 0..=1 } else { 1..=i64::from(u32::MAX) };
+    let range = if about.is_toggle { 0..=1 } else { 1..=i64::from(u32::MAX) };
     dimension_option(dimension).help(about.help).value_parser(value_parser!(u32).range(range))
 }
 

@@ -35,7 +35,7 @@ use crate::output;
 /// Profiles PyTorch and Megatron training, and plans its parallel layout.
 #[derive(Parser)]
 #[command(name = "profile-agent", version, after_help = EXAMPLE)]
-struct Arguments {
+struct Program {
     #[command(subcommand)]
     command: Command,
 }
@@ -46,14 +46,14 @@ const EXAMPLE: &str = "Example:
 
 #[derive(Subcommand)]
 enum Command {
-    Run(run::Arguments),
-    Trigger(trigger::Arguments),
-    Show(show::Arguments),
-    Export(export::Arguments),
-    Diff(diff::Arguments),
-    Next(next::Arguments),
-    Rehearse(rehearse::Arguments),
-    Tune(tune::Arguments),
+    Run(run::RunOptions),
+    Trigger(trigger::TriggerOptions),
+    Show(show::ShowOptions),
+    Export(export::ExportOptions),
+    Diff(diff::DiffOptions),
+    Next(next::NextOptions),
+    Rehearse(rehearse::RehearseOptions),
+    Tune(tune::TuneOptions),
     /// One node's part of a trial; `tune` starts it.
     #[command(hide = true)]
     Trial {
@@ -66,22 +66,22 @@ enum Command {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<std::ffi::OsString>,
     },
-    Bandwidth(bandwidth::Arguments),
-    Doctor(doctor::Arguments),
-    Ops(ops::Arguments),
+    Bandwidth(bandwidth::BandwidthOptions),
+    Doctor(doctor::DoctorOptions),
+    Ops(ops::OpsOptions),
     /// Reads a launch script, or rewrites it for another layout.
-    Script(script::Arguments),
+    Script(script::ScriptOptions),
     /// Predicts the time and memory of one layout.
-    Simulate(simulate::Arguments),
+    Simulate(simulate::SimulateOptions),
     /// Finds the fastest layouts that fit, and writes their launch scripts.
-    Search(search::Arguments),
+    Search(search::SearchOptions),
     /// Predicts a table of layouts from a table of measured runs.
-    Predict(predict::Arguments),
-    Devices(devices::Arguments),
+    Predict(predict::PredictOptions),
+    Devices(devices::DevicesOptions),
     /// Takes Tinker's own flags, and gives Tinker's numbers.
-    Tinker(tinker::Arguments),
-    Paths(paths::Arguments),
-    Completions(completions::Arguments),
+    Tinker(tinker::TinkerOptions),
+    Paths(paths::PathsOptions),
+    Completions(completions::CompletionsOptions),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -105,14 +105,14 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Predict(arguments) => predict::run(arguments),
         Command::Devices(arguments) => devices::run(arguments),
         Command::Paths(arguments) => paths::run(arguments),
-        Command::Completions(arguments) => completions::run(arguments, Arguments::command()),
+        Command::Completions(arguments) => completions::run(arguments, Program::command()),
         Command::Tinker(arguments) => tinker::run(arguments),
     }
 }
 
 /// Runs the command line. Exit status: 0 done, 1 bad input or failure, 2 wrong usage.
 pub fn main() -> ExitCode {
-    match dispatch(Arguments::parse().command) {
+    match dispatch(Program::parse().command) {
         Ok(status) => status,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {

@@ -32,7 +32,7 @@ Examples:
     // Unlike `mut_arg`, this keeps the positional arguments in their order.
     mut_args(|arg| if arg.get_id() == "profiles" { arg.required_unless_present("candidates") } else { arg })
 )]
-pub struct Arguments {
+pub struct NextOptions {
     #[command(flatten)]
     request: Request,
     /// Choose among the rows of this table of layouts; --runs may then have no rows yet.
@@ -52,7 +52,9 @@ pub struct Arguments {
     bounds: Bounds,
 }
 
-pub fn run(Arguments { request, candidates, profile_devices, json, bounds }: Arguments) -> Result<ExitCode> {
+pub fn run(
+    NextOptions { request, candidates, profile_devices, json, bounds }: NextOptions,
+) -> Result<ExitCode> {
     let captures = plan::load_captures(&request.profiles)?;
     let (sources, script) = plan::read_sources(&request, &captures)?;
     let mut proposal = match &candidates {

@@ -19,7 +19,7 @@ use crate::output::{self, printable};
 #[command(after_help = "Example:
   profile-agent ops import kernel_details.csv --db operator_history.db --device 910B
   profile-agent ops predict wanted.csv --db operator_history.db")]
-pub struct Arguments {
+pub struct OpsOptions {
     #[command(subcommand)]
     action: Action,
 }
@@ -86,7 +86,7 @@ impl Common {
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: OpsOptions) -> Result<ExitCode> {
     match arguments.action {
         Action::Import { paths, common } => import(&paths, &common)?,
         Action::Predict { path, common } => predict(&path, &common)?,

@@ -15,7 +15,7 @@ use crate::output;
 #[command(
     after_help = "Example:\n  LD_PRELOAD=$(profile-agent paths --library) PROFILE_AGENT_OUTPUT=out python train.py"
 )]
-pub struct Arguments {
+pub struct PathsOptions {
     /// Only the library's path
     #[arg(long)]
     library: bool,
@@ -27,7 +27,7 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: PathsOptions) -> Result<ExitCode> {
     let library = library()?;
     // An installation has them beside `lib`, and a checkout beside `target`.
     let places = library.ancestors().skip(2).take(3).map(|folder| folder.join("include"));

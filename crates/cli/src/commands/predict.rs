@@ -22,7 +22,7 @@ Example:
 
 #[derive(Args)]
 #[command(after_help = EXAMPLE)]
-pub struct Arguments {
+pub struct PredictOptions {
     /// The layouts to predict, one a row.
     #[arg(value_name = "LAYOUTS.csv")]
     layouts: PathBuf,
@@ -38,7 +38,7 @@ pub struct Arguments {
     view: ResultView,
 }
 
-pub fn run(Arguments { layouts, runs, device, memory_limit, view }: Arguments) -> Result<ExitCode> {
+pub fn run(PredictOptions { layouts, runs, device, memory_limit, view }: PredictOptions) -> Result<ExitCode> {
     let rows = read_layouts(&layouts)?;
     let request = Request { runs, device, memory_limit, ..Request::default() };
     let no_captures = plan::load_captures(&[])?;

@@ -35,7 +35,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group(ArgGroup::new("job").required(true).args(["script", "rank"])))]
 #[command(mut_arg("device", |device| device.help(DEVICE_HELP)))]
-pub struct Arguments {
+pub struct RehearseOptions {
     /// The job's launch script. Only its training command is run.
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
@@ -101,7 +101,7 @@ struct ClusterFlags {
     memory_limit: Option<u64>,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: RehearseOptions) -> Result<ExitCode> {
     let json = arguments.json;
     let verdict = match request(arguments) {
         Ok(request) => with_progress(&request)?,
@@ -121,7 +121,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(if verdict.starts == Some(true) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn request(arguments: Arguments) -> Result<Request> {
+fn request(arguments: RehearseOptions) -> Result<Request> {
     let ClusterFlags { nodes, devices_per_node, global_batch_size, device, memory_limit } = arguments.cluster;
     let device = device.read()?.or_else(|| Hardware::typical_device(DeviceKind::Npu).cloned());
     let device = device.context("give --device")?;

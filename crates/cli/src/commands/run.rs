@@ -16,7 +16,7 @@ use crate::launch::preload::preload;
 /// variable of the same name: --module-steps is PROFILE_AGENT_MODULE_STEPS.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  profile-agent run -o out --stop -- torchrun --nproc-per-node 8 train.py")]
-pub struct Arguments {
+pub struct RunOptions {
     /// Folder for captures and next.json
     #[arg(short, long, value_name = "DIR", env = "PROFILE_AGENT_OUTPUT")]
     output: PathBuf,
@@ -69,7 +69,7 @@ fn checked(key: &'static str) -> impl Fn(&str) -> Result<String, String> + Clone
     move |text| Settings::default().set(key, text).map(|()| text.to_owned())
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: RunOptions) -> Result<ExitCode> {
     let (program, rest) = arguments.command.split_first().context("no command to run")?;
     let mut command = Command::new(program);
     // Launch scripts change directory.

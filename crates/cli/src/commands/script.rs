@@ -25,7 +25,7 @@ Examples:
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  profile-agent script show train.sh")]
-pub struct Arguments {
+pub struct ScriptOptions {
     #[command(subcommand)]
     action: Action,
 }
@@ -84,7 +84,7 @@ impl Source {
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: ScriptOptions) -> Result<ExitCode> {
     match arguments.action {
         Action::Show { source, json } => show(&source.read()?, json)?,
         Action::Apply(arguments) => apply(arguments)?,

@@ -24,7 +24,7 @@ const EXAMPLE: &str = "Examples:
 
 #[derive(Args)]
 #[command(after_help = EXAMPLE)]
-pub struct Arguments {
+pub struct SearchOptions {
     #[command(flatten)]
     request: Request,
     #[command(flatten)]
@@ -77,7 +77,7 @@ fn question(text: &str) -> Result<WhyQuestion, String> {
     Ok(WhyQuestion { text: text.to_owned(), space, plainest: layout })
 }
 
-pub fn run(Arguments { request, bounds, wanted }: Arguments) -> Result<ExitCode> {
+pub fn run(SearchOptions { request, bounds, wanted }: SearchOptions) -> Result<ExitCode> {
     search(&request, &bounds.space(), &wanted)
 }
 

@@ -11,7 +11,7 @@ use crate::output;
 /// Prints a run's time and memory, module by module.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  profile-agent show out\n  profile-agent show node0 node1 --rank 8")]
-pub struct Arguments {
+pub struct ShowOptions {
     #[command(flatten)]
     captures: Captures,
     /// Show this rank alone [default: each pipeline stage, with its ranks merged]
@@ -25,7 +25,7 @@ pub struct Arguments {
     list: bool,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: ShowOptions) -> Result<ExitCode> {
     output::print(match arguments.list {
         true => run::list(&captures::load(&arguments.captures.paths)?),
         false => run::show(&arguments.captures.one_run()?, arguments.rank, arguments.shapes)?,

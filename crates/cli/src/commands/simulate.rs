@@ -29,7 +29,7 @@ Examples:
     mut_arg("tp", |tp| tp.required_unless_present("script")),
     mut_arg("pp", |pp| pp.required_unless_present("script"))
 )]
-pub struct Arguments {
+pub struct SimulateOptions {
     #[command(flatten)]
     request: Request,
     #[command(flatten, next_help_heading = "Layout")]
@@ -38,7 +38,7 @@ pub struct Arguments {
     view: ResultView,
 }
 
-pub fn run(Arguments { request, layout: flags, view }: Arguments) -> Result<ExitCode> {
+pub fn run(SimulateOptions { request, layout: flags, view }: SimulateOptions) -> Result<ExitCode> {
     let own_layout = || {
         let script = request.script.as_deref().context("give --script, or a layout")?;
         Script::read_with(script, request.inputs.clone().into())?.layout()

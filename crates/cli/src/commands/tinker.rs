@@ -50,7 +50,7 @@ const ONE_DASH: [(&str, &str); 14] = [
 
 #[derive(Args)]
 #[command(disable_help_flag = true)]
-pub struct Arguments {
+pub struct TinkerOptions {
     /// Tinker's flags; `profile-agent tinker --help` lists them.
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     words: Vec<OsString>,
@@ -284,7 +284,7 @@ fn profile(flags: &Flags) -> Result<PathBuf> {
     Ok(folder)
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: TinkerOptions) -> Result<ExitCode> {
     let words: Vec<_> = arguments.words.into_iter().map(with_two_dashes).collect();
     let mut flags = Flags::parse_from(&words);
     if let Some(path) = &flags.config_path {

@@ -11,7 +11,7 @@ use crate::output;
 /// Opens a new window in a job that is already running under the agent.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  profile-agent trigger out --timed-steps 20")]
-pub struct Arguments {
+pub struct TriggerOptions {
     /// The job's output folder
     #[arg(value_name = "DIR")]
     folder: PathBuf,
@@ -26,8 +26,8 @@ pub struct Arguments {
     start_step: Option<u64>,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { folder, module_steps, timed_steps, start_step } = arguments;
+pub fn run(arguments: TriggerOptions) -> Result<ExitCode> {
+    let TriggerOptions { folder, module_steps, timed_steps, start_step } = arguments;
     ensure!(folder.is_dir(), "{} is not a folder: name the output folder of a running job", folder.display());
     ensure!((module_steps, timed_steps) != (Some(0), Some(0)), "a window of no steps measures nothing");
     let id = jiff::Timestamp::now().as_nanosecond().to_string();

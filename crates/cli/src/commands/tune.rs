@@ -32,7 +32,7 @@ Examples:
     mut_arg("seq_length", |length| length.hide(true)),
     mut_arg("script", |script| script.required(true).help("The job's launch script. It is never changed"))
 )]
-pub struct Arguments {
+pub struct TuneOptions {
     #[command(flatten)]
     request: Request,
     /// For best.sh, tune.json, report.html and the trials. A second start goes on from them.
@@ -116,7 +116,7 @@ pub fn minutes(text: &str) -> Result<Duration, &'static str> {
     time.filter(|time| !time.is_zero()).ok_or("write minutes above 0, or a unit as in 90s or 2h")
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: TuneOptions) -> Result<ExitCode> {
     let inputs = arguments.request.inputs.clone();
     let request = Request { inputs: inputs.clone().in_this_environment(), ..arguments.request };
     if let Some(database) = arguments.record_operators.as_ref().filter(|_| !arguments.dry_run) {

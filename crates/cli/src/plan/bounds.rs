@@ -22,7 +22,7 @@ impl Bounds {
 /// A dimension's option, whether it takes a value or a bound. Its id is the dimension's key.
 pub fn dimension_option(dimension: Dimension) -> Arg {
     let about = dimension.about();
-    let option = Arg::new(about.key).long(about.option).value_name(if about.is_switch { "0|1" } else { "N" });
+    let option = Arg::new(about.key).long(about.option).value_name(if about.is_toggle { "0|1" } else { "N" });
     if dimension == Dimension::Mbs { option.visible_alias(about.key) } else { option }
 }
 

@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use profile_agent_core::device::DeviceKind;
+use profile_agent_core::units::NS_PER_US;
 use profile_agent_operators::{AttentionShape, DataType, Database, Environment, Operator, Source};
 use profile_agent_planner::cost::{AttentionCall, KernelTime, OperatorTimes, TimedKernel};
 use profile_agent_planner::{FoundOperators, OperatorSource};
-
-const NS_PER_US: f64 = 1e3;
 
 pub(super) struct OperatorFile {
     path: PathBuf,

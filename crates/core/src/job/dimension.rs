@@ -23,7 +23,7 @@ pub struct About {
     pub key: &'static str,
     /// Its option on the command line, without the dashes.
     pub option: &'static str,
-    pub is_switch: bool,
+    pub is_toggle: bool,
     /// What a layout is said to use when the dimension is on, or above 1.
     pub technique: Option<&'static str>,
     pub help: &'static str,
@@ -33,7 +33,7 @@ pub struct About {
 
 impl About {
     const fn size(key: &'static str, technique: &'static str, help: &'static str) -> Self {
-        Self { key, option: key, is_switch: false, technique: Some(technique), help, usual_values: None }
+        Self { key, option: key, is_toggle: false, technique: Some(technique), help, usual_values: None }
     }
 
     const fn switch(
@@ -42,7 +42,7 @@ impl About {
         technique: &'static str,
         help: &'static str,
     ) -> Self {
-        Self { option, is_switch: true, ..Self::size(key, technique, help) }
+        Self { option, is_toggle: true, ..Self::size(key, technique, help) }
     }
 }
 
@@ -114,11 +114,11 @@ impl Dimension {
 
     /// The dimensions that count devices, stages or sequences.
     pub fn sizes() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().copied().filter(|dimension| !dimension.about().is_switch)
+        Self::ALL.iter().copied().filter(|dimension| !dimension.about().is_toggle)
     }
 
     pub fn toggles() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().copied().filter(|dimension| dimension.about().is_switch)
+        Self::ALL.iter().copied().filter(|dimension| dimension.about().is_toggle)
     }
 
     /// Whether a dimension that is left out keeps the job's own value. The others are then off, or 1.

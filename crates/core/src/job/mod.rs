@@ -21,6 +21,7 @@ pub use layout::Layout;
 pub use recompute::Recompute;
 pub use size::{Size, SizeDifference, SizeValue};
 pub use sizes::ModelSizes;
+pub(crate) use sizes::usual_mlp_width;
 pub use switches::Switches;
 pub(crate) use switches::name_and_value;
 pub use trainer::{Trainer, Trainers};

@@ -52,10 +52,23 @@ impl ModelSizes {
         Self { vocab_multiple: has_vocabulary.vocab_multiple, ..merged }
     }
 
+    /// Megatron's default of `--ffn-hidden-size` for these sizes.
+    pub fn usual_mlp_width(&self) -> Option<u32> {
+        usual_mlp_width(self.hidden_size?, self.swiglu == Some(true))
+    }
+
     fn stated(&self) -> Map<String, Value> {
         match serde_json::to_value(self) {
             Ok(Value::Object(sizes)) => sizes,
             _ => Map::new(),
         }
     }
+}
+
+/// Four times the hidden size. SwiGLU has three matrices for two, and so two thirds of that, rounded down to a
+/// multiple of 64.
+pub(crate) fn usual_mlp_width(hidden_size: u32, has_swiglu: bool) -> Option<u32> {
+    let plain = hidden_size.checked_mul(4)?;
+    let gated = plain.checked_mul(2)? / 3 / 64 * 64;
+    Some(if has_swiglu { gated } else { plain }).filter(|&width| width > 0)
 }

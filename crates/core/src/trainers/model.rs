@@ -2,6 +2,7 @@
 
 use super::table::{Flag, flag};
 use super::traits::AttentionBackend;
+use crate::job::usual_mlp_width;
 use crate::job::{Arguments, ModelSizes, Trainers};
 
 impl Arguments {
@@ -59,14 +60,9 @@ impl Arguments {
         self.value_or_default(flag)?.parse().ok().filter(|&size| size > 0)
     }
 
-    /// Megatron's default is four times the hidden size. With SwiGLU it is two thirds of that, rounded down
-    /// to a multiple of 64.
     fn feed_forward_width(&self) -> Option<u32> {
-        self.size(flag::FFN_HIDDEN_SIZE).or_else(|| {
-            let plain = self.size(flag::HIDDEN_SIZE)?.checked_mul(4)?;
-            let gated = plain.checked_mul(2)? / 3 / 64 * 64;
-            Some(if self.has(flag::SWIGLU) { gated } else { plain }).filter(|&width| width > 0)
-        })
+        let usual = || usual_mlp_width(self.size(flag::HIDDEN_SIZE)?, self.has(flag::SWIGLU));
+        self.size(flag::FFN_HIDDEN_SIZE).or_else(usual)
     }
 
     /// Without `--group-query-attention`, Megatron ignores the number of groups, whose default is 1.

@@ -232,7 +232,7 @@ fn parse_config(row: &Row, column: Column) -> Result<(String, BlockShape), Input
             break;
         }
         let is_valid = |dimension: Dimension, value: u32| {
-            if dimension.about().is_switch { value <= 1 } else { value >= 1 }
+            if dimension.about().is_toggle { value <= 1 } else { value >= 1 }
         };
         match (dimension, value.parse::<u32>()) {
             (Some(dimension), Ok(value)) if is_valid(dimension, value) => shape.set(dimension, value),

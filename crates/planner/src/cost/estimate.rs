@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use profile_agent_core::job::{Layout, Workload};
-use profile_agent_core::units::MIB;
+use profile_agent_core::units::{MIB, NS_PER_S};
 use serde::Serialize;
 
 /// Declares a struct of terms that add up, each known by its field's name.
@@ -213,8 +213,8 @@ impl Estimate {
 
     /// `None` when the sequence length is unknown.
     pub fn tokens_per_device_per_s(&self, workload: &Workload) -> Option<f64> {
-        let tokens = f64::from(workload.model.seq_length?) * f64::from(workload.global_batch_size);
-        Some(tokens / f64::from(workload.cluster.devices) / (self.step_ns() / 1e9))
+        let tokens = f64::from(workload.sample_tokens()?) * f64::from(workload.global_batch_size);
+        Some(tokens / f64::from(workload.cluster.devices) / (self.step_ns() / NS_PER_S))
     }
 }
 

@@ -6,8 +6,8 @@ mod cut_down;
 mod schedule;
 mod search;
 mod split;
-mod timing;
 mod switches;
+mod timing;
 
 use profile_agent_core::job::{Arguments, Cluster, ModelSizes, Workload};
 use proptest::test_runner::{Config, RngSeed};

@@ -4,7 +4,7 @@ use profile_agent_core::io::printable;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::{FlagChange, Gain, GainBasis, PricedLayout};
 
-use super::wording::{rounded, time_difference, time_range};
+use super::wording::{range, rounded, time_difference, time_range};
 use crate::html::{count, percent};
 use crate::terminal::{Style, hanging};
 

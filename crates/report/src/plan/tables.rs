@@ -128,7 +128,7 @@ fn is_shown<'a>(dimension: Dimension, mut all: impl Iterator<Item = &'a PricedLa
 }
 
 fn value(layout: &Layout, dimension: Dimension) -> String {
-    if dimension.about().is_switch {
+    if dimension.about().is_toggle {
         yes_or_no(layout.uses(dimension))
     } else {
         layout.get(dimension).to_string()

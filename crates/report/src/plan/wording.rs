@@ -20,7 +20,7 @@ pub(super) fn time_range(interval_ms: [f64; 2], joint: &str) -> String {
 }
 
 /// Two figures, with their unit once where it is the same.
-fn range(low: &str, high: &str, joint: &str) -> String {
+pub(super) fn range(low: &str, high: &str, joint: &str) -> String {
     let unit = high.rfind(' ').map_or("", |space| &high[space..]);
     format!("{}{joint}{high}", low.strip_suffix(unit).unwrap_or(low))
 }

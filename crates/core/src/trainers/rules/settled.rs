@@ -116,7 +116,7 @@ impl Draft<'_> {
         for &dimension in Dimension::ALL {
             let (Some(flag), about) = (stating_flag(dimension), dimension.about()) else { continue };
             let value = self.layout.get(dimension);
-            if !about.is_switch {
+            if !about.is_toggle {
                 if value != own.get(dimension) {
                     arguments.set(flag, value);
                 }

@@ -204,7 +204,7 @@ fn distance(a: BlockShape, b: BlockShape) -> f64 {
     let mut sum = 0.0;
     for dimension in BlockShape::dimensions() {
         let (in_a, in_b) = (a.get(dimension), b.get(dimension));
-        if dimension.about().is_switch {
+        if dimension.about().is_toggle {
             sum += f64::from(in_a.abs_diff(in_b));
         } else {
             let doublings = (f64::from(in_a.max(1)) / f64::from(in_b.max(1))).log2().abs();

@@ -71,7 +71,7 @@ fn coordinate(workload: &Workload, layout: &Layout, dimension: Dimension) -> f64
         }
         // The experts usually follow tp, which has its own coordinate.
         (Dimension::Etp, _) => (value / f64::from(layout.tp)).log2(),
-        _ if dimension.about().is_switch => value,
+        _ if dimension.about().is_toggle => value,
         _ => value.max(1.0).log2(),
     };
     steps * step_length(dimension)

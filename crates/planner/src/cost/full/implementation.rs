@@ -21,7 +21,7 @@ pub(super) enum Dispatcher {
     AllGather,
     AllToAll,
     /// The same, after an all-to-all that trades each rank's tokens for a slice of all tokens' features.
-    AllToAllSequence,
+    SequenceAllToAll,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -127,7 +127,7 @@ impl Implementation {
                 None if arguments.is_whole() && arguments.trainers() != Trainers::DEEPSPEED => {
                     Dispatcher::AllGather
                 }
-                Some("alltoall_seq") => Dispatcher::AllToAllSequence,
+                Some("alltoall_seq") => Dispatcher::SequenceAllToAll,
                 _ => Dispatcher::AllToAll,
             },
             overlaps_shared_expert: has(flag::MOE_SHARED_EXPERT_OVERLAP),

@@ -1,10 +1,11 @@
 //! The time of transfers and collectives, by the links that a group crosses.
 
+use profile_agent_core::units::NS_PER_US;
+
 use super::parameters::Speeds;
 use crate::cost::{Bandwidths, CollectiveKind, Links};
 use crate::device::Hardware;
 
-const NS_PER_US: f64 = 1e3;
 /// Starting a collective's kernel, and its handshake. It is assumed, as of the order of a few kernel launches.
 const COLLECTIVE_START_NS: f64 = 15e3;
 

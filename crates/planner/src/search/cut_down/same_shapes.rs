@@ -9,8 +9,6 @@ use super::small_run::{LAYERS, SmallRun};
 const MICRO_BATCHES: u32 = 2;
 /// Megatron's default of `--moe-router-topk`.
 const USUAL_TOP_K: u32 = 2;
-/// Megatron rounds a gated MLP's default width down to a multiple of this.
-const GATED_WIDTH_STEP: u32 = 64;
 
 /// The run within `room` whose devices see the tensor shapes that `layout` gives `job`'s.
 ///
@@ -92,7 +90,7 @@ fn shrink_tensor(run: &mut SmallRun) {
     let model = &mut run.job.model;
     // The trainer would derive these two from sizes that are about to change.
     model.kv_channels = model.kv_channels.or(usual_head_width(model));
-    model.ffn_hidden_size = model.ffn_hidden_size.or(usual_mlp_width(model));
+    model.ffn_hidden_size = model.ffn_hidden_size.or(model.usual_mlp_width());
     divide(&mut model.num_attention_heads, factor);
     divide(&mut model.num_query_groups, factor);
     divide(&mut model.ffn_hidden_size, factor);
@@ -117,16 +115,6 @@ fn drop_experts(model: &mut ModelSizes, factor: u32) {
 /// Megatron's default of `--kv-channels`.
 fn usual_head_width(model: &ModelSizes) -> Option<u32> {
     Some(model.hidden_size? / model.num_attention_heads?.max(1))
-}
-
-/// Megatron's default of `--ffn-hidden-size`. A gated MLP has three matrices for two, and so two thirds of the width.
-fn usual_mlp_width(model: &ModelSizes) -> Option<u32> {
-    let plain = model.hidden_size?.checked_mul(4)?;
-    if model.swiglu != Some(true) {
-        return Some(plain);
-    }
-    let gated = plain / 3 * 2;
-    Some(gated - gated % GATED_WIDTH_STEP)
 }
 
 fn divide(size: &mut Option<u32>, factor: u32) {

@@ -154,7 +154,7 @@ impl WorkCounter<'_> {
                 vec![Exchange::new(Collective::Gather, all, hidden * f64::from(all.size))]
             }
             Dispatcher::AllToAll => vec![across, within],
-            Dispatcher::AllToAllSequence => {
+            Dispatcher::SequenceAllToAll => {
                 vec![Exchange::new(Collective::AllToAll, inner, hidden), across, within]
             }
         };
