@@ -63,7 +63,8 @@ fn a_mesh_gives_a_pair_one_link_and_a_fabric_spares_the_network() {
     let exchange_ms =
         |device: &str| first_stage_ms(&desk, &format!("--device {device} --tp 2 --pp 1"), "collectives");
     let ratio = exchange_ms("910b2") / exchange_ms("a3");
-    assert!((5.5..7.0).contains(&ratio), "{ratio}");
+    // A pair has one of the seven links of the mesh.
+    assert!((6.5..7.5).contains(&ratio), "{ratio}");
 
     desk.write("alone.json", r#"{"like": "a3", "fabric": null}"#);
     desk.write("pairs.json", r#"{"like": "a3", "fabric": {"devices": 32, "gb_per_s": 196}}"#);

@@ -58,6 +58,7 @@ fn a_stated_length_prices_like_a_script_that_has_it() {
     let swept = desk.results("simulate --script train.sh --seq-length 2048,64k --nodes 1,2");
     assert_eq!(swept.len(), 4);
     desk.edit("train.sh", "--seq-length 4096", "--seq-length 65536");
+    desk.edit("train.sh", "--max-position-embeddings 4096", "--max-position-embeddings 65536");
     let edited = &desk.results("simulate --script train.sh --nodes 2")[0];
     for key in ["time_ms", "needed_mib", "mfu", "fits"] {
         assert_eq!(swept[3][key], edited[key], "{key}");

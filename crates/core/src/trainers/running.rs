@@ -181,7 +181,8 @@ fn implied(in_force: &Arguments, passed: Option<&Arguments>, layout: &Layout) ->
         let counts = passed.is_none_or(|passed| is_priced_switch && !passed.has(flag));
         let is_default = |trainer| flag.default_under(trainer).is_some_and(|usual| are_equal(usual, value));
         let follows_tp = flag == flag::EXPERT_TENSOR_PARALLEL_SIZE && in_force.expert_tp() == Some(layout.tp);
-        let is_chosen = !flag.is_derived() && !flag.switches_off() && !follows_tp;
+        let follows_padding = flag == flag::VARIABLE_SEQ_LENGTHS && in_force.has(flag::NO_PAD_TO_SEQ_LENGTHS);
+        let is_chosen = !flag.is_derived() && !flag.switches_off() && !follows_tp && !follows_padding;
         if counts && is_chosen && !Trainers::ALL.iter().any(is_default) {
             implied.push(flag.name(), value);
         }

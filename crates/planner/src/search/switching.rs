@@ -128,8 +128,11 @@ impl<'a> Switcher<'_, 'a> {
         let scope = &self.fitter.candidates.scope;
         let plain = Layout { switches: scope.space.switches.clone(), ..base.clone() };
         let Some(draft) = scope.draft(&plain) else { return Vec::new() };
-        let mut neighbours = Vec::new();
-        for offer in self.menu.offers(&draft) {
+        let offers = self.menu.offers(&draft);
+        // Each of these saves too little alone to spare a layer its recompute.
+        let switches = self.menu.with_level(&base.switches, &offers, Thrift::RecomputesCheapParts);
+        let mut neighbours = vec![Layout { switches, ..base.clone() }];
+        for offer in offers {
             for switches in [self.menu.with(&base.switches, offer), self.menu.without(&base.switches, offer)]
             {
                 neighbours.push(Layout { switches, ..base.clone() });

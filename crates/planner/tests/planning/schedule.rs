@@ -120,6 +120,8 @@ fn a_folded_pipeline_has_half_the_bubble_and_less_where_it_defers_weights() {
             finish[0] - 6.0 * f64::from(micro_batches)
         };
         assert_eq!(idle(0.0), 3.0 * (stages - 1) as f64, "{stages} stages, {micro_batches} micro-batches");
-        assert!(0.0 < idle(1.0) && idle(1.0) < idle(0.0));
+        // With the fewest micro-batches there is no steady phase in which a deferred part could run.
+        let has_steady_phase = micro_batches as usize >= 2 * stages;
+        assert!(!has_steady_phase || (0.0 < idle(1.0) && idle(1.0) < idle(0.0)), "{stages}, {micro_batches}");
     }
 }

@@ -159,7 +159,8 @@ fn a_window_and_a_recurrent_mixer_cost_in_proportion_to_the_sequence() {
 
 #[test]
 fn a_gated_mlp_has_a_third_product_whatever_its_function() {
-    assert_eq!(slowdown("", "no:--swiglu --geglu"), 1.0);
+    // MindSpeed has a fused kernel only for SwiGLU.
+    assert_within(slowdown("", "no:--swiglu --geglu"), 1.0, 1.05);
     assert_within(slowdown("", "no:--swiglu"), 0.75, 0.88);
 }
 

@@ -422,6 +422,12 @@ impl Menu {
         switches
     }
 
+    /// `switches` with the settings that this level is the first to have.
+    pub fn with_level(&self, switches: &Switches, offers: &[Offer], thrift: Thrift) -> Switches {
+        let own = offers.iter().filter(|offer| self.entries[offer.0].setting.usual_from == Some(thrift));
+        own.fold(switches.clone(), |switches, offer| self.with(&switches, *offer))
+    }
+
     /// `switches` with one group at another setting, and with the groups that exclude it off.
     pub fn with(&self, switches: &Switches, offer: Offer) -> Switches {
         let Entry { group, setting, flags } = &self.entries[offer.0];

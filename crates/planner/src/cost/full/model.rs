@@ -31,8 +31,9 @@ impl FullModel {
         let mut machine = MeasuredMachine::new(evidence);
         let mut speeds = Speeds::prior(&evidence.hardware);
         let mut footprints = Footprints::prior(evidence.hardware.kind());
-        if planned.arguments.trainers().is_within(Trainers::MINDSPEED)
-            && evidence.hardware.kind() != DeviceKind::Cpu
+        // The device decides, since the flags that a layout adds may settle a trainer that the script leaves open.
+        if evidence.hardware.kind() == DeviceKind::Npu
+            && planned.arguments.trainers().overlaps(Trainers::MINDSPEED)
         {
             footprints = footprints.under_mindspeed();
         }
