@@ -10,7 +10,7 @@ import pytest
 
 from conftest import cli
 
-COLLECTIVES = ["all_reduce", "all_gather", "all_to_all"]
+COLLECTIVES = ["all_reduce", "all_gather", "all_to_all", "reduce_scatter"]
 
 
 def torchrun():
@@ -44,6 +44,8 @@ def test_one_node_needs_no_launcher(tmp_path):
         assert [point["bytes"] >> 10 for point in curve["points"]] == [1, 4, 16, 64, 256, 1024, 2048]
         # No loopback moves a terabyte a second, as an operation that did nothing would seem to.
         assert 0 < curve["points"][-1]["gb_per_s"] < 1000
+    stretches = [wait["compute_seconds"] for wait in document["crowding"]["waits"]]
+    assert stretches == pytest.approx([stretches[0] * blocks for blocks in (1, 4, 16)]) and stretches[0] > 0
     check_tinker_file(tmp_path / "p2p_intra_node.csv", document["curves"][0])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bandwidth.json", "p2p_intra_node.csv"]
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use profile_agent_core::capture::EvidenceKind;
 use profile_agent_core::capture::{
     DeviceInfo, Header, Job, Module, OutOfMemory, Record, StepKind, Timing, Trigger, Writer,
 };
@@ -100,10 +101,12 @@ impl Session {
         stop && self.window.is_none() && self.step >= end
     }
 
-    /// Where this rank records operators. The first and the last rank between them run every kind.
+    /// Where this rank records operators. The first and the last rank between them run every kind, and a solo
+    /// run plays only the ranks that are wanted.
     pub fn operators_folder(&self) -> Option<&Path> {
-        let Header { rank, world_size, .. } = self.identity;
-        (self.settings.operators && (rank == 0 || rank + 1 == world_size)).then_some(&self.folder)
+        let Header { rank, world_size, evidence, .. } = self.identity;
+        let is_wanted = rank == 0 || rank + 1 == world_size || evidence == EvidenceKind::Solo;
+        (self.settings.operators && is_wanted).then_some(&self.folder)
     }
 
     /// Opens the window that is [`Phase::Due`].
@@ -272,7 +275,8 @@ impl Session {
         recorder.flush()?;
         drop(recorder);
         let first_measuring_rank = self.settings.ranks.iter().map(|range| *range.start()).min().unwrap_or(0);
-        let publishes = has_result && self.identity.rank == first_measuring_rank && self.identity.is_timed();
+        let is_trial = self.identity.evidence == EvidenceKind::Trial;
+        let publishes = has_result && self.identity.rank == first_measuring_rank && is_trial;
         self.proposal = publishes.then(|| PendingProposal::start(self.folder.clone(), capture.clone(), true));
         self.last_capture = Some(capture);
         Ok(())

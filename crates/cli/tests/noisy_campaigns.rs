@@ -74,6 +74,7 @@ fn tune(own: u32, true_ms: &BTreeMap<u32, f64>, budget: usize, random: &mut Rand
     let bounds = ["--recompute", recompute, "--selective-recompute", "0", "--dist-opt", "0"];
     let options = Options::parse_from(["tune", "--script", script.to_str().unwrap()].iter().chain(&bounds));
     let policy = TrialPolicy {
+        checks: Default::default(),
         request: options.request,
         given: Loaded { runs: Vec::new(), warnings: Vec::new() },
         space: options.bounds.space(),

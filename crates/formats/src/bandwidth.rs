@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use profile_agent_core::io::{DATA_MODE, InputError, find_unit_slip, read_json, write_whole};
 use profile_agent_core::units::MIB;
+use profile_agent_core::units::NS_PER_S;
+use profile_agent_planner::cost::Crowding;
 use profile_agent_planner::cost::{Bandwidths, CollectiveCurve, CollectiveKind, Links};
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +26,38 @@ pub struct Measurement {
     pub nodes: u32,
     pub ranks_per_node: u32,
     pub curves: Vec<Curve>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub crowding: Option<MeasuredCrowding>,
+}
+
+/// `docs/bandwidth.md` says how each is measured.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MeasuredCrowding {
+    pub slowdown: f64,
+    pub waits: Vec<MeasuredWait>,
+    pub hidden_share: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct MeasuredWait {
+    pub compute_seconds: f64,
+    pub wait_seconds: f64,
+}
+
+impl MeasuredCrowding {
+    fn checked(&self) -> Result<Crowding, &'static str> {
+        let in_ns = |wait: &MeasuredWait| (wait.compute_seconds * NS_PER_S, wait.wait_seconds * NS_PER_S);
+        let mut waits: Vec<(f64, f64)> = self.waits.iter().map(in_ns).collect();
+        waits.sort_by(|a, b| a.0.total_cmp(&b.0));
+        waits.dedup_by_key(|wait| wait.0);
+        if self.slowdown < 1.0 || !(0.0..=1.0).contains(&self.hidden_share) {
+            return Err("crowding needs a slowdown of 1 or more, and a hidden_share from 0 to 1");
+        }
+        if waits.iter().any(|(compute_ns, wait_ns)| *compute_ns <= 0.0 || *wait_ns < 0.0) {
+            return Err("crowding needs positive compute_seconds, and no negative wait_seconds");
+        }
+        Ok(Crowding { slowdown: self.slowdown, waits, hidden_share: self.hidden_share })
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,6 +78,7 @@ pub enum Operation {
     P2p,
     AllReduce,
     AllGather,
+    ReduceScatter,
     AllToAll,
 }
 
@@ -70,7 +105,7 @@ impl Operation {
         match self {
             Self::P2p => 1.0,
             Self::AllReduce => 2.0 * others,
-            Self::AllGather | Self::AllToAll => others,
+            Self::AllGather | Self::ReduceScatter | Self::AllToAll => others,
         }
     }
 }
@@ -155,17 +190,14 @@ pub fn read_links(folder: &Path) -> Result<Links, InputError> {
         let path = folder.join(name);
         path.exists().then(|| read_link_table(&path)).transpose()
     });
-    Ok(Links {
-        within_node: within_node?,
-        between_nodes: between_nodes?,
-        collectives: read_collectives(folder)?,
-    })
+    let transfers = Links { within_node: within_node?, between_nodes: between_nodes?, ..Links::default() };
+    Ok(transfers.or(read_collectives(folder)?))
 }
 
-fn read_collectives(folder: &Path) -> Result<Vec<CollectiveCurve>, InputError> {
+fn read_collectives(folder: &Path) -> Result<Links, InputError> {
     let path = folder.join(FILE);
     if !path.exists() {
-        return Ok(Vec::new());
+        return Ok(Links::default());
     }
     let measurement: Measurement = read_json(&path)?;
     if measurement.format_version > FORMAT_VERSION {
@@ -177,6 +209,7 @@ fn read_collectives(folder: &Path) -> Result<Vec<CollectiveCurve>, InputError> {
             Operation::P2p => continue,
             Operation::AllReduce => CollectiveKind::AllReduce,
             Operation::AllGather => CollectiveKind::AllGather,
+            Operation::ReduceScatter => CollectiveKind::ReduceScatter,
             Operation::AllToAll => CollectiveKind::AllToAll,
         };
         let speeds = curve
@@ -189,5 +222,7 @@ fn read_collectives(folder: &Path) -> Result<Vec<CollectiveCurve>, InputError> {
             speeds,
         });
     }
-    Ok(curves)
+    let crowding = measurement.crowding.as_ref().map(MeasuredCrowding::checked).transpose();
+    let crowding = crowding.map_err(|cause| InputError::new(&path, cause))?;
+    Ok(Links { collectives: curves, crowding, ..Links::default() })
 }

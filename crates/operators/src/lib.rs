@@ -18,6 +18,7 @@ mod curve;
 mod database;
 mod files;
 mod kernel_details;
+mod listed;
 mod load;
 mod operator;
 mod predictor;

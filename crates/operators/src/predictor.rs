@@ -18,6 +18,16 @@ pub enum Source {
     Unknown,
 }
 
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Measured => "measured",
+            Self::Estimated => "estimated",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Prediction {
     /// `None` where the source is unknown.
@@ -125,6 +135,31 @@ impl Predictor {
         Prediction {
             duration_us,
             source: if duration_us.is_some() { Source::Estimated } else { Source::Unknown },
+        }
+    }
+
+    /// [`Self::predict`] for an operator that a rehearsal lists. A profiler shows the same call with other
+    /// operands at the end and with some of them transposed, so the same work on the same first operand counts.
+    pub fn predict_listed(&self, operator: &Operator) -> Prediction {
+        let Some(work) = Work::of(operator) else { return self.predict(operator) };
+        let elements = |operator: &Operator| operator.inputs.first().map(Tensor::elements);
+        let is_same = |known: &&Known| {
+            let has_same_arithmetic = known.work.as_ref().is_some_and(|own| own.flops == work.flops);
+            let has_same_extents =
+                !work.is_matrix() || known.work.as_ref().is_some_and(|own| own.extents == work.extents);
+            has_same_arithmetic
+                && has_same_extents
+                && elements(&known.record.operator) == elements(operator)
+                && operator.precision().is_none_or(|precision| precision == known.record.precision)
+        };
+        let same: Vec<&Record> = self
+            .listed(self.by_family.get(&work.family))
+            .filter(is_same)
+            .map(|known| &known.record)
+            .collect();
+        match mean_us(&same, &self.wanted) {
+            Some(us) => Prediction { duration_us: Some(us), source: Source::Measured },
+            None => self.predict(operator),
         }
     }
 

@@ -21,6 +21,7 @@ mod problem;
 pub mod proposal;
 mod remarks;
 pub mod search;
+mod shortlist;
 mod sweep;
 
 pub use baseline::Baseline;

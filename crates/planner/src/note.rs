@@ -60,6 +60,16 @@ pub enum Note {
     SampleLengthUnused,
     NothingMeasured,
     OnlyRehearsed,
+    /// What came of rehearsing candidates, where that is not in their figures.
+    Rehearsing(String),
+    /// A layout was rehearsed and run. The figures are the allocator's peaks, and what is needed beyond the first.
+    RehearsalChecked {
+        layout: Layout,
+        rehearsed_bytes: f64,
+        measured_bytes: f64,
+        assumed_margin_bytes: f64,
+        measured_margin_bytes: Option<f64>,
+    },
     NoLinksForPipelines,
     OwnLayoutUnpriced {
         cause: String,
@@ -93,13 +103,29 @@ pub enum Note {
 impl Display for Note {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Reading(warning) => out.write_str(warning),
+            Self::Reading(text) | Self::Rehearsing(text) => out.write_str(text),
+            Self::RehearsalChecked { layout, rehearsed_bytes, measured_bytes, assumed_margin_bytes, measured_margin_bytes } => {
+                write!(
+                    out,
+                    "the rehearsal of {} reserved {:.0} MiB and the real run {:.0} MiB, so it was off by {:+.1}%",
+                    layout.flags(),
+                    rehearsed_bytes / MIB,
+                    measured_bytes / MIB,
+                    100.0 * (rehearsed_bytes / measured_bytes - 1.0)
+                )?;
+                measured_margin_bytes.map_or(Ok(()), |measured| write!(
+                    out,
+                    "; rehearsals now allow the measured {:.0} MiB beyond that, in place of the assumed {:.0} MiB",
+                    measured / MIB,
+                    assumed_margin_bytes / MIB
+                ))
+            }
             Self::SizeDiffers { name, in_script, in_profile } => {
                 write!(out, "{name} is {in_script} in the script and {in_profile} in the profile")
             }
             Self::VocabularyAssumed(size) => write!(
                 out,
-                "the script leaves the vocabulary to its tokenizer, so it is taken as {size} until --model or a run shows it"
+                "the script leaves the vocabulary to its tokenizer, so it is taken as {size} until --vocab-size, --model or a run shows it"
             ),
             Self::OtherCluster { scripted, planned } => write!(
                 out,

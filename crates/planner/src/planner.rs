@@ -5,6 +5,8 @@ use std::cell::OnceCell;
 use profile_agent_core::job::{Cluster, Illegal, Layout, Switches, Workload};
 use profile_agent_core::trainers::{Change, Settled, settle};
 
+use crate::cost::Ground;
+use crate::cost::MeasuredRun;
 use crate::cost::{CostModel, Estimate, FullModel, Refusal, TinkerModel};
 use crate::formula_caveats::formula_caveats;
 use crate::note::Note;
@@ -28,7 +30,8 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(problem: Problem) -> Self {
+    pub fn new(mut problem: Problem) -> Self {
+        problem.use_measured_margin();
         let mut planner = Self { problem, full: OnceCell::new() };
         let caveats = planner.caveats();
         planner.problem.notes.extend(caveats);
@@ -47,7 +50,7 @@ impl Planner {
         }
         notes.extend(formula_caveats(&self.problem.workload, &self.problem.evidence));
         if self.is_first_answer() {
-            let is_rehearsed = self.problem.evidence.runs.iter().any(|run| run.is_rehearsal);
+            let is_rehearsed = self.problem.evidence.runs.iter().any(|run| run.ground == Ground::Rehearsal);
             notes.push(if is_rehearsed { Note::OnlyRehearsed } else { Note::NothingMeasured });
         }
         if !self.uses_full_model() {
@@ -234,8 +237,9 @@ impl Planner {
 
     /// Whether this run was timed already, or ran out of memory.
     pub fn has_run(&self, run: &SmallRun) -> bool {
+        let is_timed = |known: &MeasuredRun| known.step_ns.is_some() && known.ground == Ground::Trial;
         let mut made =
-            self.problem.evidence.runs.iter().filter(|known| known.step_ns.is_some() || known.out_of_memory);
+            self.problem.evidence.runs.iter().filter(|known| is_timed(known) || known.out_of_memory);
         made.any(|known| run.is_like(&known.workload, &known.layout))
     }
 }

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use crate::comparison::Comparison;
-use crate::cost::{Basis, Estimate, training_flops};
+use crate::cost::{Basis, Estimate, RestsOn, training_flops};
 use crate::problem::Problem;
 
 const SECONDS_AN_HOUR: f64 = 3600.0;
@@ -41,8 +41,9 @@ pub struct PricedLayout {
     pub days: Option<f64>,
     pub device_hours: Option<f64>,
     pub fits: bool,
-    /// This very layout was rehearsed.
+    /// This very layout was rehearsed, with no device or on one.
     pub rehearsed: bool,
+    pub rests_on: RestsOn,
     pub stage_time_ms: Vec<f64>,
     pub stage_memory_mib: Vec<f64>,
     #[serde(flatten)]
@@ -99,6 +100,7 @@ impl PricedLayout {
             device_hours: steps.map(|steps| steps * device_seconds / SECONDS_AN_HOUR),
             fits: estimate.fits(problem.limit_bytes),
             rehearsed: estimate.is_rehearsed,
+            rests_on: estimate.rests_on,
             stage_time_ms: estimate.stages.iter().map(|stage| stage.time.total() / NS_PER_MS).collect(),
             stage_memory_mib: estimate.stages.iter().map(|stage| stage.memory.total() / MIB).collect(),
             intervals: estimate.confidence.map(|confidence| Intervals {

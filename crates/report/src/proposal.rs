@@ -36,6 +36,16 @@ pub fn show(proposal: &Proposal) -> String {
     for run in &proposal.re_profile {
         lines.push(format!("  {}: {}", run.describe(), run.reason.as_deref().unwrap_or_default()));
     }
+    if !proposal.missing_operators.is_empty() {
+        let mut rows = table(&["operator", "tensors", "stage", "share of its time"], 2);
+        for missing in &proposal.missing_operators {
+            let share = format!("{:.0}%", 100.0 * missing.share);
+            rows.add_row([missing.name.clone(), missing.shapes.clone(), missing.stage.to_string(), share]);
+        }
+        lines.push(format!(
+            "The database lacks these rehearsed operators, which `tune --record-operators` measures on one device:\n{rows}"
+        ));
+    }
     if let Some(small) = proposal.next.as_ref().and_then(|next| next.cut_down.as_ref()) {
         lines.push(format!("Cut down to {} devices: {}", small.devices, small.trainer_flags.join(" ")));
     }

@@ -70,6 +70,8 @@ function showLayouts() {
   const spread = ({ intervals }) => intervals && html("small", {}, intervals.time_interval_ms.map((ms) => time(ms * 1e6)).join(" to "));
   const gain = ({ gain, is_current: isOwn }) => gain && !isOwn && [times(gain.ratio), gain.interval && html("small", {}, gain.interval.map((end) => end.toFixed(2)).join(" to "))];
   const some = (key) => detailed.some((layout) => layout[key] != null);
+  const hasRun = (layout) => layout.rests_on.starts !== "formulas";
+  const ground = (name) => (name === "solo" ? "solo run" : name);
   const plot = scatter();
   const rows = table([
     { name: "Layout", left: true, cell: (layout) => [html("button", {}, layout.name), layout.split && html("small", {}, `layers ${layout.split}`), tags(layout)] },
@@ -81,6 +83,8 @@ function showLayouts() {
     some("mfu") && { name: "MFU", cell: (layout) => percent(layout.mfu) },
     some("days") && { name: "Days", cell: (layout) => layout.days },
     { name: "Memory needed", key: (layout) => layout.bytes, cell: (layout) => size(layout.bytes) },
+    detailed.some(hasRun) && { name: "Memory from", cell: (layout) => ground(layout.rests_on.memory) },
+    detailed.some(hasRun) && { name: "Time from", cell: (layout) => ground(layout.rests_on.time) },
     detailed.some((layout) => layout.must_convert) && { name: "Checkpoint", cell: (layout) => (layout.must_convert ? "convert" : "loads") },
     detailed.some((layout) => layout.intervals && layout.intervals.basis !== "extrapolated") && { name: "Basis", cell: (layout) => layout.intervals?.basis },
   ], detailed, { shown: 8, rowAttributes: (layout) => ({ class: layout === selected ? "pick selected" : "pick", onclick: () => select(layout) }) });

@@ -109,6 +109,7 @@ class Collectives:
             "kind": kind,
             "part": self._parts.current(),
             "group_size": arguments[0].size(),
+            "group_stride": abs(members[1] - members[0]) if len(members) > 1 else None,
             "group": f"{zlib.crc32(repr(members).encode()):08x}",
             "peer": members[peer] if peer is not None and members else None,
             "input_shapes": calls.shapes(sides[0]),

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use profile_agent_core::units::NS_PER_S;
 use profile_agent_core::units::{GIB, MIB, format_bytes, format_ns, parse_size};
+use profile_agent_formats::bandwidth::MeasuredWait;
 use profile_agent_formats::bandwidth::Measurement;
 use profile_agent_formats::{folder, tinker};
 
@@ -69,7 +71,7 @@ pub fn run(arguments: BandwidthOptions) -> Result<ExitCode> {
     }
     match arguments.json {
         true => output::print_json(&measurement)?,
-        false => output::print(summary(&measurement))?,
+        false => output::print(format_args!("{}{}", summary(&measurement), crowding(&measurement)))?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -84,11 +86,29 @@ fn summary(measurement: &Measurement) -> output::Table {
             curve.operation.name().to_owned(),
             if curve.spans_nodes() { "between nodes" } else { "within a node" }.to_owned(),
             curve.ranks.to_string(),
-            format_ns(smallest.seconds * 1e9),
+            format_ns(smallest.seconds * NS_PER_S),
             format!("{:.2}", best.gb_per_s),
             format!("{:.2}", best.bus_gb_per_s),
             format_bytes(best.bytes as f64),
         ]);
     }
     table
+}
+
+fn crowding(measurement: &Measurement) -> String {
+    let Some(crowding) = &measurement.crowding else { return String::new() };
+    let wait = |wait: &MeasuredWait| {
+        format!(
+            "{} after {}",
+            format_ns(wait.wait_seconds * NS_PER_S),
+            format_ns(wait.compute_seconds * NS_PER_S)
+        )
+    };
+    format!(
+        "\n\nCompute takes {:.2} times as long when every rank computes, and hides {:.0}% of a collective beside it.\n\
+         The wait for the slowest rank is {} of compute.",
+        crowding.slowdown,
+        100.0 * crowding.hidden_share,
+        crowding.waits.iter().map(wait).collect::<Vec<_>>().join(", ")
+    )
 }

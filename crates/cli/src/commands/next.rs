@@ -4,8 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use profile_agent_core::device::DeviceKind;
+use profile_agent_core::profile::{RankProfile, Run};
 use profile_agent_core::trainers::settle;
+use profile_agent_core::units::MIB;
 use profile_agent_formats::runs::read_layouts;
+use profile_agent_operators::{Database, Environment, Predictor};
 use profile_agent_planner::Note;
 use profile_agent_planner::proposal::{Proposal, propose, propose_among_rows};
 use profile_agent_report as report;
@@ -13,6 +17,7 @@ use profile_agent_script::{
     ApplyOptions, Script, layout_flags, settled_flags, settled_layout_flags, size_flags,
 };
 
+use crate::operator_lists;
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, Request};
 
@@ -66,6 +71,14 @@ pub fn run(
     // The text has what the best layout does to the training beside that layout.
     let notes = proposal.notes.iter().filter(|note| json || !matches!(note, Note::Effect(_)));
     notes.for_each(|note| output::note(printable(&note.to_string())));
+    if let Some(path) = &request.db {
+        let wanted = Environment { device: request.db_device.clone(), ..Environment::default() };
+        add_missing_operators(
+            &mut proposal,
+            &captures.runs,
+            &Database::open(path)?.predictor(&wanted, Some(DeviceKind::Npu))?,
+        );
+    }
     add_trainer_flags(&mut proposal, script.as_ref(), request.has_only_a_model())?;
     if json {
         output::print_json(&proposal)?;
@@ -95,4 +108,19 @@ fn add_trainer_flags(proposal: &mut Proposal, script: Option<&Script>, has_only_
         }
     }
     Ok(())
+}
+
+/// A layout that does not fit will not be trained with, so its operators do not matter.
+fn add_missing_operators(proposal: &mut Proposal, runs: &[Run], predictor: &Predictor) {
+    let limit_bytes = proposal.memory_limit_mib * MIB;
+    let has_room =
+        |rank: &RankProfile| rank.need.is_some_and(|need| need.total_bytes() as f64 <= limit_bytes);
+    for run in runs.iter().filter(|run| run.ranks.iter().all(has_room)) {
+        let known = &mut proposal.missing_operators;
+        for missing in operator_lists::missing(run, predictor) {
+            if !known.iter().any(|own| own.name == missing.name && own.shapes == missing.shapes) {
+                known.push(missing);
+            }
+        }
+    }
 }

@@ -4,14 +4,18 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
+use profile_agent_core::device::DeviceKind;
+use profile_agent_core::profile;
 use profile_agent_core::units::format_ns;
 use profile_agent_operators::{
     Database, Environment, Imported, Operator, Prediction, Profile, Record, Source, Tensor, find_profiles,
 };
 use serde_json::json;
 
+use crate::operator_lists::{self, Listed};
 use crate::output::{self, printable};
 
 /// Keeps operators' times in a database, and predicts those of other shapes.
@@ -40,7 +44,7 @@ enum Action {
     /// Gives a time for each row: measured, estimated or unknown.
     #[command(after_help = "Example:\n  profile-agent ops predict kernel_details.csv --db ops.db --json")]
     Predict {
-        /// A table with the type, core, shape and data type columns of kernel_details.csv, or a trace
+        /// A table with the type, core, shape and data type columns of kernel_details.csv; a trace; or a rehearsal's folder
         #[arg(value_name = "FILE")]
         path: PathBuf,
         #[command(flatten)]
@@ -89,6 +93,7 @@ impl Common {
 pub fn run(arguments: OpsOptions) -> Result<ExitCode> {
     match arguments.action {
         Action::Import { paths, common } => import(&paths, &common)?,
+        Action::Predict { path, common } if path.is_dir() => predict_rehearsal(&path, &common)?,
         Action::Predict { path, common } => predict(&path, &common)?,
         Action::List { kind, common } => list(&kind.unwrap_or_default(), &common)?,
     }
@@ -163,13 +168,14 @@ fn predict(path: &Path, common: &Common) -> Result<()> {
     }
     let mut table = output::table(&["type", "input shapes", "source", "rows", "each"], 3);
     for (operator, prediction, rows) in distinct {
-        let source = match prediction.source {
-            Source::Measured => "measured",
-            Source::Estimated => "estimated",
-            Source::Unknown => "unknown",
-        };
         let each = prediction.duration_us.map_or("-".into(), time);
-        table.add_row([printable(&operator.kind), shapes(operator), source.into(), rows.to_string(), each]);
+        table.add_row([
+            printable(&operator.kind),
+            shapes(operator),
+            prediction.source.name().into(),
+            rows.to_string(),
+            each,
+        ]);
     }
     let total = time(results.iter().filter_map(|result| result.duration_us).sum());
     let count = |source| results.iter().filter(|result| result.source == source).count();
@@ -177,6 +183,41 @@ fn predict(path: &Path, common: &Common) -> Result<()> {
     Ok(output::print(format_args!(
         "{table}\n\n{total} in all: {measured} rows measured, {estimated} estimated, {unknown} unknown"
     ))?)
+}
+
+/// The operators of the newest rehearsal in a folder, stage by stage.
+fn predict_rehearsal(folder: &Path, common: &Common) -> Result<()> {
+    let runs = profile::load(&[folder.to_owned()])?.runs;
+    let run = runs.iter().rfind(|run| !run.is_timed());
+    let run = run.with_context(|| {
+        format!("{} holds no rehearsal, and only those list their operators", folder.display())
+    })?;
+    let predictor = Database::open(&common.db)?.predictor(&common.environment(), Some(DeviceKind::Npu))?;
+    let mut results = Vec::new();
+    let mut table = output::table(&["stage", "operator", "input shapes", "source", "calls", "each"], 4);
+    for rank in &run.ranks {
+        for Listed { calls, operator, prediction } in operator_lists::look_up(rank, &predictor) {
+            results.push(json!({
+                "stage": rank.job.stage, "name": calls.name, "tensors": calls.tensors, "calls": calls.calls,
+                "duration_us": prediction.duration_us, "source": prediction.source,
+            }));
+            let each = prediction.duration_us.map_or("-".into(), time);
+            let [stage, count] = [rank.job.stage, calls.calls].map(|number| number.to_string());
+            table.add_row([
+                stage,
+                printable(&calls.name),
+                shapes(&operator),
+                prediction.source.name().into(),
+                count,
+                each,
+            ]);
+        }
+    }
+    match common.json {
+        true => output::print_json(&json!({ "results": results, "environment": predictor.environment() }))?,
+        false => output::print(table)?,
+    }
+    Ok(())
 }
 
 fn list(kind: &str, common: &Common) -> Result<()> {

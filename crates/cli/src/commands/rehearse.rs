@@ -1,16 +1,14 @@
 //! `profile-agent rehearse`.
 
-use std::cell::RefCell;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
-use indicatif::ProgressBar;
-use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::Cluster;
 use profile_agent_core::units::parse_size;
+use profile_agent_formats::tinker::{has_links, read_links};
 use profile_agent_planner::device::Hardware;
 
 use super::layout_flags::LayoutFlags;
@@ -18,17 +16,17 @@ use super::tune::minutes;
 use crate::device_option::DeviceOption;
 use crate::launch::family::Family;
 use crate::output;
-use crate::rehearse::{self, Activity, Depth, Progress, Request, Subject, Verdict};
+use crate::rehearse::{self, Depth, ProgressDisplay, Request, Solo, Subject, Verdict};
 use crate::script_options::InputOptions;
 use profile_agent_script::{Inputs, Script};
 
-const DEVICE_HELP: &str =
-    "An NPU that `profile-agent devices` lists, or a file that describes one [default: 910b2]";
+const DEVICE_HELP: &str = "A device that `profile-agent devices` lists, or a file that describes one [default: 910b2, or with --on-device the real one]";
 const EXAMPLES: &str = "Start it from the folder, and in the environment, that the job is started from.
 
 Examples:
   profile-agent rehearse --script train.sh -o out
   profile-agent rehearse --script train.sh -o out --tp 4 --pp 8 --sp 1 --nodes 16 --device a3
+  profile-agent rehearse --script train.sh -o out --on-device --bandwidth links
   profile-agent rehearse --rank 3 --world-size 8 -o out -- python train.py";
 
 /// Runs a job with no device, and says whether it starts, whether it fits, and what each stage holds.
@@ -57,6 +55,18 @@ pub struct RehearseOptions {
     /// The longest sample of a job that does not pad [default: the dataset's, else --seq-length].
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     sample_length: Option<u32>,
+    /// Run real kernels on the device that the job would use, with only the peers absent. That also times the step.
+    #[arg(long)]
+    on_device: bool,
+    /// A folder that `bandwidth` wrote, to price the collectives [default: DIR, if it is one].
+    #[arg(long, value_name = "FOLDER")]
+    bandwidth: Option<PathBuf>,
+    /// Steps of a solo run that are measured module by module, the warm-up included.
+    #[arg(long, value_name = "N", default_value_t = 3, requires = "on_device", value_parser = value_parser!(u64).range(2..=1000))]
+    module_steps: u64,
+    /// Steps of a solo run that are timed whole.
+    #[arg(long, value_name = "N", default_value_t = 3, requires = "on_device", value_parser = value_parser!(u64).range(1..=1000))]
+    timed_steps: u64,
     /// Go without the worst routing, and without the search for samples short enough to fit.
     #[arg(long)]
     quick: bool,
@@ -69,7 +79,7 @@ pub struct RehearseOptions {
     /// The most time for the whole rehearsal, in minutes or as in 90s.
     #[arg(long, value_name = "M", default_value = "60", value_parser = minutes)]
     minutes: Duration,
-    /// The most ranks to play at once [default: as cores and memory allow].
+    /// The most ranks to play at once, with --on-device on a device each [default: as cores and memory allow; there, 1].
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     jobs: Option<u16>,
     /// Print one JSON document.
@@ -104,7 +114,10 @@ struct ClusterFlags {
 pub fn run(arguments: RehearseOptions) -> Result<ExitCode> {
     let json = arguments.json;
     let verdict = match request(arguments) {
-        Ok(request) => with_progress(&request)?,
+        Ok(request) => {
+            let display = ProgressDisplay::logging();
+            rehearse::rehearse(&request, &Family::adopt()?, &|progress| display.show(progress))?
+        }
         Err(error) => Verdict::default().cut_short(&error),
     };
     if json {
@@ -123,8 +136,7 @@ pub fn run(arguments: RehearseOptions) -> Result<ExitCode> {
 
 fn request(arguments: RehearseOptions) -> Result<Request> {
     let ClusterFlags { nodes, devices_per_node, global_batch_size, device, memory_limit } = arguments.cluster;
-    let device = device.read()?.or_else(|| Hardware::typical_device(DeviceKind::Npu).cloned());
-    let device = device.context("give --device")?;
+    let device = device.read()?;
     let inputs = arguments.inputs.in_this_environment();
     let (subject, cluster) = if let Some(path) = arguments.script {
         let script = inputs.read(&path)?;
@@ -138,7 +150,8 @@ fn request(arguments: RehearseOptions) -> Result<Request> {
         ensure!(layout.is_none(), "the layout flags rewrite a --script; a command keeps its own");
         let inputs = Inputs::from(inputs);
         let subject = Subject::Command { words: inputs.arguments, variables: inputs.variables, rank };
-        let devices_per_node = devices_per_node.unwrap_or(device.node.devices).min(ranks);
+        let whole_node = device.as_ref().map_or(Hardware::TYPICAL_NODE_DEVICES, |device| device.node.devices);
+        let devices_per_node = devices_per_node.unwrap_or(whole_node).min(ranks);
         (subject, Cluster { devices: ranks, devices_per_node })
     };
     let depth = match (arguments.build_only, arguments.quick) {
@@ -146,11 +159,22 @@ fn request(arguments: RehearseOptions) -> Result<Request> {
         (false, true) => Depth::Fit,
         (false, false) => Depth::Everything,
     };
+    if let Some(folder) = &arguments.bandwidth {
+        ensure!(
+            has_links(folder),
+            "{} has no links: `profile-agent bandwidth -o` writes them",
+            folder.display()
+        );
+    }
+    let RehearseOptions { module_steps, timed_steps, .. } = arguments;
     Ok(Request {
+        solo: arguments.on_device.then_some(Solo { module_steps, timed_steps, records_operators: false }),
+        links: read_links(arguments.bandwidth.as_ref().unwrap_or(&arguments.output))?,
+        stops_when_over: false,
         subject,
         cluster,
         output: arguments.output,
-        memory_limit_bytes: memory_limit.unwrap_or(device.memory_bytes()),
+        memory_limit_bytes: memory_limit,
         device,
         vocab_size: arguments.vocab_size,
         sample_length: arguments.sample_length,
@@ -168,32 +192,4 @@ fn script_cluster(script: &Script, nodes: Option<u32>, devices_per_node: Option<
     let width = width.with_context(|| missing("the devices on a node", "--devices-per-node"))?;
     let nodes = nodes.or(script.nodes()).with_context(|| missing("the number of nodes", "--nodes"))?;
     Ok(Cluster { devices: nodes.saturating_mul(width), devices_per_node: width })
-}
-
-fn with_progress(request: &Request) -> Result<Verdict> {
-    let spinner = ProgressBar::new_spinner();
-    let last_heading = RefCell::new(String::new());
-    let show = |progress: &Progress<'_>| {
-        let heading = format!("{}: {} of {} ranks done", progress.purpose, progress.finished, progress.total);
-        let ranks =
-            progress.ranks.iter().map(|(rank, activity)| format!("; rank {rank} {}", doing(*activity)));
-        spinner.set_message(format!("{heading}{}", ranks.collect::<String>()));
-        // A log gets a line for each rank, where a terminal has the spinner.
-        if spinner.is_hidden() && last_heading.replace(heading.clone()) != heading {
-            output::note(heading);
-        }
-    };
-    let verdict = rehearse::rehearse(request, &Family::adopt()?, &show);
-    spinner.finish_and_clear();
-    verdict
-}
-
-fn doing(activity: Activity) -> String {
-    match activity {
-        Activity::Importing => "imports the trainer".into(),
-        Activity::Compiling => "compiles an extension".into(),
-        Activity::Step(step) => format!("is in step {step}"),
-        Activity::Evaluating => "evaluates".into(),
-        Activity::WorstRouting => "tries the worst routing".into(),
-    }
 }

@@ -14,11 +14,12 @@ use profile_agent_report::{self as report, html};
 use super::view::ResultView;
 use crate::output::{self, printable};
 use crate::plan::{self, Bounds, Gathered, Request, ResultsDocument};
+use crate::screen::{Checks, Screener};
 
 const EXAMPLE: &str = "Examples:
   profile-agent search out --nodes 4 --devices-per-node 8 --global-batch-size 256
   profile-agent search out --script train.sh --tp 2-8 --cp 1 --why tp=8,pp=1 -o results
-  profile-agent search --script train.sh --device 910b2
+  profile-agent search --script train.sh --device 910b2 --rehearse 3 -o results
   profile-agent search --script train.sh --device 910b2 --seq-length 4k-128k
   profile-agent search --model config.json --device a3 --global-batch-size 1024 --nodes 1-16";
 
@@ -38,6 +39,9 @@ pub struct Wanted {
     /// How many results to show.
     #[arg(long, value_name = "N|all", default_value = "10", value_parser = top)]
     pub top: usize,
+    /// Rehearse until this many of the best results are known to start and fit. It needs the trainer, and no device.
+    #[arg(long, value_name = "N", requires = "script", default_value_t = 0, hide_default_value = true)]
+    pub rehearse: usize,
     /// Write a result folder here, with every result and the ten best as launch scripts.
     #[arg(short, long, value_name = "DIR")]
     pub output: Option<PathBuf>,
@@ -77,14 +81,28 @@ fn question(text: &str) -> Result<WhyQuestion, String> {
     Ok(WhyQuestion { text: text.to_owned(), space, plainest: layout })
 }
 
-pub fn run(SearchOptions { request, bounds, wanted }: SearchOptions) -> Result<ExitCode> {
+pub fn run(SearchOptions { mut request, bounds, wanted }: SearchOptions) -> Result<ExitCode> {
+    if wanted.rehearse > 0 {
+        request.inputs = request.inputs.in_this_environment();
+    }
     search(&request, &bounds.space(), &wanted)
 }
 
 pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitCode> {
     let (Gathered { problem, script }, sweep) =
         plan::gather_swept(request, |planner| best_or_closest(planner, space))?;
-    let mut planner = Planner::new(problem);
+    let mut checks = Checks::default();
+    let mut planner = match script.as_ref().filter(|_| wanted.rehearse > 0) {
+        Some(script) => {
+            let plan = |checks: &Checks| {
+                let mut problem = problem.clone();
+                checks.teach(&mut problem);
+                Ok(Planner::new(problem))
+            };
+            Screener::new(script, None, true)?.settle(&mut checks, space, wanted.rehearse, &plan)?
+        }
+        None => Planner::new(problem),
+    };
     planner.problem.notes.iter().for_each(|note| output::note(printable(&note.to_string())));
     let writes_files = wanted.output.is_some() || wanted.html.is_some();
     let outcome = planner.search(space, if writes_files { usize::MAX } else { wanted.top })?;
@@ -94,6 +112,7 @@ pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitC
     planner.problem.notes.extend(remarks);
     let mut answer = SearchAnswer::new(&planner, &outcome, wanted)?;
     answer.document.sweep = sweep;
+    answer.document.rehearsals = checks.all;
     if let Some(best) = answer.estimates.first() {
         answer.document.add_trainer_flags(&planner, request, &best.layout);
     }

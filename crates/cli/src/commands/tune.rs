@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::output;
 use crate::plan::{self, Bounds, Gathered, Request};
+use crate::screen::Checks;
 use crate::script_options::DialectOption;
 use crate::tune::{Budget, Campaign, Method, TrialPolicy, TrialSettings};
 
@@ -20,11 +21,13 @@ const EXAMPLE: &str =
 is known to be harmless, and writes only to its own folder. --dry-run lists what is left out, by line.
 
 Examples:
+  profile-agent tune --script train.sh -o out --device 910b2 --budget 0
+  profile-agent tune --script train.sh -o out --profile-devices 1 --method solo
   profile-agent tune --script train.sh -o out
   profile-agent tune --script train.sh -o out --launcher 'srun -N4' --budget 4 --minutes 45
   profile-agent tune --script train.sh -o out --nodes 64 --profile-devices 8";
 
-/// Runs a few short trials of a launch script, and returns it with the best layout.
+/// Rehearses layouts of a launch script and runs a few short trials, and returns it with the best layout.
 #[derive(clap::Args)]
 #[command(
     after_help = EXAMPLE,
@@ -38,7 +41,7 @@ pub struct TuneOptions {
     /// For best.sh, tune.json, report.html and the trials. A second start goes on from them.
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// The most trials, those of earlier starts included [default: 6, and 9 with --method mindspeed].
+    /// The most trials and solo runs, those of earlier starts included. With 0, no device is used [default: 6, and 9 with --method mindspeed].
     #[arg(long, value_name = "RUNS")]
     budget: Option<usize>,
     /// The most time for all trials together.
@@ -56,6 +59,9 @@ pub struct TuneOptions {
     /// How trials are chosen.
     #[arg(long, value_enum, default_value_t)]
     method: Method,
+    /// Rehearse no candidate before it is run or returned.
+    #[arg(long)]
+    no_rehearse: bool,
     /// Measure the script's own layout first, and not only once another seems faster.
     #[arg(long)]
     baseline: bool,
@@ -163,6 +169,7 @@ pub fn run(arguments: TuneOptions) -> Result<ExitCode> {
             room,
             method: arguments.method,
             baseline: arguments.baseline,
+            checks: Checks::default(),
         },
         settings,
         budget: Budget {
@@ -170,6 +177,7 @@ pub fn run(arguments: TuneOptions) -> Result<ExitCode> {
             time: arguments.minutes,
         },
         folder: &arguments.output,
+        rehearses: !arguments.no_rehearse,
     };
     if arguments.dry_run {
         return preview(&campaign, arguments.json);

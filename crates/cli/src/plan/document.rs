@@ -8,6 +8,7 @@ use profile_agent_script::settled_flags;
 use serde::Serialize;
 
 use super::request::Request;
+use crate::screen::Check;
 
 #[derive(Debug, Default, Serialize)]
 pub struct ResultsDocument {
@@ -35,6 +36,9 @@ pub struct ResultsDocument {
     /// Only with `--model` and no script: all the flags of the chosen layout.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub trainer_flags: Vec<String>,
+    /// Only with `--rehearse`: each layout that was played, and what came of it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rehearsals: Vec<Check>,
     /// Where `-o` wrote.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,

@@ -49,6 +49,9 @@ pub struct Request {
     /// Tokens in the longest sample, where samples are not padded; in a document, where they are packed.
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
     pub sample_length: Option<u32>,
+    /// The tokenizer's size, where the script leaves the vocabulary to it.
+    #[arg(long, value_name = "V", value_parser = clap::value_parser!(u32).range(4..=1 << 24))]
+    pub vocab_size: Option<u32>,
     /// The length of the whole training, as in 300B or 1.5T [default: the script's steps or samples].
     #[arg(long, value_name = "TOKENS", value_parser = token_count)]
     pub train_tokens: Option<f64>,
@@ -103,6 +106,7 @@ impl Request {
             nodes: nodes.first().copied(),
             seq_length: seq_lengths.first().copied(),
             sample_length: self.sample_length,
+            vocab_size: self.vocab_size,
             train_tokens: self.train_tokens,
             devices_per_node: self.devices_per_node,
             global_batch_size: self.global_batch_size,

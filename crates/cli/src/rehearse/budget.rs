@@ -1,7 +1,10 @@
 //! From what a rank held in the rehearsal to what it needs of a device.
 
+use std::collections::BTreeSet;
+
 use null_cann::Report;
-use profile_agent_core::capture::{Capture, Need};
+use profile_agent_core::capture::{Capture, EvidenceKind, Need, Step};
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::units::MIB;
 
 use super::play::{Memory, Outcome};
@@ -14,6 +17,10 @@ const RUNTIME_BYTES: u64 = 256 << 20;
 /// For the workspaces that the driver's estimate does not know of, and for timing that makes the
 /// allocator reuse blocks later than here.
 const LEAST_MARGIN_BYTES: u64 = 512 << 20;
+/// In a solo run, for the blocks that real communication keeps in use for longer.
+const SOLO_MARGIN_BYTES: u64 = 256 << 20;
+/// NCCL's buffers for one process group. It is an allowance, not a measurement.
+const NCCL_GROUP_BYTES: u64 = 400 << 20;
 /// A need that is over the peak by a quarter and this much more would mislead planning for smaller devices.
 const BELIEVABLE_OVERHEAD_BYTES: u64 = 6 << 30;
 
@@ -27,13 +34,33 @@ pub fn need(outcome: &Outcome) -> Option<Need> {
     let evaluation = outcome.state.evaluation.unwrap_or(steps);
     let highest_bytes = steps.peak_bytes.max(evaluation.peak_bytes);
     let reserved_bytes = steps.peak_reserved_bytes.max(evaluation.peak_reserved_bytes);
-    Some(Need {
+    let assumed = Need {
         highest_bytes,
         reserve_bytes: reserved_bytes.saturating_sub(highest_bytes),
         hccl_bytes: outcome.report.hccl_bytes(),
         runtime_bytes: RUNTIME_BYTES,
         margin_bytes: margin(&outcome.report),
-    })
+    };
+    let solo = outcome.capture.as_ref().filter(|capture| capture.header.evidence == EvidenceKind::Solo);
+    Some(solo.map_or(assumed, |capture| on_a_device(assumed, capture)))
+}
+
+/// Workspaces are real there, and what the runtime holds is measured. Only the peers' buffers are missing.
+fn on_a_device(assumed: Need, capture: &Capture) -> Need {
+    let outside = |step: &Step| step.device?.used_bytes.checked_sub(step.reserved_bytes?);
+    let runtime_bytes = capture.steps.iter().filter_map(outside).max().unwrap_or(assumed.runtime_bytes);
+    let groups: BTreeSet<&str> = capture.collectives.iter().map(|(_, call)| call.group.as_str()).collect();
+    let measured = Need { runtime_bytes, margin_bytes: SOLO_MARGIN_BYTES, ..assumed };
+    match capture.header.device.kind() {
+        Some(DeviceKind::Cpu) => Need { hccl_bytes: 0, runtime_bytes: 0, margin_bytes: 0, ..assumed },
+        Some(DeviceKind::Gpu) => Need { hccl_bytes: NCCL_GROUP_BYTES * groups.len() as u64, ..measured },
+        _ => measured,
+    }
+}
+
+/// Whether no margin, however small, would let the rank fit.
+pub fn is_surely_over(outcome: &Outcome, limit: u64) -> bool {
+    need(outcome).is_some_and(|need| need.highest_bytes + need.hccl_bytes + need.runtime_bytes > limit)
 }
 
 /// What to leave the allocator in a second play, where only its cache makes the need too high.
@@ -47,10 +74,13 @@ pub fn capacity_under_pressure(outcome: &Outcome, limit: u64) -> Option<u64> {
     is_cache_at_fault.then(|| target - need.set_aside_bytes())
 }
 
-/// The peak of the second step and of the evaluation.
+/// The peak of the steps after the first, and of the evaluation.
 fn steady_peak(outcome: &Outcome) -> Option<u64> {
-    let second_step = outcome.capture.as_ref().and_then(|capture| capture.steps.get(1)?.peak_bytes);
-    second_step.max(outcome.state.evaluation.map(|memory| memory.peak_bytes))
+    let later_steps = outcome.capture.iter().flat_map(|capture| capture.steps.iter().skip(1));
+    later_steps
+        .filter_map(|step| step.peak_bytes)
+        .max()
+        .max(outcome.state.evaluation.map(|memory| memory.peak_bytes))
 }
 
 fn margin(report: &Report) -> u64 {
@@ -91,10 +121,11 @@ pub fn stage(outcome: &Outcome, planned_stage: u32, worst_case: Option<Memory>) 
 fn peak_place(capture: &Capture, need: Option<Need>, evaluation_peak: Option<u64>) -> Place {
     let elsewhere = |words: &str| Place { module: None, pass: None, words: words.into() };
     if let (None, Some(failure)) = (need, &capture.out_of_memory) {
-        let pass = failure.pass.map(|pass| pass.name());
+        let pass = failure.pass.map(|pass| pass.name().to_owned());
         return match &failure.module {
             Some(module) => {
-                let words = format!("in {module} {}", pass.unwrap_or_default()).trim_end().to_owned();
+                let words =
+                    format!("in {module} {}", pass.as_deref().unwrap_or_default()).trim_end().to_owned();
                 Place { module: Some(module.clone()), pass, words }
             }
             None => elsewhere("outside the measured modules"),
@@ -117,7 +148,7 @@ fn peak_place(capture: &Capture, need: Option<Need>, evaluation_peak: Option<u64
     };
     Place {
         module: call.map(|call| module_name(capture, call.module).to_owned()),
-        pass: call.map(|call| call.pass.name()),
+        pass: call.map(|call| call.pass.name().to_owned()),
         words: peak.place.describe(capture),
     }
 }

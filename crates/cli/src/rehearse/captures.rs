@@ -9,6 +9,8 @@ use null_cann::{Argument, Call, Report, Tensor};
 use profile_agent_core::capture::{Capture, Need, OperatorCalls, TensorShape, append_rehearsal};
 use profile_agent_core::io::{DATA_MODE, write_whole};
 
+use crate::operator_lists::operator_recordings;
+
 /// `play.py` starts this section of the report when the first step ends.
 const SECOND_STEP: &str = "after step 1";
 
@@ -18,6 +20,14 @@ pub fn publish(capture: &Capture, need: Option<Need>, report: &Report, folder: &
     let path = folder.join(capture.path.file_name().context("a capture has no name")?);
     write_whole(&path, &bytes, DATA_MODE)?;
     Ok(path)
+}
+
+/// Moves what the framework's profiler recorded in a play's folder, if anything.
+pub fn publish_operators(play_folder: &Path, folder: &Path) -> Result<()> {
+    for recording in operator_recordings(play_folder) {
+        fs::rename(&recording, folder.join(recording.file_name().unwrap_or_default()))?;
+    }
+    Ok(())
 }
 
 /// The distinct calls of the second step, in the order of their first use.

@@ -1,6 +1,7 @@
 //! A verdict in words, with a table of its stages.
 
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_planner::cost::Ground;
 
 use super::remarks::named_stages;
 use super::verdict::{LengthSource, Stage, Verdict};
@@ -62,7 +63,14 @@ fn findings(verdict: &Verdict) -> Vec<String> {
         ));
     }
     if let Some(ms) = verdict.time_ms {
-        lines.push(format!("A step is predicted, not measured, to take {}.", format_ns(ms * NS_PER_MS)));
+        let source = match verdict.rests_on.time {
+            Ground::Solo => "these ranks' real compute and the priced collectives",
+            _ => "formulas",
+        };
+        lines.push(format!(
+            "A step is predicted, not measured, to take {}, from {source}.",
+            format_ns(ms * NS_PER_MS)
+        ));
     }
     lines
 }
@@ -73,7 +81,7 @@ fn stages(stages: &[Stage]) -> String {
         ("between steps", |stage| stage.allocated_mib),
         ("peak", |stage| stage.need.map(|need| need.highest_mib)),
         ("+ reserve", |stage| stage.need.map(|need| need.reserve_mib)),
-        ("+ HCCL, CANN", |stage| stage.need.map(|need| need.hccl_mib + need.runtime_mib)),
+        ("+ runtime, buffers", |stage| stage.need.map(|need| need.hccl_mib + need.runtime_mib)),
         ("+ margin", |stage| stage.need.map(|need| need.margin_mib)),
         ("= needed", |stage| stage.needed_mib),
         ("worst routing", |stage| stage.worst_case_mib),
@@ -94,11 +102,17 @@ fn stages(stages: &[Stage]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use profile_agent_planner::device::device_named;
+
     use super::*;
 
     #[test]
     fn only_a_job_with_every_stage_played_is_said_to_fit() {
-        let mut verdict = Verdict { starts: Some(true), fits: Some(true), ..Verdict::about("a3", 1 << 30) };
+        let mut verdict = Verdict {
+            starts: Some(true),
+            fits: Some(true),
+            ..Verdict::about(device_named("a3").ok(), Some(1 << 30), false)
+        };
         assert!(headline(&verdict).starts_with("The job starts, and fits"));
         verdict.stages_left_out = vec![1, 3];
         assert!(headline(&verdict).ends_with("That leaves out stages 1, 3, so the job may not."));

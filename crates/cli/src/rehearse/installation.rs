@@ -32,11 +32,13 @@ const HOOKS: &[(&str, &str)] = python_files![
     "_rehearsal/host.py",
     "_rehearsal/layers.py",
     "_rehearsal/megatron.py",
+    "_rehearsal/mirror.py",
     "_rehearsal/peaks.py",
     "_rehearsal/peers.py",
     "_rehearsal/play.py",
     "_rehearsal/samples.py",
     "_rehearsal/server.py",
+    "_rehearsal/solo.py",
     "_rehearsal/vocabulary.py",
 ];
 
@@ -48,7 +50,7 @@ struct Packages {
 }
 
 /// Fills the cache for this job, and returns the job's variables with all that leads there.
-pub fn variables_for(job: &Job, cache: &Path) -> Result<Variables> {
+pub fn variables_for(job: &Job, cache: &Path, scope: Scope) -> Result<Variables> {
     let mut variables = job.variables.clone();
     // The user may choose the modules and the agent's log. The rest of its settings are the rehearsal's.
     let is_users = |name: &str| [variable("modules"), variable("log")].iter().any(|own| own == name);
@@ -57,21 +59,20 @@ pub fn variables_for(job: &Job, cache: &Path) -> Result<Variables> {
     });
     let own = |name: &str| job.variables.get(OsStr::new(name)).filter(|value| !value.is_empty());
     let packages = find_packages(job)?;
-    let torch_npu = packages.torch_npu.with_context(|| {
-        format!(
-            "{} has no torch_npu, which a rehearsal runs on: install the version of its torch",
-            job.python.display()
-        )
-    })?;
+    ensure!(
+        packages.torch_npu.is_some() || scope == Scope::PeersOnly,
+        "{} has no torch_npu, which a rehearsal runs on: install the version of its torch",
+        job.python.display()
+    );
     let installation = Installation {
         driver: preload::companion(DRIVER_FILE)?.canonicalize()?,
-        torch_npu: Some(torch_npu),
+        torch_npu: packages.torch_npu,
         sources: packages.with_operators,
         cann: own("ASCEND_HOME_PATH").map(PathBuf::from),
         custom_operators: own("ASCEND_CUSTOM_OPP_PATH").into_iter().flat_map(env::split_paths).collect(),
     };
-    let folder = cache.join(format!("installation-{}", digest(format!("{installation:?}"))));
-    let cann = lay_out(&installation, Scope::Everything, &folder.join("cann"))?;
+    let kind = if scope == Scope::Everything { "installation" } else { "solo" };
+    let folder = cache.join(format!("{kind}-{}", digest(format!("{installation:?}"))));
 
     let mut python_path = write_hooks(cache)?.into_os_string();
     if let Some(rest) = own("PYTHONPATH") {
@@ -79,8 +80,11 @@ pub fn variables_for(job: &Job, cache: &Path) -> Result<Variables> {
         python_path.push(rest);
     }
     let mut set = |name: &str, value: OsString| variables.insert(name.into(), value);
-    for (name, value) in cann.variables(own("LD_LIBRARY_PATH").map(OsString::as_os_str)) {
-        set(name, value);
+    if installation.torch_npu.is_some() {
+        let cann = lay_out(&installation, scope, &folder.join("cann"))?;
+        for (name, value) in cann.variables(own("LD_LIBRARY_PATH").map(OsString::as_os_str)) {
+            set(name, value);
+        }
     }
     set("PYTHONPATH", python_path);
     set("PROFILE_AGENT_REHEARSAL_BYTECODE", cache.join("bytecode").into());
@@ -101,13 +105,18 @@ pub fn variables_for(job: &Job, cache: &Path) -> Result<Variables> {
         ("HF_HUB_OFFLINE", "1"),
         ("WANDB_MODE", "disabled"),
         ("SWANLAB_MODE", "disabled"),
-        ("CUDA_VISIBLE_DEVICES", ""),
-        // Ranks run side by side, and pinning them to an NPU's cores would put them all on the same ones.
-        ("OMP_NUM_THREADS", "1"),
-        ("OPENBLAS_NUM_THREADS", "1"),
-        ("CPU_AFFINITY_CONF", "0"),
     ] {
         set(name, value.into());
+    }
+    if scope == Scope::Everything {
+        set("CUDA_VISIBLE_DEVICES", "".into());
+        // Ranks run side by side, and pinning them to an NPU's cores would put them all on the same ones.
+        set("CPU_AFFINITY_CONF", "0".into());
+        set("OMP_NUM_THREADS", "1".into());
+        set("OPENBLAS_NUM_THREADS", "1".into());
+    } else if job.cluster.devices_per_node > 1 && own("OMP_NUM_THREADS").is_none() {
+        // torchrun would do so.
+        set("OMP_NUM_THREADS", "1".into());
     }
     Ok(variables)
 }
@@ -157,6 +166,6 @@ fn write_hooks(cache: &Path) -> Result<PathBuf> {
     Ok(folder)
 }
 
-fn digest(text: String) -> String {
+pub fn digest(text: String) -> String {
     hex::encode(&Sha256::digest(text)[..8])
 }

@@ -28,6 +28,7 @@ pub struct Job {
     pub notes: Vec<String>,
 }
 
+#[derive(Debug)]
 pub enum Program {
     /// A file for [`Job::python`] to run.
     File(String),
@@ -116,9 +117,9 @@ impl Job {
         rank / stride % stages
     }
 
-    /// The stages that none of [`Self::ranks`] belongs to.
-    pub fn stages_left_out(&self) -> Vec<u32> {
-        let played: Vec<u32> = self.ranks.iter().map(|rank| self.stage_of(*rank)).collect();
+    /// The stages that none of `ranks` belongs to.
+    pub fn stages_left_out(&self, ranks: &[u32]) -> Vec<u32> {
+        let played: Vec<u32> = ranks.iter().map(|rank| self.stage_of(*rank)).collect();
         let stages = Pipeline::of(&self.arguments, self.cluster.devices).stages;
         (0..stages).filter(|stage| !played.contains(stage)).collect()
     }

@@ -1,12 +1,15 @@
 //! One rank played once: what it is told, and what it leaves in its folder. `play.py` is the other side.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
 use null_cann::{Dtype, Report, Settings, UnknownRead};
+use profile_agent_core::capture::Step;
 use profile_agent_core::capture::{Capture, find_captures};
 use profile_agent_core::settings::variable;
 use serde::{Deserialize, Serialize};
@@ -32,6 +35,7 @@ pub struct Instructions {
     /// Shared by the ranks of one round.
     pub samples_folder: PathBuf,
     pub describes_layers: bool,
+    pub steps: u64,
     pub last_part: Part,
 }
 
@@ -43,7 +47,7 @@ pub enum Part {
     Build,
     /// As much as leaves the files and the shapes that other ranks need from rank 0.
     Supplies,
-    /// Two steps and the evaluation.
+    /// The steps and the evaluation.
     Steps,
     WorstRouting,
 }
@@ -63,6 +67,8 @@ pub struct State {
     /// It has done what it was told to. Only the worst routing may follow.
     pub has_finished: bool,
     pub routes: bool,
+    /// A solo rank has waited for integers that only a peer has.
+    pub has_awaited_integers: bool,
     pub first_step: Option<Memory>,
     pub second_step: Option<Memory>,
     pub evaluation: Option<Memory>,
@@ -118,6 +124,9 @@ pub struct Outcome {
     pub report: Report,
     pub capture: Option<Capture>,
     pub layers: Option<Vec<Layer>>,
+    /// The files of the modules that it imported.
+    pub sources: Vec<PathBuf>,
+    pub folder: PathBuf,
 }
 
 impl Play {
@@ -146,6 +155,9 @@ impl Play {
         let captures = find_captures(std::slice::from_ref(&self.folder)).unwrap_or_default();
         let capture = captures.last().and_then(|path| Capture::read(path).ok());
 
+        if let Some(capture) = &capture {
+            state.fill_from(capture);
+        }
         let layers = fs::read(self.folder.join("layers.json")).ok();
         let layers = layers.and_then(|bytes| serde_json::from_slice(&bytes).ok());
 
@@ -155,10 +167,12 @@ impl Play {
             None
         } else {
             let failure = state.failure.take().unwrap_or_else(|| unexplained_end(&state, status, &log));
-            Some(failure.doubted_by(&report))
+            Some(failure.doubted_by(&report, state.has_awaited_integers))
         };
         state.failure = failure;
-        Outcome { rank: self.rank, state, report, capture, layers }
+        let listed = fs::read(self.folder.join("sources")).unwrap_or_default();
+        let sources = listed.split(|byte| *byte == 0).map(|name| OsStr::from_bytes(name).into()).collect();
+        Outcome { rank: self.rank, state, report, capture, layers, sources, folder: self.folder.clone() }
     }
 }
 
@@ -166,6 +180,20 @@ impl State {
     pub fn read(folder: &Path) -> Self {
         let bytes = fs::read(folder.join("state.json")).unwrap_or_default();
         serde_json::from_slice(&bytes).unwrap_or_default()
+    }
+
+    /// On a CPU, only the agent counts memory.
+    fn fill_from(&mut self, capture: &Capture) {
+        let after = |steps: &[Step]| {
+            let peak_bytes = steps.iter().filter_map(|step| step.peak_bytes).max()?;
+            Some(Memory {
+                allocated_bytes: steps.last()?.allocated_bytes?,
+                peak_bytes,
+                peak_reserved_bytes: 0,
+            })
+        };
+        self.first_step = self.first_step.or(capture.steps.get(..1).and_then(after));
+        self.second_step = self.second_step.or(after(&capture.steps).filter(|_| capture.steps.len() > 1));
     }
 }
 
@@ -175,7 +203,7 @@ impl Failure {
     }
 
     /// A trainer that was handed values which nobody computed may have died of those.
-    fn doubted_by(self, report: &Report) -> Self {
+    fn doubted_by(self, report: &Report, has_awaited_integers: bool) -> Self {
         if self.fault == Fault::Rehearsal {
             return self;
         }
@@ -183,6 +211,12 @@ impl Failure {
             let cause =
                 format!("the job needs results of {operators}, which the null driver does not compute");
             return Self::new(Fault::Rehearsal, format!("{cause}: {}", self.words));
+        }
+        if has_awaited_integers && self.fault == Fault::Trainer {
+            return Self::new(
+                Fault::Unknown,
+                format!("it had awaited integers from a peer, and then: {}", self.words),
+            );
         }
         // Sizes and counts have these types. Losses and flags, which every job reads, have others.
         let may_be_size = |read: &&UnknownRead| matches!(read.dtype, Dtype::Int32 | Dtype::Int64);

@@ -24,12 +24,13 @@ pub enum Activity {
 }
 
 impl Activity {
-    pub(super) fn of(state: &State) -> Self {
+    /// `steps` are all that the rank is to take.
+    pub(super) fn of(state: &State, steps: u64) -> Self {
         match state.steps {
             _ if state.compiling => Self::Compiling,
             _ if state.routes => Self::WorstRouting,
             0 if !state.imported => Self::Importing,
-            done @ (0 | 1) => Self::Step(done + 1),
+            done if u64::from(done) < steps => Self::Step(done + 1),
             _ => Self::Evaluating,
         }
     }

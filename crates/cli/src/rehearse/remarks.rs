@@ -35,6 +35,8 @@ pub fn add(verdict: &mut Verdict, Outcome { state, report, .. }: &Outcome, has_w
 }
 
 pub fn add_stages_left_out(verdict: &mut Verdict, stages: Vec<u32>) {
+    let named_before = named_stages(&verdict.stages_left_out);
+    verdict.left_out.retain(|remark| *remark != named_before);
     if !stages.is_empty() {
         verdict.left_out.push(named_stages(&stages));
     }

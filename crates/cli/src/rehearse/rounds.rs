@@ -1,12 +1,14 @@
 //! Which ranks are played and how often. A round is one set of ranks on one set of samples.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use null_cann::{Settings, Workspaces};
+use null_cann::{Scope, Settings, Workspaces};
 use profile_agent_core::settings::variable;
+use profile_agent_planner::device::DeviceSpec;
 use tempfile::TempDir;
 
 use super::budget::{self, mib};
@@ -35,6 +37,7 @@ pub struct Rounds<'a> {
     rounds: u32,
     /// The logs of the round that the verdict is about.
     logs: Vec<(u32, PathBuf)>,
+    sources: BTreeSet<PathBuf>,
 }
 
 /// What the plays of one round share.
@@ -66,17 +69,20 @@ impl<'a> Rounds<'a> {
         run_id: &str,
     ) -> Result<Self> {
         let cache = installation::cache_folder()?;
-        let mut variables = installation::variables_for(job, &cache)?;
+        let scope = if request.solo.is_some() { Scope::PeersOnly } else { Scope::Everything };
+        let mut variables = installation::variables_for(job, &cache, scope)?;
         // It lies in the cache because a socket's path, as a data loader makes there, must be short.
         let temporary = tempfile::tempdir_in(&cache)?;
         variables.insert("TMPDIR".into(), temporary.path().into());
-        let limit = format!("{}B", request.memory_limit_bytes);
+        let [module_steps, timed_steps, _] = request.steps();
+        let records_operators = request.solo.is_some_and(|solo| solo.records_operators);
         let settings = [
-            ("module_steps", "2"),
-            ("timed_steps", "0"),
-            ("evidence", "rehearsal"),
-            ("run_id", run_id),
-            ("memory_limit", &limit),
+            ("module_steps", module_steps.to_string()),
+            ("timed_steps", timed_steps.to_string()),
+            ("operators", records_operators.to_string()),
+            ("evidence", if request.solo.is_some() { "solo" } else { "rehearsal" }.to_owned()),
+            ("run_id", run_id.to_owned()),
+            ("memory_limit", request.limit_bytes().map(|bytes| format!("{bytes}B")).unwrap_or_default()),
         ];
         variables.extend(settings.map(|(key, value)| (variable(key).into(), value.into())));
         let runner = Runner {
@@ -84,13 +90,24 @@ impl<'a> Rounds<'a> {
             variables,
             family,
             observer,
-            side_by_side: request.side_by_side.unwrap_or_else(as_many_as_fit),
+            side_by_side: request.side_by_side.or(request.solo.map(|_| 1)).unwrap_or_else(as_many_as_fit),
+            is_solo: request.solo.is_some(),
+            stop_above_bytes: request.limit_bytes().filter(|_| request.stops_when_over),
             time_limit: request.time_limit,
             started: Instant::now(),
             server_folder: scratch.join("server"),
             server: None,
         };
-        Ok(Self { request, job, runner, scratch, _temporary: temporary, rounds: 0, logs: Vec::new() })
+        Ok(Self {
+            request,
+            job,
+            runner,
+            scratch,
+            _temporary: temporary,
+            rounds: 0,
+            logs: Vec::new(),
+            sources: BTreeSet::new(),
+        })
     }
 
     pub fn fill(&mut self, verdict: &mut Verdict, output: &Path) -> Result<()> {
@@ -101,6 +118,7 @@ impl<'a> Rounds<'a> {
             self.runner.variables.insert(TRITON_VARIABLE.into(), "1".into());
             ending = self.main_round()?;
         }
+        verdict.sources = std::mem::take(&mut self.sources);
         let played = match ending {
             Ending::Played(played) => played,
             Ending::Failed(_, Failure { fault: Fault::Trainer, words, .. }) => {
@@ -118,6 +136,8 @@ impl<'a> Rounds<'a> {
         for Played { outcome, worst_case } in &played {
             verdict.stages.push(budget::stage(outcome, self.job.stage_of(outcome.rank), *worst_case));
             remarks::add(verdict, outcome, worst_case.is_some());
+            outcome.capture.iter().for_each(|capture| verdict.adopt_device(&capture.header.device));
+            captures::publish_operators(&outcome.folder, output)?;
             if let Some(capture) = outcome.capture.as_ref().filter(|_| self.request.depth != Depth::Build) {
                 verdict.captures.push(captures::publish(
                     capture,
@@ -127,12 +147,17 @@ impl<'a> Rounds<'a> {
                 )?);
             }
         }
+        let ranks: Vec<u32> = played.iter().map(|one| one.outcome.rank).collect();
+        remarks::add_stages_left_out(verdict, self.job.stages_left_out(&ranks));
         verdict.starts = Some(true);
         if self.request.depth == Depth::Build {
             return Ok(());
         }
         verdict.judge();
-        if self.request.depth == Depth::Everything && verdict.fits == Some(false) {
+        if self.request.depth == Depth::Everything
+            && verdict.fits == Some(false)
+            && self.request.solo.is_none()
+        {
             self.try_shorter_samples(verdict, &played)?;
         }
         Ok(())
@@ -157,6 +182,8 @@ impl<'a> Rounds<'a> {
         let last_part = match self.request.depth {
             Depth::Build => Part::Build,
             Depth::Fit => Part::Steps,
+            // A real router cannot be told where to send its tokens.
+            Depth::Everything if self.request.solo.is_some() => Part::Steps,
             Depth::Everything => Part::WorstRouting,
         };
         let round = self.new_round(self.request.sample_length, last_part)?;
@@ -190,7 +217,11 @@ impl<'a> Rounds<'a> {
 
     fn excess_mib(&self, played: &Played) -> f64 {
         let needed = budget::need(&played.outcome).map_or(f64::INFINITY, |need| mib(need.total_bytes()));
-        needed - mib(self.request.memory_limit_bytes)
+        needed - mib(self.limit_bytes())
+    }
+
+    fn limit_bytes(&self) -> u64 {
+        self.request.limit_bytes().unwrap_or(VAST_DEVICE_BYTES)
     }
 
     fn most_excess_mib(&self, played: &[Played]) -> f64 {
@@ -206,6 +237,7 @@ impl<'a> Rounds<'a> {
 
     /// A play with no limit enforced, which tells by how much the rank is over it.
     fn play(&self, round: &Round, rank: u32, name: &str) -> Play {
+        let [_, _, steps] = self.request.steps();
         Play {
             rank,
             folder: round.folder.join(format!("{name}-{rank}")),
@@ -214,12 +246,17 @@ impl<'a> Rounds<'a> {
                 sample_length: round.sample_length,
                 samples_folder: round.folder.clone(),
                 describes_layers: self.request.describes_layers,
+                steps,
                 last_part: round.last_part,
             },
             driver: Settings {
-                capacity: self.request.memory_limit_bytes,
+                capacity: self.limit_bytes(),
                 overcommit: true,
-                chip: self.request.device.chip().map_or(Settings::default().chip, str::to_owned),
+                chip: self
+                    .request
+                    .device()
+                    .and_then(DeviceSpec::chip)
+                    .map_or(Settings::default().chip, str::to_owned),
                 devices: self.job.cluster.devices_per_node,
                 mail: Some(round.folder.clone()),
                 workspaces: if self.job.has_workspaces_apart() {
@@ -240,6 +277,11 @@ impl<'a> Rounds<'a> {
             supplier.instructions.last_part = Part::Supplies;
             plays.push(supplier);
         }
+        let mut ranks = ranks.to_vec();
+        if self.request.stops_when_over && ranks.len() > 2 {
+            // After the first stage, the last is the likeliest to be too full.
+            ranks[1..].rotate_right(1);
+        }
         plays.extend(ranks.iter().map(|rank| self.play(round, *rank, "first")));
         plays
     }
@@ -247,7 +289,8 @@ impl<'a> Rounds<'a> {
     fn play_round(&mut self, round: &Round, plays: Vec<Play>, purpose: &str) -> Result<Ending> {
         let has_supplier = plays.iter().any(|play| play.instructions.last_part == Part::Supplies);
         let mut played = Vec::new();
-        for outcome in self.runner.run(plays, purpose)? {
+        for mut outcome in self.runner.run(plays, purpose)? {
+            self.sources.extend(outcome.sources.drain(..));
             if let Some(failure) =
                 outcome.state.failure.as_ref().filter(|failure| failure.fault != Fault::Memory)
             {
@@ -257,7 +300,9 @@ impl<'a> Rounds<'a> {
                 played.push(Played { worst_case: outcome.state.worst_case, outcome });
             }
         }
-        let replays = played.iter().filter_map(|one| self.replay(round, &one.outcome)).collect();
+        // A real device has the size that it has.
+        let first_plays = played.iter().filter(|_| self.request.solo.is_none());
+        let replays = first_plays.filter_map(|one| self.replay(round, &one.outcome)).collect();
         for outcome in self.runner.run(replays, "rehearsing again, on a device of another size")? {
             let first = played.iter_mut().find(|one| one.outcome.rank == outcome.rank);
             if let Some(first) = first.filter(|_| outcome.state.failure.is_none()) {
@@ -277,7 +322,7 @@ impl<'a> Rounds<'a> {
             return Some(replay);
         }
         // Whether the allocator can do with a smaller reserve is found by giving it less.
-        replay.driver.capacity = budget::capacity_under_pressure(first, self.request.memory_limit_bytes)?;
+        replay.driver.capacity = budget::capacity_under_pressure(first, self.limit_bytes())?;
         replay.driver.overcommit = false;
         Some(replay)
     }

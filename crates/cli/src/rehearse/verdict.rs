@@ -1,20 +1,24 @@
 //! What a rehearsal found. `docs/rehearsal.md` explains the keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use profile_agent_core::capture::DeviceInfo;
 use profile_agent_core::units::MIB;
+use profile_agent_planner::cost::{Ground, RestsOn};
+use profile_agent_planner::device::DeviceSpec;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Verdict {
     /// `None` where the rehearsal could not go on, which says nothing about the job.
     pub starts: Option<bool>,
     pub fits: Option<bool>,
     /// The trainer's own words, or why the rehearsal could not go on.
     pub error: Option<String>,
-    /// The whole job's step, as the planner predicts it.
+    /// The whole job's step, which is always predicted.
     pub time_ms: Option<f64>,
+    pub rests_on: RestsOn,
     pub stages: Vec<Stage>,
     /// The stages that were not played. `starts` and `fits` say nothing of them.
     pub stages_left_out: Vec<u32>,
@@ -35,10 +39,13 @@ pub struct Verdict {
     pub logs: Option<PathBuf>,
     #[serde(skip)]
     pub captures: Vec<PathBuf>,
+    /// The files of the modules that the ranks imported.
+    #[serde(skip)]
+    pub sources: BTreeSet<PathBuf>,
 }
 
 /// A figure is `None` where the rank was not played as far, or ran out of memory with any limit.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stage {
     pub stage: u32,
     pub rank: u32,
@@ -80,14 +87,14 @@ pub enum LengthSource {
 }
 
 /// What Megatron logs after its first iteration.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct FirstStep {
     pub allocated_mib: f64,
     pub peak_mib: f64,
 }
 
 /// The parts that add up to `needed_mib`.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct NeedParts {
     pub highest_mib: f64,
     pub reserve_mib: f64,
@@ -96,15 +103,15 @@ pub struct NeedParts {
     pub margin_mib: f64,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Place {
     pub module: Option<String>,
-    pub pass: Option<&'static str>,
+    pub pass: Option<String>,
     /// Such as `in layers.3 backward`.
     pub words: String,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Shortfall {
     pub stage: u32,
     pub over_mib: Option<f64>,
@@ -120,8 +127,24 @@ impl Stage {
 
 impl Verdict {
     /// A verdict that says nothing yet.
-    pub fn about(device: &str, memory_limit_bytes: u64) -> Self {
-        Self { device: device.into(), memory_limit_mib: memory_limit_bytes as f64 / MIB, ..Self::default() }
+    pub fn about(device: Option<&DeviceSpec>, limit_bytes: Option<u64>, is_solo: bool) -> Self {
+        let ground = if is_solo { Ground::Solo } else { Ground::Rehearsal };
+        Self {
+            device: device.map(|device| device.name.clone()).unwrap_or_default(),
+            memory_limit_mib: limit_bytes.unwrap_or(0) as f64 / MIB,
+            rests_on: RestsOn { starts: ground, memory: ground, time: Ground::Formulas },
+            ..Self::default()
+        }
+    }
+
+    /// What was not stated for a solo run is that of the device which it ran on.
+    pub(super) fn adopt_device(&mut self, device: &DeviceInfo) {
+        if self.device.is_empty() {
+            self.device = device.name.clone().unwrap_or_else(|| device.backend.clone());
+        }
+        if self.memory_limit_mib == 0.0 {
+            self.memory_limit_mib = device.total_bytes.unwrap_or(0) as f64 / MIB;
+        }
     }
 
     /// The rehearsal could not go on.

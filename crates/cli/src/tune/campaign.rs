@@ -7,6 +7,7 @@ use anyhow::Result;
 use profile_agent_core::job::Layout;
 use profile_agent_core::profile::median;
 use profile_agent_formats::mindspeed;
+use profile_agent_planner::cost::Ground;
 use profile_agent_script::{Script, TrialScript};
 
 use super::outcome::captured;
@@ -17,7 +18,9 @@ use super::result::{Finished, Stop, Summary};
 use super::resume;
 use super::runner::TrialRunner;
 use super::settings::TrialSettings;
+use super::solo::SoloCampaign;
 use super::store::Store;
+use crate::screen::{Checks, Screener};
 
 /// A script that cannot be given this many layouts in a row cannot be given any.
 const REFUSALS: usize = 12;
@@ -39,6 +42,8 @@ pub struct Campaign<'a> {
     pub settings: TrialSettings,
     pub budget: Budget,
     pub folder: &'a Path,
+    /// Each candidate is rehearsed before it gets a run or is returned.
+    pub rehearses: bool,
 }
 
 impl Campaign<'_> {
@@ -67,16 +72,88 @@ impl Campaign<'_> {
         Ok(next)
     }
 
-    pub fn run(&self) -> Result<Summary> {
+    pub fn run(mut self) -> Result<Summary> {
         let (findings, notes) = self.begin()?;
-        self.require_nodes()?;
+        if self.policy.method == Method::Solo && self.require_nodes().is_err() {
+            // Nothing would start the other nodes, so only this one's devices are at hand.
+            self.policy.room.devices = self.policy.room.devices_per_node;
+        } else if self.budget.runs > 0 {
+            self.require_nodes()?;
+        }
         let job = &findings.planner.problem.workload;
-        let mut runner = TrialRunner::open(self.script, &self.settings, job, self.folder)?;
+        let settings = self.settings.clone();
+        let mut runner = TrialRunner::open(self.script, &settings, job, self.folder)?;
+        let mut screener = Screener::new(self.script, settings.dialect, self.rehearses)?;
+        self.screen(&mut screener, &runner.records)?;
+        let are_solo_runs_spent = self.run_solo(&mut screener, &runner.records)?;
+
+        let (stopped, avoided) = self.run_trials(&mut runner, &mut screener)?;
+        runner.require_result(1)?;
+        let mut findings = self.policy.learn(self.folder, &runner.records)?;
+        if findings.contest.leader().is_none() && self.rehearses && !runner.records.is_empty() {
+            // No trial vouches for the answer, and the trials may have changed which one it is.
+            self.screen(&mut screener, &runner.records)?;
+            findings = self.policy.learn(self.folder, &runner.records)?;
+        }
+        let finished = Finished {
+            script: self.script,
+            dialect: self.settings.dialect,
+            space: &self.policy.space,
+            findings,
+            trials: runner.records,
+            rehearsals: self.policy.checks.all,
+            avoided,
+            stopped: if are_solo_runs_spent && stopped == Stop::Settled { Stop::Runs } else { stopped },
+            notes,
+        };
+        finished.conclude(self.folder)
+    }
+
+    /// Rehearses until the best layout is known to start and fit.
+    fn screen(&mut self, screener: &mut Screener, records: &[TrialRecord]) -> Result<()> {
+        if self.rehearses {
+            let mut checks = std::mem::take(&mut self.policy.checks);
+            let plan = |checks: &Checks| Ok(self.policy.learn_with(self.folder, records, checks)?.planner);
+            screener.settle(&mut checks, &self.policy.space, 1, &plan)?;
+            self.policy.checks = checks;
+        }
+        Ok(())
+    }
+
+    /// Takes the solo runs out of the budget, and returns whether that was too small for them.
+    fn run_solo(&mut self, screener: &mut Screener, records: &[TrialRecord]) -> Result<bool> {
+        let mut checks = std::mem::take(&mut self.policy.checks);
+        let Self { policy, settings, folder, .. } = &*self;
+        let mut solo = SoloCampaign { policy, settings, screener, folder, records };
+        let mut are_spent = false;
+        if policy.method == Method::Solo {
+            let job_devices =
+                policy.learn_with(folder, &[], &checks)?.planner.problem.workload.cluster.devices;
+            let kept_for_a_trial = usize::from(policy.room.devices >= job_devices && self.budget.runs > 1);
+            are_spent = solo.time_layouts(&mut checks, self.budget.runs - kept_for_a_trial)?;
+        } else if let Some(database) = settings.database.as_ref().filter(|_| self.budget.runs > 0) {
+            solo.record_missing_operators(&mut checks, database)?;
+        }
+        let made = checks.all.iter().filter(|check| check.kind == Ground::Solo).count();
+        self.budget.runs = self.budget.runs.saturating_sub(made);
+        self.policy.checks = checks;
+        Ok(are_spent)
+    }
+
+    /// Returns why it stopped, and the layouts that cannot be run.
+    fn run_trials(
+        &mut self,
+        runner: &mut TrialRunner,
+        screener: &mut Screener,
+    ) -> Result<(Stop, Vec<Layout>)> {
         let earlier = runner.records.len();
         let mut unwritable = Vec::new();
         loop {
             let findings = self.policy.learn(self.folder, &runner.records)?;
             let mut avoided = [failed_layouts(&runner.records), unwritable.clone()].concat();
+            if self.budget.runs == 0 && self.policy.method != Method::Solo {
+                return Ok((Stop::Runs, avoided));
+            }
             let known = avoided.len();
             let next = self.next(&findings, &runner.records, &mut avoided)?;
             unwritable.extend_from_slice(&avoided[known..]);
@@ -87,32 +164,37 @@ impl Campaign<'_> {
                 // A second start tries again, since the cause may have passed.
                 Some(_) if failures_in_a_row(&runner.records[earlier..]) >= FAILURES => Stop::Failures,
                 Some(_) if time_left < usual_time(&runner.records) || time_left.is_zero() => Stop::Minutes,
-                Some((record, script)) => match runner.run(record, script, time_left)? {
-                    Some(record) => {
-                        self.export(record)?;
+                Some((record, script)) => {
+                    // MindSpeed's runs stand for no layout of the whole job.
+                    let is_candidate = findings.planner.check(record.whole_layout()).is_ok()
+                        && self.policy.method != Method::Mindspeed;
+                    if is_candidate
+                        && screener.check(
+                            &mut self.policy.checks,
+                            &findings.planner,
+                            record.whole_layout(),
+                        )?
+                    {
                         continue;
                     }
-                    None => Stop::Minutes,
-                },
+                    match runner.run(record, script, time_left)? {
+                        Some(record) => {
+                            self.export(record)?;
+                            continue;
+                        }
+                        None => Stop::Minutes,
+                    }
+                }
             };
-            runner.require_result(1)?;
-            let finished = Finished {
-                script: self.script,
-                dialect: self.settings.dialect,
-                space: &self.policy.space,
-                findings,
-                trials: runner.records,
-                avoided,
-                stopped,
-                notes,
-            };
-            return finished.conclude(self.folder);
+            return Ok((stopped, avoided));
         }
     }
 
     /// What is known before any trial, and the notes that the user has been given on that.
     fn begin(&self) -> Result<(Findings, Vec<String>)> {
-        self.settings.require_reach(self.script)?;
+        if self.budget.runs > 0 && self.policy.method != Method::Solo {
+            self.settings.require_reach(self.script)?;
+        }
         let findings = self.policy.learn(self.folder, &[])?;
         let mut notes = Vec::new();
         if let Err(cause) = &self.policy.require_baseline(&findings.planner) {

@@ -16,6 +16,7 @@ mod result;
 mod resume;
 mod runner;
 mod settings;
+mod solo;
 mod store;
 mod supplies;
 pub mod tinker;

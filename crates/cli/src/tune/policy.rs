@@ -8,7 +8,7 @@ use profile_agent_core::job::{Cluster, Dimension, Layout};
 use profile_agent_core::profile::Loaded;
 use profile_agent_core::units::{MIB, NS_PER_MS};
 use profile_agent_formats::mindspeed;
-use profile_agent_planner::cost::{Basis, Estimate};
+use profile_agent_planner::cost::{Basis, Estimate, Ground};
 use profile_agent_planner::search::Space;
 use profile_agent_planner::search::cut_down::{SmallRun, mindspeed_runs};
 use profile_agent_planner::{Planner, Problem};
@@ -19,6 +19,7 @@ use super::ranking::{Contender, Ranking};
 use super::record::{Outcome, TrialRecord};
 use super::store::Store;
 use crate::plan::{self, Request};
+use crate::screen::Checks;
 
 /// New layouts go first until this many are timed: the cost model's first choices are its least informed.
 const FIRST_LAYOUTS: usize = 3;
@@ -35,6 +36,8 @@ pub enum Method {
     Adaptive,
     /// MindSpeed's fixed list of up to eight cut-down runs, under its folder names.
     Mindspeed,
+    /// One rank of each stage at full size, on one device each; then one trial, if the whole cluster is at hand.
+    Solo,
 }
 
 pub struct TrialPolicy {
@@ -47,6 +50,8 @@ pub struct TrialPolicy {
     pub method: Method,
     /// Measure the script's own layout first.
     pub baseline: bool,
+    /// The rehearsals and solo runs so far.
+    pub checks: Checks,
 }
 
 /// What is known after some trials.
@@ -74,6 +79,16 @@ struct Choice<'a> {
 impl TrialPolicy {
     /// What the trials of an output folder show.
     pub fn learn(&self, folder: &Path, records: &[TrialRecord]) -> Result<Findings> {
+        self.learn_with(folder, records, &self.checks)
+    }
+
+    /// [`Self::learn`], with other checks than its own.
+    pub(super) fn learn_with(
+        &self,
+        folder: &Path,
+        records: &[TrialRecord],
+        checks: &Checks,
+    ) -> Result<Findings> {
         let mut timings = self.given_timings()?;
         for record in records.iter().filter(|record| record.stands_for.is_none()) {
             if let Some(time_ms) = record.time_ms() {
@@ -87,7 +102,7 @@ impl TrialPolicy {
                 && record.time_ms().is_some_and(|ms| ranking.is_slowed(&record.layout, ms))
         };
         let trusted: Vec<&TrialRecord> = records.iter().filter(|record| !is_slowed(record)).collect();
-        let planner = self.planner(folder, &trusted)?;
+        let planner = self.planner(folder, &trusted, checks)?;
 
         let limit_bytes = planner.problem.limit_bytes;
         let may_win = |layout: &Layout| {
@@ -106,7 +121,7 @@ impl TrialPolicy {
         if self.given.runs.is_empty() && self.request.runs.is_none() {
             return Ok(timings);
         }
-        let planner = self.planner(Path::new(""), &[])?;
+        let planner = self.planner(Path::new(""), &[], &Checks::default())?;
         let Problem { workload, evidence, .. } = &planner.problem;
         for run in &evidence.runs {
             let whole = SmallRun { job: workload.clone(), layout: run.layout.clone() };
@@ -120,7 +135,7 @@ impl TrialPolicy {
         Ok(timings)
     }
 
-    fn planner(&self, folder: &Path, records: &[&TrialRecord]) -> Result<Planner> {
+    fn planner(&self, folder: &Path, records: &[&TrialRecord], checks: &Checks) -> Result<Planner> {
         let mut captures = Loaded { runs: self.given.runs.clone(), warnings: self.given.warnings.clone() };
         let mut request = self.request.clone();
         let mut capacity = None;
@@ -149,6 +164,7 @@ impl TrialPolicy {
             };
             problem.add_out_of_memory(workload, record.layout.clone());
         }
+        checks.teach(&mut problem);
         Ok(Planner::new(problem))
     }
 
@@ -172,6 +188,9 @@ impl TrialPolicy {
         let choice = Choice { policy: self, planner, contest, records, avoided, runs_left };
         if let Some(own) = choice.own().filter(|_| self.baseline) {
             return Ok(Some(own));
+        }
+        if self.method == Method::Solo {
+            return choice.confirming_solo_runs();
         }
         if let Some(listed) = choice.next_on_mindspeeds_list()? {
             return Ok(Some(listed));
@@ -197,12 +216,37 @@ impl Choice<'_> {
     /// The first trial of a layout, unless it has had that or cannot be run.
     fn first_trial(&self, layout: &Layout, reason: &str) -> Option<Proposed> {
         let run = self.planner.problem.cut_down(layout, self.policy.room).ok()?;
-        (self.is_new(&run) && !self.avoided.contains(layout))
-            .then(|| self.proposed(run, Some(layout), reason))
+        let can_run = !self.avoided.contains(layout) && !self.is_rehearsed_in_vain(layout);
+        (self.is_new(&run) && can_run).then(|| self.proposed(run, Some(layout), reason))
+    }
+
+    /// Whether a rehearsal has shown that a trial would fail.
+    fn is_rehearsed_in_vain(&self, layout: &Layout) -> bool {
+        let problem = &self.planner.problem;
+        let is_over = |estimate: Estimate| estimate.is_rehearsed && !estimate.fits(problem.limit_bytes);
+        problem.evidence.refusals.rule_out(&problem.workload.usual_form(layout))
+            || self.planner.estimate(layout).is_ok_and(is_over)
     }
 
     fn own(&self) -> Option<Proposed> {
         self.first_trial(self.contest.own.as_ref()?, OWN_LAYOUT)
+    }
+
+    /// The trial of the fastest layout that had a solo run, until one has succeeded.
+    fn confirming_solo_runs(&self) -> Result<Option<Proposed>> {
+        let is_confirmed =
+            |timed: &Contender| self.records.iter().any(|record| record.ran_whole(&timed.layout));
+        let needed = 1 + usize::from(self.policy.baseline);
+        if self.is_cut_down()
+            || self.contest.contenders.iter().filter(|timed| is_confirmed(timed)).count() >= needed
+        {
+            return Ok(None);
+        }
+        let mut candidates = self.planner.next(&self.policy.space, self.avoided)?.candidates;
+        candidates.retain(|estimate| estimate.fits(self.planner.problem.limit_bytes));
+        let best =
+            candidates.iter().find(|estimate| estimate.rests_on.time >= Ground::Solo).or(candidates.first());
+        Ok(best.and_then(|best| self.first_trial(&best.layout, "it confirms the best of the solo runs")))
     }
 
     fn next_on_mindspeeds_list(&self) -> Result<Option<Proposed>> {
@@ -287,7 +331,10 @@ impl Choice<'_> {
         let next = advice.next.as_ref().zip(run).filter(|_| *method == Method::Adaptive);
         Ok(match (next, confirmation) {
             (_, Some(confirmation)) if self.runs_left <= 1 && is_calibrated => Some(confirmation),
-            (Some((next, run)), _) => Some(self.proposed(run, Some(&next.estimate.layout), &next.reason)),
+            (Some((next, run)), _) if !self.is_rehearsed_in_vain(&next.estimate.layout) => {
+                Some(self.proposed(run, Some(&next.estimate.layout), &next.reason))
+            }
+            (Some(_), Some(confirmation)) => Some(confirmation),
             (None, Some(confirmation)) if !has_answer || *method == Method::Mindspeed => Some(confirmation),
             _ if has_answer => self.runner_up(&advice.candidates),
             // The formulas may be wrong about this device, and only a run can show that.

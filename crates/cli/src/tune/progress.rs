@@ -38,6 +38,10 @@ pub enum Event<'a> {
         record: &'a TrialRecord,
         folder: &'a Path,
     },
+    MeasuringOperators {
+        count: usize,
+        layout: &'a Layout,
+    },
     OperatorsRecorded(u64),
     MeasuringLinks,
     /// Something went wrong that does not end the work.
@@ -90,6 +94,11 @@ impl fmt::Display for Event<'_> {
                     outcome(record, folder)
                 )
             }
+            Self::MeasuringOperators { count, layout } => write!(
+                out,
+                "the database lacks {count} operators that matter in {}, so the stages that call them get a solo run",
+                layout.flags()
+            ),
             Self::OperatorsRecorded(count) => write!(out, "recorded {count} new operators"),
             Self::MeasuringLinks => write!(out, "measuring the links between this node's devices"),
             Self::Trouble(cause) => write!(out, "{}", cause_of(cause)),

@@ -7,6 +7,7 @@ use anyhow::Result;
 use profile_agent_core::job::Layout;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::cost::Ground;
 use profile_agent_planner::search::Space;
 use profile_agent_planner::{Gain, GainBasis, PricedLayout};
 use profile_agent_report::html;
@@ -21,6 +22,7 @@ use super::record::{Outcome, TrialRecord};
 use super::store::write_json;
 use super::verdict::{Source, Verdict, choices};
 use crate::output::{self, printable};
+use crate::screen::Check;
 
 /// The layouts that the report lists.
 const REPORTED: usize = 1000;
@@ -42,6 +44,7 @@ pub struct Finished<'a> {
     pub space: &'a Space,
     pub findings: Findings,
     pub trials: Vec<TrialRecord>,
+    pub rehearsals: Vec<Check>,
     /// The layouts that cannot be run.
     pub avoided: Vec<Layout>,
     pub stopped: Stop,
@@ -60,6 +63,8 @@ pub struct Summary {
     stopped: Stop,
     memory_limit_mib: f64,
     trials: Vec<TrialRecord>,
+    /// The rehearsals and the solo runs.
+    rehearsals: Vec<Check>,
     notes: Vec<String>,
     #[serde(skip)]
     nothing_fits: String,
@@ -113,6 +118,7 @@ impl Finished<'_> {
                 problem.limit_bytes,
             ),
             trials: self.trials,
+            rehearsals: self.rehearsals,
             notes: [self.notes, notes].concat(),
         };
         write_json(&document, &summary)?;
@@ -216,6 +222,10 @@ impl fmt::Display for Summary {
             "{}",
             match self.stopped {
                 Stop::Settled => "No further run is worth its cost.",
+                Stop::Runs
+                    if self.trials.is_empty()
+                        && self.rehearsals.iter().all(|check| check.kind != Ground::Solo) =>
+                    "No device was used; with some at hand, a larger --budget measures the best layouts.",
                 Stop::Runs => "The runs are spent; the same command with a larger --budget goes on.",
                 Stop::Failures => "Several trials in a row failed; the same command goes on with others.",
                 Stop::Minutes => "The time is spent; the same command with more --minutes goes on.",
@@ -231,10 +241,11 @@ impl fmt::Display for Summary {
             format_ns(best.time_ms * NS_PER_MS),
             format_bytes(best.memory_mib * MIB),
             format_bytes(self.memory_limit_mib * MIB),
-            if self.verdict.confirmed {
-                "confirmed by a run"
-            } else {
-                "predicted and not confirmed by a run"
+            match (best.rests_on.time, best.rests_on.memory) {
+                _ if self.verdict.confirmed => "confirmed by a run",
+                (Ground::Solo, _) => "from a solo run, and not confirmed on the cluster",
+                (_, Ground::Rehearsal) => "of which the memory is rehearsed and the time predicted",
+                _ => "predicted and not confirmed by a run",
             }
         )?;
         write!(out, "{}", self.verdict)?;

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -29,6 +28,7 @@ use super::supplies;
 use super::watch::{Ending, watch};
 use crate::launch::family::{Family, Interrupted, POLL};
 use crate::launch::preload;
+use crate::operator_lists::operator_recordings;
 
 /// When this many fail before any has run, the layouts are not to blame.
 const FIRST_FAILURES: usize = 2;
@@ -186,7 +186,7 @@ fn interrupted(signal: u8) -> Interrupted {
     Interrupted { signal, afterwards: "the same command goes on from the trials that are done" }
 }
 
-fn import_operators(folder: &Path, database: &Path) -> Result<()> {
+pub(super) fn import_operators(folder: &Path, database: &Path) -> Result<()> {
     let Some(run) = captured(folder) else { return Ok(()) };
     let device = &run.representative_rank().header.device;
     let environment = Environment {
@@ -194,11 +194,9 @@ fn import_operators(folder: &Path, database: &Path) -> Result<()> {
         ..Environment::default()
     };
     let mut database = Database::create(database)?;
-    let recordings =
-        folder.read_dir()?.flatten().filter(|entry| entry.file_name().as_bytes().starts_with(b"operators-"));
     let mut new = 0;
-    for recording in recordings {
-        match database.import_path(&recording.path(), &environment) {
+    for recording in operator_recordings(folder) {
+        match database.import_path(&recording, &environment) {
             Ok(files) => new += files.iter().map(|file| file.new_operators).sum::<u64>(),
             Err(cause) => report(Event::Trouble(&cause)),
         }

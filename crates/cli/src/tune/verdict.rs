@@ -1,10 +1,11 @@
 //! The layout that a tune returns, and how it stands to the script's own and to the others.
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use anyhow::Result;
 use profile_agent_core::job::Layout;
-use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::cost::{Estimate, Ground};
 use profile_agent_planner::search::Advice;
 use serde::Serialize;
 
@@ -51,6 +52,8 @@ enum OwnLayout {
     Returned,
     Compared,
     TooLarge(Source),
+    RehearsedTooLarge,
+    Refused,
     Failed,
 }
 
@@ -75,7 +78,11 @@ pub fn choices(findings: &Findings, advice: &Advice, records: &[TrialRecord]) ->
     let fitting = advice.candidates.iter().filter(|estimate| estimate.fits(limit_bytes));
     let predicted = advice.best.iter().chain(fitting);
     let allowed = predicted.filter(|estimate| !is_ruled_out(records, &estimate.layout, limit_bytes));
-    choices.extend(allowed.take(FALLBACKS).cloned());
+    let mut allowed: Vec<&Estimate> = allowed.collect();
+    // What is known goes before what is only predicted to be faster.
+    let known = |estimate: &&Estimate| (estimate.rests_on.time == Ground::Solo, estimate.is_rehearsed);
+    allowed.sort_by_key(|estimate| Reverse(known(estimate)));
+    choices.extend(allowed.into_iter().take(FALLBACKS).cloned());
     Ok(choices)
 }
 
@@ -97,6 +104,10 @@ impl Verdict {
             OwnLayout::Returned
         } else if is_ruled_out(records, &own.layout, limit_bytes) {
             OwnLayout::TooLarge(Source::Measured)
+        } else if planner.problem.evidence.refusals.refused.contains(&own.layout) {
+            OwnLayout::Refused
+        } else if !own.fits(limit_bytes) && own.is_rehearsed {
+            OwnLayout::RehearsedTooLarge
         } else if !own.fits(limit_bytes) {
             OwnLayout::TooLarge(Source::Predicted)
         } else if has_failed && own_timed.is_none() {
@@ -131,6 +142,10 @@ impl fmt::Display for Verdict {
             OwnLayout::Returned if self.ties.is_empty() => writeln!(out, "That is the script's own layout.")?,
             OwnLayout::Returned => writeln!(out, "That is the script's own layout, which is kept in a tie.")?,
             OwnLayout::TooLarge(basis) => writeln!(out, "The script's own layout does not fit, as {basis}.")?,
+            OwnLayout::RehearsedTooLarge => {
+                writeln!(out, "The script's own layout does not fit, as rehearsed.")?
+            }
+            OwnLayout::Refused => writeln!(out, "The script's own layout does not start, as rehearsed.")?,
             OwnLayout::Failed => writeln!(out, "The script's own layout failed in its trial.")?,
         }
         if let Some(Gain { speed, basis }) = self.gain {

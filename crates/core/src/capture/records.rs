@@ -257,6 +257,9 @@ pub struct Collective {
     /// The part of a layer that called it: `attention` or `mlp`.
     pub part: Option<String>,
     pub group_size: u32,
+    /// The distance between the global ranks of neighbours in the group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group_stride: Option<u32>,
     /// Names the group alike on all its members, so that their records can be matched.
     pub group: String,
     /// The other end of a transfer, as a global rank.

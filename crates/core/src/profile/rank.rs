@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::module::Sample;
+use super::stats::median;
 use super::stats::trend;
 use super::{Communication, ModuleProfile, Summary, communication};
 use crate::capture::{
@@ -28,6 +29,8 @@ pub struct RankProfile {
     pub modules: Vec<ModuleProfile>,
     /// Micro-batches in a step.
     pub micro_batches: Option<u32>,
+    /// The part of a module step before its first measured call and after its last, such as the optimizer's.
+    pub outside_passes_ns: Option<f64>,
     pub communication: Vec<Communication>,
     pub operators: Vec<OperatorCalls>,
     /// What a rehearsal found this rank to need of a device.
@@ -55,6 +58,7 @@ impl RankProfile {
         modules.sort_by_key(|module| samples_of(module).first().map_or(u64::MAX, |(call, _)| call.start_ns));
         let mut profile = Self {
             micro_batches: micro_batches(&capture, &modules),
+            outside_passes_ns: outside_passes_ns(&capture),
             modules: modules
                 .iter()
                 .map(|&module| ModuleProfile::new(module.clone(), samples_of(module)))
@@ -76,6 +80,7 @@ impl RankProfile {
     }
 
     fn forget_times(&mut self) {
+        self.outside_passes_ns = None;
         for module in &mut self.modules {
             module.forward.ns = None;
             module.backward.ns = None;
@@ -174,4 +179,17 @@ fn micro_batches(capture: &Capture, modules: &[&Module]) -> Option<u32> {
         counts.sort_unstable();
         counts.get(counts.len().checked_sub(1)? / 2).copied()
     })
+}
+
+fn outside_passes_ns(capture: &Capture) -> Option<f64> {
+    let mut spans: BTreeMap<usize, (u64, u64)> = BTreeMap::new();
+    for (step, call) in &capture.calls {
+        let (start_ns, end_ns) = spans.entry(*step).or_insert((u64::MAX, 0));
+        *start_ns = call.start_ns.min(*start_ns);
+        *end_ns = call.start_ns.saturating_add(call.duration_ns).max(*end_ns);
+    }
+    median(spans.into_iter().filter_map(|(step, (start_ns, end_ns))| {
+        let step = capture.steps.get(step).filter(|step| step.index > 0)?;
+        Some(step.duration_ns.saturating_sub(end_ns - start_ns) as f64)
+    }))
 }

@@ -85,6 +85,7 @@ impl Bandwidths {
 pub enum CollectiveKind {
     AllReduce,
     AllGather,
+    ReduceScatter,
     AllToAll,
 }
 
@@ -98,11 +99,23 @@ pub struct CollectiveCurve {
     pub speeds: Bandwidths,
 }
 
+/// What ranks that work together lose beside the time of their messages.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Crowding {
+    /// A rank's compute takes this many times as long when all of them compute.
+    pub slowdown: f64,
+    /// Stretches of compute in nanoseconds, rising, each with the wait for the slowest rank that follows it.
+    pub waits: Vec<(f64, f64)>,
+    /// The share of a collective that compute beside it hides.
+    pub hidden_share: f64,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Links {
     pub within_node: Option<Bandwidths>,
     pub between_nodes: Option<Bandwidths>,
     pub collectives: Vec<CollectiveCurve>,
+    pub crowding: Option<Crowding>,
 }
 
 impl Links {
@@ -112,6 +125,7 @@ impl Links {
             within_node: self.within_node.or(other.within_node),
             between_nodes: self.between_nodes.or(other.between_nodes),
             collectives: [self.collectives, other.collectives].concat(),
+            crowding: self.crowding.or(other.crowding),
         }
     }
 }

@@ -6,6 +6,8 @@ use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::units::{MIB, NS_PER_S};
 use serde::Serialize;
 
+use super::RestsOn;
+
 /// Declares a struct of terms that add up, each known by its field's name.
 macro_rules! terms {
     ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident),+ $(,)? }) => {
@@ -158,8 +160,9 @@ pub struct Estimate {
     pub ran_within_bytes: Option<f64>,
     /// The layout ran out of memory under this limit, which settles any limit as low.
     pub failed_within_bytes: Option<f64>,
-    /// This very layout was rehearsed.
+    /// This very layout was rehearsed, with no device or on one.
     pub is_rehearsed: bool,
+    pub rests_on: RestsOn,
     pub confidence: Option<Confidence>,
 }
 

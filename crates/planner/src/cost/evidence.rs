@@ -3,6 +3,7 @@
 use profile_agent_core::job::{Cluster, Layout, Workload};
 
 use super::{BlockProfile, OperatorTimes};
+use super::{Ground, Refusals, SoloStep};
 use crate::device::{AssumedLinks, DeviceSpec, Hardware};
 
 /// One whole run.
@@ -22,8 +23,10 @@ pub struct MeasuredRun {
     pub out_of_memory: bool,
     /// The memory that the run had.
     pub limit_bytes: Option<f64>,
-    /// No device or no peer took part, so it has peaks and never a time.
-    pub is_rehearsal: bool,
+    /// A rehearsal has peaks and never a time.
+    pub ground: Ground,
+    /// What a solo run's ranks did, from which [`Self::step_ns`] is worked out once the links are known.
+    pub solo: Option<SoloStep>,
 }
 
 impl MeasuredRun {
@@ -39,13 +42,14 @@ impl MeasuredRun {
             outside_bytes: None,
             out_of_memory: false,
             limit_bytes: None,
-            is_rehearsal: false,
+            ground: Ground::Trial,
+            solo: None,
         }
     }
 
-    /// Whether a real job gave a time or a peak.
+    /// Whether a device gave a time or a peak.
     pub fn has_measurements(&self) -> bool {
-        !self.is_rehearsal && (self.step_ns.is_some() || !self.stage_memory_bytes.is_empty())
+        self.ground >= Ground::Solo && (self.step_ns.is_some() || !self.stage_memory_bytes.is_empty())
     }
 }
 
@@ -60,6 +64,8 @@ pub struct Evidence {
     /// The device that the plan is for, where that is another. The times are then scaled to its rates.
     pub planned_device: Option<DeviceSpec>,
     pub operators: OperatorTimes,
+    /// The layouts that rehearsals have ruled out.
+    pub refusals: Refusals,
 }
 
 impl Evidence {

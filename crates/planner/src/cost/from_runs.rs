@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use profile_agent_core::capture::{self, ModuleKind, StepKind, TensorShape};
+use profile_agent_core::capture::{ModuleKind, StepKind, TensorShape};
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Cluster, MAX_LAYERS, ModelSizes, Workload};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile, Run, median};
 use profile_agent_core::trainers::{SampleLengths, flag};
 
 use super::{Block, BlockProfile, BlockSet, BlockShape, Evidence, Layers, Links, MeasuredRun};
+use super::{Ground, SoloStep};
 use crate::device::Hardware;
 
 /// One set of blocks for each shape among `runs`, which are oldest first and of one model.
@@ -43,11 +44,12 @@ pub fn evidence(runs: &[Run]) -> Evidence {
     }
 }
 
-/// The blocks of the real runs, and at each shape that none of those has, the sizes of a rehearsal's.
+/// The blocks of the trials, and at each shape that none of those has, the sizes of a rehearsal's or a solo run's.
+/// A solo run's blocks lack their communication, so only its whole step counts as a time.
 fn profile_with_rehearsals(runs: &[Run]) -> BlockProfile {
-    let mut sets = block_sets(runs.iter().filter(|run| !is_rehearsal(run)));
+    let mut sets = block_sets(runs.iter().filter(|run| ground_of(run) == Ground::Trial));
     let without_times = |block: &Block| Block { forward_ns: 0.0, backward_ns: 0.0, ..*block };
-    for set in block_sets(runs.iter().filter(|run| is_rehearsal(run))) {
+    for set in block_sets(runs.iter().filter(|run| ground_of(run) != Ground::Trial)) {
         if sets.iter().all(|real| real.shape != set.shape) {
             sets.push(BlockSet {
                 head: without_times(&set.head),
@@ -61,9 +63,8 @@ fn profile_with_rehearsals(runs: &[Run]) -> BlockProfile {
     BlockProfile { model: runs.last().map(sizes).unwrap_or_default(), sets, links: Links::default() }
 }
 
-/// A solo run counts as one too. Its kernels are real, but its times lack all communication.
-pub fn is_rehearsal(run: &Run) -> bool {
-    run.ranks.iter().any(|rank| rank.header.evidence != capture::EvidenceKind::Trial)
+pub fn ground_of(run: &Run) -> Ground {
+    run.ranks.iter().map(|rank| Ground::from(rank.header.evidence)).min().unwrap_or_default()
 }
 
 /// The device of the newest of `runs` that tells one.
@@ -225,13 +226,13 @@ fn measured_run(run: &Run) -> Option<MeasuredRun> {
         return None;
     }
     let header = &run.representative_rank().header;
-    let is_rehearsal = is_rehearsal(run);
+    let ground = ground_of(run);
     // The CPU back end reports the machine's memory, which is no limit that the job ran under.
     let device_bytes = header.device.total_bytes.filter(|_| header.device.kind() != Some(DeviceKind::Cpu));
     let limit_bytes = match out_of_memory {
         true => device_bytes.or(header.memory_limit_bytes),
-        // A rehearsal goes on past its device's memory, so its end shows nothing of that.
-        false => device_bytes.filter(|_| !is_rehearsal),
+        // A rehearsal goes on past its device's memory, and a solo rank lacks the buffers for its peers.
+        false => device_bytes.filter(|_| ground == Ground::Trial),
     };
     let mut stage_memory_bytes = Vec::new();
     let mut stage_state_bytes = Vec::new();
@@ -241,7 +242,7 @@ fn measured_run(run: &Run) -> Option<MeasuredRun> {
         let state = ranks.iter().filter_map(|rank| rank.highest(|step| step.allocated_bytes)).max();
         stage_state_bytes.extend(state.map(|bytes| (stage, bytes as f64)));
     }
-    let timed_ranks = || run.ranks.iter().filter(|_| !is_rehearsal);
+    let timed_ranks = || run.ranks.iter().filter(|_| ground == Ground::Trial);
     let first_stage = timed_ranks().find(|rank| rank.job.stage == 0);
     Some(MeasuredRun {
         step_ns: median(timed_ranks().filter_map(|rank| Some(rank.step_ns(StepKind::Timed)?.median))),
@@ -251,7 +252,8 @@ fn measured_run(run: &Run) -> Option<MeasuredRun> {
         outside_bytes: outside_bytes(run).map(|bytes| bytes as f64),
         out_of_memory,
         limit_bytes: limit_bytes.map(|bytes| bytes as f64),
-        is_rehearsal,
+        ground,
+        solo: (ground == Ground::Solo).then(|| SoloStep::of(run)).flatten(),
         ..MeasuredRun::new(workload_of(run), run.layout())
     })
 }

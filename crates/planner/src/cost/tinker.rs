@@ -5,6 +5,7 @@ use std::ops::Range;
 use profile_agent_core::job::{Layout, Workload, even_split};
 use profile_agent_core::units::MIB;
 
+use super::RestsOn;
 use super::{
     Block, BlockProfile, BlockSet, BlockShape, CostModel, Estimate, MemoryTerms, Refusal, StageCosts,
     StageEstimate, TimeTerms, stage_ranges,
@@ -83,6 +84,7 @@ impl CostModel for TinkerModel<'_> {
             ran_within_bytes: None,
             failed_within_bytes: costs.blocks.out_of_memory.then_some(f64::INFINITY),
             is_rehearsed: false,
+            rests_on: RestsOn::default(),
             confidence: None,
         })
     }

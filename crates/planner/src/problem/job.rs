@@ -83,6 +83,9 @@ fn model(sources: &Sources, measured: &Measured, notes: &mut Vec<Note>) -> Resul
     if profiled.vocab_size.is_some() && script.is_some_and(|script| !script.arguments.fixes_vocabulary()) {
         scripted.vocab_size = None;
     }
+    if !script.is_some_and(|script| script.arguments.has(flag::PADDED_VOCAB_SIZE)) {
+        scripted.vocab_size = sources.stated.vocab_size.or(scripted.vocab_size);
+    }
     // A Tinker profile and a table have no place for some parts of a model, nor do they tell padding.
     let is_captured = !sources.captures.is_empty();
     for difference in scripted.differences(profiled) {

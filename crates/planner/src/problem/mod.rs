@@ -3,6 +3,7 @@
 mod job;
 mod limit;
 mod measured;
+mod rehearsed;
 mod sources;
 
 use profile_agent_core::job::{Cluster, Illegal, Layout, ModelSizes, Switches, Workload};
@@ -70,6 +71,7 @@ impl Problem {
             notes.push(look_up_operators(database.as_ref(), sources, &workload, &mut evidence)?);
         }
         notes.extend(measured::choose_hardware(sources, &mut evidence));
+        rehearsed::time_solo_runs(&mut evidence);
         notes.extend(evidence.assumed_links(workload.cluster).into_iter().map(Note::LinksAssumed));
         let script_name = sources.script.as_ref().and_then(|script| script.name.clone());
         Ok(Self {

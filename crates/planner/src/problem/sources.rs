@@ -40,6 +40,8 @@ pub struct Stated {
     pub num_layers: Option<u32>,
     pub seq_length: Option<u32>,
     pub sample_length: Option<u32>,
+    /// The size of a tokenizer that the script only names.
+    pub vocab_size: Option<u32>,
     /// The length of the whole training.
     pub train_tokens: Option<f64>,
     /// The layers that a layer list adds up to. It counts only when nothing else tells them.

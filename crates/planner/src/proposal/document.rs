@@ -37,12 +37,26 @@ pub struct Proposal {
     /// Runs whose operators an operator database lacks, where that matters to the choice.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub re_profile: Vec<Candidate>,
+    /// With an operator database, what it lacks of the operators that rehearsals list. Only the command knows them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing_operators: Vec<MissingOperator>,
     pub candidates: Vec<Candidate>,
     /// Nothing was measured.
     pub first_answer: bool,
     /// The job whose layouts were weighed; `None` for a plain loop.
     #[serde(skip)]
     pub job: Option<Workload>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct MissingOperator {
+    pub name: String,
+    pub shapes: String,
+    /// Its estimated share of the operators' time on that stage.
+    pub share: f64,
+    /// The first stage that calls it, and the flags of the rehearsed layout.
+    pub stage: u32,
+    pub layout: String,
 }
 
 /// A price, with what a proposal adds to it.

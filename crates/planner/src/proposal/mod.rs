@@ -14,7 +14,7 @@ use crate::cost::Refusal;
 use crate::note::Note;
 use crate::problem::Sources;
 use crate::search::Space;
-pub use document::{Candidate, CutDown, Price, PricedBlock, PricedSetting, Proposal};
+pub use document::{Candidate, CutDown, MissingOperator, Price, PricedBlock, PricedSetting, Proposal};
 pub use layouts::propose_among_rows;
 
 /// `devices_at_hand` are those to profile on. Where they are fewer than the job's, the run is cut down.

@@ -8,7 +8,7 @@ use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes};
 
 use super::document::{Candidate, Price, PricedBlock, PricedSetting, Proposal};
 use crate::cost::blocks::{BlockModel, LoopSetting};
-use crate::cost::{Basis, Refusal, is_rehearsal};
+use crate::cost::{Basis, Ground, Refusal, ground_of};
 use crate::problem::Sources;
 use crate::search::Space;
 
@@ -97,7 +97,8 @@ struct LoopModel {
 
 impl LoopModel {
     fn fit(runs: &[&Run]) -> Option<Self> {
-        let (rehearsals, real): (Vec<&Run>, Vec<&Run>) = runs.iter().partition(|run| is_rehearsal(run));
+        let (rehearsals, real): (Vec<&Run>, Vec<&Run>) =
+            runs.iter().partition(|run| ground_of(run) != Ground::Trial);
         let time = BlockModel::fit(&real);
         // A later run of a setting displaces an earlier one, and a real run is to displace a rehearsal.
         Some(Self { memory: BlockModel::fit(&[rehearsals, real].concat())?, time })

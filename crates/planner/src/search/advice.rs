@@ -76,7 +76,9 @@ pub fn advise(
     }
     let rules = Rulebook::of(workload);
     let may_run = |layout: &Layout| {
-        space.contains(layout) && rules.draft(layout).is_ok_and(|draft| draft.keeps_the_training())
+        space.contains(layout)
+            && rules.draft(layout).is_ok_and(|draft| draft.keeps_the_training())
+            && !model.is_ruled_out(workload, layout)
     };
     let estimate = |layout: &Layout| {
         let settled = rules.draft(layout)?.finish();

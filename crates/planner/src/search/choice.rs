@@ -3,6 +3,7 @@
 use profile_agent_core::job::Layout;
 use profile_agent_core::units::format_ns;
 
+use crate::cost::Ground;
 use crate::cost::{Confidence, Estimate};
 
 // These were chosen by judgement, with the games of `scripts/score` in view.
@@ -50,7 +51,8 @@ impl RunChoice {
 
 /// The chance that a layout fits. A model without intervals is sure.
 pub fn chance_to_fit(estimate: &Estimate, limit_bytes: f64) -> f64 {
-    let settled = estimate.ran_within_bytes.is_some_and(|bytes| bytes <= limit_bytes)
+    let settled = estimate.is_rehearsed && estimate.rests_on.memory != Ground::Formulas
+        || estimate.ran_within_bytes.is_some_and(|bytes| bytes <= limit_bytes)
         || estimate.failed_within_bytes.is_some_and(|bytes| bytes >= limit_bytes);
     match estimate.confidence.filter(|_| !settled) {
         Some(confidence) => {

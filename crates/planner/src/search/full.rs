@@ -94,6 +94,10 @@ impl<'s, 'a> Search<'s, 'a> {
         &self.candidates.scope
     }
 
+    fn may_offer(&self, layout: &Layout) -> bool {
+        !self.candidates.model.is_ruled_out(self.scope().workload, layout)
+    }
+
     fn switcher(&self) -> Option<Switcher<'_, 'a>> {
         Some(Switcher { fitter: &self.fitter, menu: self.menu? })
     }
@@ -105,6 +109,7 @@ impl<'s, 'a> Search<'s, 'a> {
         let widest = measured.fold(cluster.devices_per_node, u32::max);
         let mut results = self.among(scope.grids(widest)?, wanted)?;
         results.extend(self.already_run(&results));
+        results.retain(|found| self.may_offer(&found.layout));
         // Tensor parallelism across nodes is slow, and so the last resort.
         if results.is_empty() && wanted.slowest_ns.is_infinite() && widest < cluster.devices {
             let mut wider = scope.grids(cluster.devices)?;
@@ -119,6 +124,7 @@ impl<'s, 'a> Search<'s, 'a> {
         let mut leaders = Leaders { times: BinaryHeap::new(), wanted: Wanted { top, ..wanted } };
         let (mut results, mut switched) = (Vec::new(), Vec::new());
         let mut offered = BTreeSet::new();
+        let mut offer = |layout: &Layout| self.may_offer(layout) && offered.insert(layout.clone());
         for (bound_ns, grid) in self.by_bound(&grids)? {
             let to_beat_ns = leaders.to_beat_ns();
             if to_beat_ns < bound_ns {
@@ -127,14 +133,14 @@ impl<'s, 'a> Search<'s, 'a> {
             let Some((grid, draft)) = self.base(grid) else { continue };
             if let Some(switcher) = self.switcher() {
                 let best = switcher.with_usual_switches(&grid, &draft, to_beat_ns);
-                if let Some(best) = best.filter(|best| offered.insert(best.found.layout.clone())) {
+                if let Some(best) = best.filter(|best| offer(&best.found.layout)) {
                     leaders.add(best.found.step_ns);
                     switched.push(best);
                 }
                 continue;
             }
             for variant in self.fitter.variants(&self.candidates.price(&draft)?).all {
-                if variant.may_reach(to_beat_ns) && offered.insert(variant.estimate.layout.clone()) {
+                if variant.may_reach(to_beat_ns) && offer(&variant.estimate.layout) {
                     let result = variant.timed();
                     leaders.add(result.step_ns);
                     results.push(result);

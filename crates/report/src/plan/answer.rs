@@ -2,6 +2,7 @@
 
 use profile_agent_core::io::printable;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_planner::cost::{Ground, RestsOn};
 use profile_agent_planner::{FlagChange, Gain, GainBasis, PricedLayout};
 
 use super::wording::{range, rounded, time_difference, time_range};
@@ -27,6 +28,7 @@ impl Answer<'_> {
     pub fn text(&self) -> String {
         let mut facts =
             vec![("Job", vec![self.job()]), ("Step", vec![self.step()]), ("Memory", vec![self.memory()])];
+        facts.push(grounds(self.priced));
         facts.extend(rates(self.priced));
         facts.extend(self.against_script().map(|sentence| ("Script", vec![sentence])));
         if !self.is_as_written() {
@@ -50,7 +52,11 @@ impl Answer<'_> {
 
     fn step(&self) -> String {
         let time = format_ns(self.priced.time_ms * NS_PER_MS);
-        let basis = if self.is_first_answer { "predicted with nothing measured" } else { "predicted" };
+        let basis = match self.priced.rests_on.time {
+            Ground::Solo => "predicted from a solo run",
+            _ if self.is_first_answer => "predicted with nothing measured",
+            _ => "predicted",
+        };
         match &self.priced.intervals {
             _ if self.priced.is_measured() => format!("{time}, measured"),
             Some(intervals) => {
@@ -62,13 +68,15 @@ impl Answer<'_> {
 
     fn memory(&self) -> String {
         let size = |mib: f64| format_bytes(mib * MIB);
-        let PricedLayout { needed_mib, memory_mib, fits, intervals, rehearsed, .. } = self.priced;
+        let PricedLayout { needed_mib, memory_mib, fits, intervals, rests_on, .. } = self.priced;
         let relation = if *fits { "of" } else { "and does not fit in" };
         let mut text = format!("needs {} {relation} {}", size(*needed_mib), size(self.limit_mib));
         text += &format!("; the allocator's peak is {}", size(*memory_mib));
-        if *rehearsed {
+        if rests_on.memory == Ground::Rehearsal {
             text += ", as rehearsed";
-        } else if let Some(intervals) = intervals.as_ref().filter(|_| !self.priced.is_measured()) {
+        } else if rests_on.memory != Ground::Formulas {
+            text += ", as measured";
+        } else if let Some(intervals) = intervals {
             let [low, high] = intervals.memory_interval_mib.map(size);
             text += &format!(" (90% interval {})", range(&low, &high, " to "));
         }
@@ -106,9 +114,19 @@ pub fn without_converting(results: &[PricedLayout]) -> Option<String> {
 pub fn rates_and_changes(priced: &PricedLayout) -> String {
     let has_changes =
         priced.comparison.as_ref().is_some_and(|comparison| !comparison.flag_changes.is_empty());
-    let mut facts = rates(priced);
+    let mut facts = vec![grounds(priced)];
+    facts.extend(rates(priced));
     facts.extend(changes(priced).into_iter().filter(|_| has_changes));
     aligned(&facts)
+}
+
+fn grounds(priced: &PricedLayout) -> Fact {
+    ("Rests on", vec![grounds_sentence(priced.rests_on)])
+}
+
+pub(super) fn grounds_sentence(RestsOn { starts, memory, time }: RestsOn) -> String {
+    let starts = if starts == Ground::Formulas { "the trainer's known rules" } else { starts.name() };
+    format!("that it starts: {starts}; memory: {}; step time: {}", memory.name(), time.name())
 }
 
 fn rates(priced: &PricedLayout) -> Vec<Fact> {

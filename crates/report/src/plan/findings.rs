@@ -5,6 +5,7 @@ use profile_agent_core::units::{format_bytes, format_ns};
 use profile_agent_planner::PricedLayout;
 use profile_agent_planner::cost::{Estimate, TimeTerms};
 
+use super::answer::grounds_sentence;
 use super::subject::{PlanSubject, TrialResult};
 use super::sweep;
 use super::wording::{capitalized, time_difference};
@@ -51,6 +52,7 @@ fn choice(subject: PlanSubject, best: &Estimate) -> Finding {
     if subject.priced(&best.layout).is_some_and(PricedLayout::must_convert_checkpoint) {
         detail += " The checkpoint must be converted first.";
     }
+    detail += &format!(" What it rests on: {}.", grounds_sentence(best.rests_on));
     Finding::new(ANSWER_WEIGHT, format!("{verb} {}", subject.name(&best.layout)), detail)
 }
 
@@ -97,9 +99,10 @@ fn trust(subject: PlanSubject) -> Option<Finding> {
     if subject.overview.is_first_answer {
         let detail =
             "The times come from the model's sizes and the device's rates. One profiled run calibrates them.";
-        return Some(
-            Finding::new(UNMEASURED_WEIGHT, "Nothing has been measured yet".into(), detail.into()).problem(),
-        );
+        let is_rehearsed = subject.overview.best.as_ref().is_some_and(|best| best.is_rehearsed);
+        let headline =
+            if is_rehearsed { "No time has been measured yet" } else { "Nothing has been measured yet" };
+        return Some(Finding::new(UNMEASURED_WEIGHT, headline.into(), detail.into()).problem());
     }
     let mut errors = Vec::new();
     for trial in subject.trials {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use profile_agent_planner::cost::Estimate;
+use profile_agent_planner::cost::Ground;
 use profile_agent_planner::{Overview, PricedLayout, ShownLayout};
 use serde_json::{Value, json};
 
@@ -88,6 +89,7 @@ fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) ->
         "gain": priced.comparison.as_ref().and_then(|comparison| comparison.gain),
         "must_convert": priced.must_convert_checkpoint(),
         "fits": priced.fits,
+        "rests_on": is_detailed.then_some(priced.rests_on),
         "intervals": priced.intervals.as_ref().filter(|_| *is_detailed),
         "is_best": is(&overview.best),
         "is_current": is(&overview.original),
@@ -128,9 +130,14 @@ fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<KeyFigure> {
     let step_ns = measured.unwrap_or(best.step_ns());
     let remark = match (measured, best.confidence) {
         (Some(_), _) => "measured".into(),
+        _ if best.is_timed() => "measured".into(),
         (None, Some(confidence)) => {
             let interval_ms = confidence.time.interval(step_ns / NS_PER_MS);
-            format!("predicted; 90% within {}", time_range(interval_ms, " to "))
+            format!(
+                "predicted from {}; 90% within {}",
+                source(best.rests_on.time),
+                time_range(interval_ms, " to ")
+            )
         }
         (None, None) => "predicted".into(),
     };
@@ -163,7 +170,15 @@ fn figures_of_best(subject: PlanSubject, best: &Estimate) -> Vec<KeyFigure> {
     figures.push(KeyFigure {
         name: "Memory needed",
         value: format_bytes(best.needed_bytes()),
-        remark: share_of_limit(best.needed_bytes(), overview.limit_bytes),
+        remark: format!(
+            "{}; from {}",
+            share_of_limit(best.needed_bytes(), overview.limit_bytes),
+            source(best.rests_on.memory)
+        ),
     });
     figures
+}
+
+fn source(ground: Ground) -> String {
+    if ground == Ground::Formulas { ground.name().to_owned() } else { format!("a {}", ground.name()) }
 }

@@ -2,6 +2,7 @@
 
 use profile_agent_core::job::{Dimension, Layout, Recompute, Switches};
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
+use profile_agent_planner::cost::Ground;
 use profile_agent_planner::cost::{Basis, Estimate, StageEstimate};
 use profile_agent_planner::{Gain, PricedLayout};
 
@@ -38,6 +39,10 @@ const RATES: [FigureColumn; 5] = [
 ];
 const FITS: FigureColumn = ("fits", |priced| Some(yes_or_no(priced.fits)));
 const BASIS: FigureColumn = ("basis", |priced| Some(priced.intervals.as_ref()?.basis.to_string()));
+const GROUNDS: [FigureColumn; 2] = [
+    ("memory from", |priced| Some(priced.rests_on.memory.name().to_owned())),
+    ("time from", |priced| Some(priced.rests_on.time.name().to_owned())),
+];
 const CONVERT: FigureColumn = ("convert", |priced| Some(yes_or_no(priced.must_convert_checkpoint())));
 
 fn gain(priced: &PricedLayout) -> Option<Gain> {
@@ -59,6 +64,10 @@ fn figure_columns(all: &[&PricedLayout], results: usize) -> Vec<FigureColumn> {
     let rests_on_runs =
         any(|priced| priced.intervals.as_ref().is_some_and(|own| own.basis != Basis::Extrapolated));
     columns.extend(rests_on_runs.then_some(BASIS));
+    // Without a rehearsal or a solo run, the basis says it all.
+    let [memory_from, time_from] = GROUNDS;
+    columns.extend(any(|priced| priced.rehearsed).then_some(memory_from));
+    columns.extend(any(|priced| priced.rests_on.time == Ground::Solo).then_some(time_from));
     columns.extend(any(PricedLayout::must_convert_checkpoint).then_some(CONVERT));
     columns.retain(|(_, cell)| all.iter().any(|priced| cell(priced).is_some()));
     columns

@@ -6,7 +6,9 @@ usage: measure.py RESULT MAX_BYTES BACKEND, or measure.py --count for the ranks 
 
 from __future__ import annotations
 
+import collections
 import datetime
+import functools
 import importlib
 import importlib.util
 import json
@@ -28,6 +30,13 @@ BACKENDS = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
 ROUNDS = 3
 ROUND_SECONDS = 0.03
 MAX_CALLS = 100
+# The tokens and the width of a block of compute, which then takes about a millisecond.
+BLOCK_SIZES = {"cpu": (128, 512), "npu": (4096, 4096), "cuda": (4096, 4096)}
+# The blocks between two collectives.
+STRETCHES = (1, 4, 16)
+MAX_BLOCKS = 256
+CROWDING_ROUNDS = 7
+CROWDING_SECONDS = 0.03
 TIMEOUT = datetime.timedelta(minutes=5)
 
 
@@ -116,6 +125,10 @@ class Rank:
             part = whole[: whole.numel() // len(members)].clone()
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return lambda: gather(whole, part, group=group)
+        if kind == "reduce_scatter":
+            part = whole[: whole.numel() // len(members)].clone()
+            scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            return lambda: scatter(part, whole, group=group)
         if kind == "all_to_all":
             received = torch.empty_like(whole)
             return lambda: dist.all_to_all_single(received, whole, group=group)
@@ -152,6 +165,82 @@ class Rank:
         return curves
 
 
+class Crowding:
+    """How much ranks slow each other and wait for each other, which a collective timed alone does not show."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        tokens, width = BLOCK_SIZES[rank.kind]
+        dtype = torch.float32 if rank.kind == "cpu" else torch.bfloat16
+        self.hidden = torch.ones(tokens, width, dtype=dtype, device=rank.kind)
+        self.weights = [
+            torch.full((width, width), 1 / width, dtype=dtype, device=rank.kind) for _ in range(8)
+        ]
+        self.message = torch.zeros(tokens, width, device=rank.kind)
+        self.turn = 0
+
+    def compute(self, blocks: int) -> None:
+        for _ in range(blocks):
+            self.turn += 1
+            torch.nn.functional.gelu(self.hidden @ self.weights[self.turn % len(self.weights)]).add_(
+                self.hidden
+            )
+
+    def seconds(self, work: Callable[[], object], calls: int) -> float:
+        """This rank's own time for a call, after all ranks have lined up."""
+        self.rank.slowest(0.0)
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        self.rank.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    def mean(self, value: float) -> float:
+        total = torch.tensor([value], dtype=torch.float32, device=self.rank.kind)
+        dist.all_reduce(total)
+        return float(total.item()) / self.rank.size
+
+    def meet_after(self, blocks: int) -> None:
+        self.compute(blocks)
+        dist.all_reduce(self.message)
+
+    def meet_during(self, blocks: int) -> None:
+        work = dist.all_reduce(self.message, async_op=True)
+        self.compute(blocks)
+        work.wait()
+
+    def measure(self) -> dict[str, Any]:
+        """The kinds of loop take turns, so that a drift of the machine's speed touches all alike."""
+        self.meet_after(2)
+        block = self.rank.slowest(self.seconds(lambda: self.compute(1), 4))
+        blocks = min(MAX_BLOCKS, max(STRETCHES[-1], math.ceil(CROWDING_SECONDS / block)))
+        loops: dict[str, list[float]] = collections.defaultdict(list)
+        for turn in range(CROWDING_ROUNDS):
+            is_working = self.rank.rank == turn % self.rank.size
+            alone = self.seconds(functools.partial(self.compute, int(is_working)), blocks)
+            loops["alone"].append(self.rank.slowest(alone))
+            loops["together"].append(self.mean(self.seconds(lambda: self.compute(1), blocks)))
+            loops["message"].append(self.mean(self.seconds(lambda: self.meet_after(0), blocks // 4)))
+            for stretch in STRETCHES:
+                meeting = functools.partial(self.meet_after, stretch)
+                loops[f"after {stretch}"].append(self.mean(self.seconds(meeting, blocks // stretch)))
+            beside = functools.partial(self.meet_during, STRETCHES[1])
+            loops["beside"].append(self.mean(self.seconds(beside, blocks // STRETCHES[1])))
+
+        usual = {name: statistics.median(times) for name, times in loops.items()}
+        waits = []
+        for stretch in STRETCHES:
+            compute = stretch * usual["together"]
+            wait = usual[f"after {stretch}"] - compute - usual["message"]
+            waits.append({"compute_seconds": compute, "wait_seconds": max(wait, 0.0)})
+        saved = usual[f"after {STRETCHES[1]}"] - usual["beside"]
+        return {
+            "slowdown": max(usual["together"] / usual["alone"], 1.0),
+            "waits": waits,
+            "hidden_share": min(max(saved / usual["message"], 0.0), 1.0),
+        }
+
+
 def sizes(most: int) -> list[int]:
     return [size for size in [1 << power for power in (10, 12, 14, 16, 18, *range(20, 35))] if size <= most]
 
@@ -164,6 +253,9 @@ def measure(rank: Rank, most: int) -> dict[str, Any]:
     nodes = rank.nodes()
     width = min(len(node) for node in nodes)
     collectives = ["all_reduce", "all_gather", "all_to_all"]
+    # gloo has had it since PyTorch 2.3.
+    if rank.backend != "gloo" or tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 3):
+        collectives.append("reduce_scatter")
     curves = []
     for length in sorted({size for size in (2, 4, 8, 16, 32, width) if 2 <= size <= width}):
         groups = [group for node in nodes for group in runs_of(node[:width], length)]
@@ -183,6 +275,7 @@ def measure(rank: Rank, most: int) -> dict[str, Any]:
         "nodes": len(nodes),
         "ranks_per_node": width,
         "curves": curves,
+        "crowding": Crowding(rank).measure(),
         "writes": any(node[0] == rank.rank for node in nodes),
     }
 

@@ -6,6 +6,7 @@ use profile_agent_core::job::{Dimension, Layout, Workload};
 use profile_agent_core::trainers::Relation;
 
 use crate::cost::{Basis, BlockProfile, BlockSet, BlockShape, MeasuredRun};
+use crate::cost::{Ground, RestsOn};
 
 #[derive(Clone, Debug)]
 pub(super) struct History {
@@ -36,6 +37,7 @@ pub(super) struct LayoutRecord {
     pub ran_within_bytes: Option<f64>,
     pub failed_within_bytes: Option<f64>,
     pub is_rehearsed: bool,
+    pub rests_on: RestsOn,
 }
 
 impl LayoutRecord {
@@ -146,26 +148,37 @@ impl History {
 
         let own =
             self.runs.get(layout).into_iter().flatten().filter(|run| !run.out_of_memory).filter(is_of_job);
-        let (rehearsals, real): (Vec<_>, Vec<_>) = own.partition(|run| run.is_rehearsal);
-        // A real run's peaks overrule a rehearsal's. So does its failure, as only a real run is known to fit.
-        let has_real_peaks = real.iter().any(|run| !run.stage_memory_bytes.is_empty());
-        let with_peaks = if has_real_peaks { &real } else { &rehearsals };
-        let mut times: Vec<f64> = real.iter().filter_map(|run| run.step_ns).collect();
+        let own: Vec<&MeasuredRun> = own.collect();
+        let on = |ground: Ground| own.iter().copied().filter(move |run| run.ground == ground);
+        let best_ground = |shows: &dyn Fn(&MeasuredRun) -> bool| {
+            own.iter().filter(|run| shows(run)).map(|run| run.ground).max().unwrap_or_default()
+        };
+
+        // A trial's figures overrule a solo run's, and those a rehearsal's.
+        let mut stage_memory_bytes = Vec::new();
+        let mut memory_ground = Ground::Trial;
+        for stage in 0..layout.pp {
+            let ground = best_ground(&|run| run.stage_memory_bytes.iter().any(|(own, _)| *own == stage));
+            let peaks = on(ground).flat_map(|run| &run.stage_memory_bytes);
+            stage_memory_bytes.extend(peaks.filter(|(own, _)| *own == stage));
+            memory_ground = memory_ground.min(ground);
+        }
+        let with_peaks = on(best_ground(&|run| !run.stage_memory_bytes.is_empty()));
+        let time_ground = best_ground(&|run| run.step_ns.is_some());
+        let mut times: Vec<f64> = on(time_ground).filter_map(|run| run.step_ns).collect();
         times.sort_by(f64::total_cmp);
         LayoutRecord {
             // It is the lower median, since disturbances slow a run and never speed it up.
             step_ns: times.get(times.len().saturating_sub(1) / 2).copied(),
-            stage_memory_bytes: with_peaks
-                .iter()
-                .flat_map(|run| run.stage_memory_bytes.iter().copied())
-                .collect(),
-            outside_bytes: with_peaks.iter().filter_map(|run| run.outside_bytes).reduce(f64::max),
-            ran_within_bytes: real
-                .iter()
+            stage_memory_bytes,
+            outside_bytes: with_peaks.filter_map(|run| run.outside_bytes).reduce(f64::max),
+            // Only a trial is known to fit, so its failure overrules any rehearsal.
+            ran_within_bytes: on(Ground::Trial)
                 .filter_map(|run| enough_bytes(run, usual_outside_bytes))
                 .reduce(f64::min),
             failed_within_bytes: failed_limits.chain(block_failed).reduce(f64::max),
-            is_rehearsed: !rehearsals.is_empty(),
+            is_rehearsed: own.iter().any(|run| run.ground != Ground::Trial),
+            rests_on: RestsOn { starts: best_ground(&|_| true), memory: memory_ground, time: time_ground },
         }
     }
 

@@ -12,6 +12,7 @@ use super::machine::MeasuredMachine;
 use super::measured_state::trained_scale;
 use super::parameters::{Footprints, Parameters, Speeds, typical_outside_bytes};
 use crate::cost::{BlockShape, Evidence, Links, MeasuredRun};
+use crate::cost::{Ground, Refusals};
 use crate::device::{DeviceSpec, Hardware};
 
 #[derive(Clone, Debug)]
@@ -23,6 +24,7 @@ pub struct FullModel {
     /// Its times were measured on another device than the one that it prices.
     pub(super) is_from_other_device: bool,
     outside_bytes: f64,
+    refusals: Refusals,
 }
 
 impl FullModel {
@@ -57,6 +59,7 @@ impl FullModel {
             memory: fit_memory(footprints, &runs, outside_bytes),
             history: History::new(runs.iter().map(|prepared| prepared.run), &evidence.profile),
             is_from_other_device: false,
+            refusals: evidence.refusals.clone(),
             outside_bytes,
             machine,
         };
@@ -89,6 +92,12 @@ impl FullModel {
         self.history.layouts_finished()
     }
 
+    /// Whether rehearsals have shown that this layout of `workload` cannot be offered, whatever its price.
+    pub fn is_ruled_out(&self, workload: &Workload, layout: &Layout) -> bool {
+        let has_refusals = !(self.refusals.refused.is_empty() && self.refusals.too_large.is_empty());
+        has_refusals && self.refusals.rule_out(&workload.usual_form(layout))
+    }
+
     /// The device that it prices.
     pub fn hardware(&self) -> &Hardware {
         &self.machine.hardware
@@ -109,11 +118,12 @@ impl FullModel {
     }
 }
 
-/// What real runs held beside their allocator; without any, what rehearsals set aside.
+/// What trials held beside their allocator; without any, what solo runs or rehearsals set aside.
 fn outside_bytes(evidence: &Evidence) -> f64 {
-    let median_where = |is_rehearsal: bool| {
-        let runs = evidence.runs.iter().filter(|run| run.is_rehearsal == is_rehearsal);
+    let median_on = |ground: Ground| {
+        let runs = evidence.runs.iter().filter(|run| run.ground == ground);
         median(runs.filter_map(|run| run.outside_bytes))
     };
-    median_where(false).or(median_where(true)).unwrap_or(typical_outside_bytes(evidence.hardware.kind()))
+    let shown = [Ground::Trial, Ground::Solo, Ground::Rehearsal].into_iter().find_map(median_on);
+    shown.unwrap_or(typical_outside_bytes(evidence.hardware.kind()))
 }

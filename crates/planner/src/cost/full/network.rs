@@ -138,6 +138,15 @@ impl<'a> Network<'a> {
         measured_ns.unwrap_or_else(|| self.ring_ns(bytes, group))
     }
 
+    /// One call of the very collective that a rank was seen to make, on a whole buffer of `bytes`.
+    pub fn named_collective_ns(&self, kind: CollectiveKind, bytes: f64, group: RankGroup) -> f64 {
+        self.collective_ns(kind, bytes, group).unwrap_or_else(|| match kind {
+            CollectiveKind::AllReduce => 2.0 * self.gather_ns(bytes, group),
+            CollectiveKind::AllGather | CollectiveKind::ReduceScatter => self.gather_ns(bytes, group),
+            CollectiveKind::AllToAll => self.all_to_all_ns(bytes, group),
+        })
+    }
+
     fn ring_ns(&self, bytes: f64, group: RankGroup) -> f64 {
         let island = self.island(group);
         let islands = island.spanned_by(group);

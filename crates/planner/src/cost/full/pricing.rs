@@ -13,6 +13,7 @@ use super::model::FullModel;
 use super::parameters::{Footprints, Speeds};
 use super::placement::{Chunk, StageChunks, StagePlacement};
 use super::time::TimedLayout;
+use crate::cost::Ground;
 use crate::cost::{
     Basis, BlockEstimate, BlockSet, Confidence, CostModel, Estimate, MemoryTerms, Refusal, Spread,
     StageCosts, StageEstimate, TimedKernel,
@@ -214,6 +215,7 @@ impl<'a> Pricing<'a> {
             ran_within_bytes: record.ran_within_bytes,
             failed_within_bytes: record.failed_within_bytes,
             is_rehearsed: record.is_rehearsed,
+            rests_on: record.rests_on,
             confidence: None,
             stages,
         };
@@ -230,8 +232,8 @@ impl<'a> Pricing<'a> {
         Spread((of_fit + fitted.noise_variance(&point) + of_shape).sqrt())
     }
 
-    /// Fills in the terms of time. Returns whether the layout was timed.
-    pub fn add_time(&self, estimate: &mut Estimate) -> bool {
+    /// Fills in the terms of time.
+    pub fn add_time(&self, estimate: &mut Estimate) {
         let layout = &estimate.layout;
         let times = self.best_timed(layout).stages(&self.placement(layout).chunks());
         let formula_ns = times.iter().map(|time| time.total()).fold(0.0, f64::max);
@@ -241,7 +243,6 @@ impl<'a> Pricing<'a> {
             stage.time = time;
             stage.time.correction = time.total() * (factor - 1.0);
         }
-        measured_ns.is_some()
     }
 
     /// The factor by which timed runs like this layout differ from the formulas.
@@ -261,7 +262,8 @@ impl<'a> Pricing<'a> {
     pub fn estimate(&self, layout: &Layout) -> Estimate {
         let chunks = self.placement(layout).chunks();
         let (mut estimate, memory) = self.memory_with_spread(layout, &chunks);
-        let was_timed = self.add_time(&mut estimate);
+        self.add_time(&mut estimate);
+        let was_timed = estimate.rests_on.time == Ground::Trial;
 
         // These are variances. A run of the layout would settle the first three, and never the others.
         let (fitted, point) = (&self.model.time, self.time_point(layout));

@@ -14,9 +14,15 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libhccl.so")
 
 
+def is_loaded() -> bool:
+    """torch_npu links HCCL, and so has loaded the driver. A solo run on another device has none."""
+    return "torch_npu" in sys.modules
+
+
 def mark(label: str) -> None:
     """Starts a section of the report."""
-    _library().null_driver_mark(label.encode())
+    if is_loaded():
+        _library().null_driver_mark(label.encode())
 
 
 def note_kernel(name: str, arguments: Iterable[Any]) -> None:

@@ -8,11 +8,15 @@ import sys
 import traceback
 from typing import Iterator
 
+from . import solo
+
 OWN_FOLDER = os.path.dirname(__file__)
 # What torch_npu says when CANN fails or lacks something, and what torch says when it has no GPU.
 DEVICE_WORDS = re.compile(
     r"\bacl[a-zA-Z]{2}|\bHccl|Failed to find function|ERR\d{5}|NVIDIA|CUDA enabled|No CUDA"
 )
+# With no device, only the first is about the job. The host is not the one that it would run on.
+EXHAUSTED = ("npu out of memory", "cuda out of memory", "can't allocate memory")
 MAX_CHARACTERS = 2000
 
 
@@ -42,7 +46,8 @@ def describe(error: BaseException) -> dict[str, str | None]:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and "npu out of memory" in str(error).lower()
+    words = EXHAUSTED if solo.IS_SOLO else EXHAUSTED[:1]
+    return isinstance(error, RuntimeError) and any(own in str(error).lower() for own in words)
 
 
 def _is_ours(frame: traceback.FrameSummary) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, Callable
 
 from . import layers, play, samples, vocabulary
 
-# More steps' worth of samples than a rehearsal ever takes.
-PLANNED_STEPS = play.MEASURED_STEPS + 2
+# The steps' worth of samples that a rehearsal may take beyond its measured steps.
+SPARE_STEPS = 2
 
 
 def skip_dataset_compiler() -> None:
@@ -53,17 +53,18 @@ def _evaluates(arguments: Any) -> bool:
 
 
 def _shorten_training(arguments: Any, evaluates: bool) -> None:
+    planned_steps = play.measured_steps() + SPARE_STEPS
     arguments.num_workers = 0
     # This tracker would want a folder beside the checkpoints.
     arguments.wandb_project = ""
     if arguments.train_iters:
-        arguments.train_iters = max(arguments.train_iters, PLANNED_STEPS)
+        arguments.train_iters = max(arguments.train_iters, planned_steps)
     if evaluates:
         arguments.eval_iters = 1
-        arguments.eval_interval = play.MEASURED_STEPS
+        arguments.eval_interval = play.measured_steps()
         play.expect_evaluation()
     # The real count would have the datasets index every sample of the whole training.
-    count = PLANNED_STEPS * arguments.global_batch_size
+    count = planned_steps * arguments.global_batch_size
     _wrap_everywhere("get_train_valid_test_num_samples", lambda original: lambda: (count, count, count))
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from typing import Any, Callable, Iterator
 
-from . import play
+from . import play, solo
 
 # What a rank reads when it waits for a communicator's root: `HcclRootInfo` has this size.
 ROOT_INFO_BYTES = 4108
+# Only the real back end can take these.
+REAL_OPTIONS = ("backend_options", "pg_options", "device_id")
 
 # Called as the job starts its first process group, when its modules are imported and patched.
 on_meeting: list[Callable[[], None]] = []
@@ -26,17 +29,22 @@ def meet_nobody() -> None:
     make_group = c10d._new_process_group_helper
 
     @functools.wraps(make_group)
-    def make_group_without_gloo(
+    def make_group_without_peers(
         size: int, rank: int, ranks: Any, backend: Any, *rest: Any, **named: Any
     ) -> Any:
-        # gloo would open sockets and wait for its peers. torch's `fake` returns at once.
-        if "gloo" in str(backend) or str(backend) == "undefined":
+        # These would open sockets and wait for their peers. torch's `fake` returns at once.
+        stated = str(backend)
+        if stated == "undefined":
+            stated = "cpu:gloo,npu:hccl" if "torch_npu" in sys.modules else "gloo"
+        absent = re.sub("gloo|nccl" if solo.IS_SOLO else "gloo", "fake", stated)
+        if absent != stated:
             __import__("torch.testing._internal.distributed.fake_pg")
-            stated = "cpu:gloo,npu:hccl" if str(backend) == "undefined" else str(backend)
-            backend = c10d.Backend(stated.replace("gloo", "fake"))
+            backend = c10d.Backend(absent)
+            if "hccl" not in absent:
+                named.update({name: None for name in REAL_OPTIONS if name in named})
         return make_group(size, rank, ranks, backend, *rest, **named)
 
-    c10d._new_process_group_helper = make_group_without_gloo
+    c10d._new_process_group_helper = make_group_without_peers
 
 
 def _rendezvous(

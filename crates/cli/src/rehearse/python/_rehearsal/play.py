@@ -1,7 +1,7 @@
 """Takes one rank through its steps, and keeps the command informed. `play.rs` reads what it writes.
 
-The order is two steps, one evaluation if the job has any, and for a mixture of experts one more step
-with the worst routing. Then the process ends, wherever the job's own loop is.
+The order is two steps, or more in a solo run; one evaluation if the job has any; and for a mixture of experts
+one more step with the worst routing. Then the process ends, wherever the job's own loop is.
 """
 
 from __future__ import annotations
@@ -13,12 +13,14 @@ import json
 import os
 import shutil
 import sys
+from types import ModuleType
 from typing import Any, Callable, NoReturn
 
-from . import driver, faults, peaks
+from . import driver, faults, peaks, solo
 
 FOLDER_VARIABLE = "PROFILE_AGENT_REHEARSAL"
-MEASURED_STEPS = 2
+# Adam's moments appear as the first step ends, so the second is the first with the steady peak.
+LEAST_STEPS = 2
 # More optimizers than any job steps in one step.
 MOST_UPDATES_IN_A_STEP = 32
 # It is far above those in use, so every rank gets the same. Megatron names index files after their paths.
@@ -41,6 +43,10 @@ def instructions() -> dict[str, Any]:
         return dict(json.load(file))
 
 
+def measured_steps() -> int:
+    return int(instructions()["steps"])
+
+
 @functools.lru_cache(maxsize=None)
 def samples_folder() -> str:
     """A plain name for it. MindSpeed puts a dataset's path into patterns, where a `+` or a `[` breaks it."""
@@ -56,6 +62,11 @@ def tell(**facts: Any) -> None:
     with open(path("state.part"), "w", encoding="utf-8", errors="replace") as file:
         json.dump(_state, file, ensure_ascii=False)
     os.replace(path("state.part"), path("state.json"))
+
+
+def tell_once(fact: str) -> None:
+    if not _state.get(fact):
+        tell(**{fact: True})
 
 
 def note(text: str) -> None:
@@ -115,7 +126,7 @@ def expect_evaluation() -> None:
 def step_ended() -> None:
     global _updates
     _updates = 0
-    if "torch_npu" not in sys.modules or not sys.modules["torch"].npu.is_initialized():
+    if not solo.IS_SOLO and not (driver.is_loaded() and sys.modules["torch"].npu.is_initialized()):
         give_up("the job took a step without using an NPU, and only torch_npu can run with no device")
     steps = _state["steps"] + 1
     driver.mark(f"after step {steps}")
@@ -127,10 +138,12 @@ def step_ended() -> None:
         tell(first_step=peaks.read(), has_supplied=True)
         if instructions()["last_part"] in ("supplies", "build"):
             _finish()
-    elif steps == MEASURED_STEPS and _awaits_evaluation:
+    elif steps < measured_steps():
+        tell(second_step=peaks.read())
+    elif steps == measured_steps() and _awaits_evaluation:
         tell(second_step=peaks.read())
         peaks.restart()
-    elif steps == MEASURED_STEPS:
+    elif steps == measured_steps():
         tell(second_step=peaks.read())
         _end_measuring()
     else:
@@ -139,7 +152,7 @@ def step_ended() -> None:
 
 
 def evaluation_ended() -> None:
-    if _state["steps"] == MEASURED_STEPS and not _routes_worst:
+    if _state["steps"] == measured_steps() and not _routes_worst:
         tell(evaluation=peaks.read())
         _end_measuring()
 
@@ -163,7 +176,8 @@ def _finish() -> NoReturn:
 
 def _keep_report() -> None:
     """The driver's own file is written again at exit, and would then include the worst routing."""
-    driver.write_report()
+    if driver.is_loaded():
+        driver.write_report()
     if os.path.exists(path("driver-live.json")):
         shutil.copyfile(path("driver-live.json"), path("driver.json"))
 
@@ -173,7 +187,17 @@ def _has_routed() -> bool:
         return any("topk" in call.get("name", "").lower() for call in json.load(file)["calls"])
 
 
+def _list_sources() -> None:
+    """A result that is kept holds for as long as none of these files changes."""
+    names = (
+        vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType
+    )
+    with open(path("sources"), "wb") as file:
+        file.write(b"\0".join(os.fsencode(os.path.abspath(name)) for name in names if isinstance(name, str)))
+
+
 def _end(status: int) -> NoReturn:
+    _list_sources()
     # An orderly exit would only spend seconds taking down process groups that have no peers.
     sys.stdout.flush()
     sys.stderr.flush()
@@ -183,9 +207,13 @@ def _end(status: int) -> NoReturn:
 def _at_exit() -> None:
     if os.getpid() != _process or FOLDER_VARIABLE not in os.environ:
         return
-    if "torch_npu" in sys.modules and not _state.get("has_finished"):
+    if not _state.get("has_finished"):
         _keep_report()
+    _list_sources()
     error = getattr(sys, "last_value", None)
     if error is not None:
         tell(failure=faults.describe(error))
         _end(1)
+    if _state["steps"] >= LEAST_STEPS:
+        # A short loop has ended by itself, and its steps are all that there is to measure.
+        tell(has_finished=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import glob
 import importlib
 import os
+import random
 import struct
 from array import array
 from typing import Any
 
-from . import play
+from . import play, solo, vocabulary
 
 # The head of Megatron's index: magic, version, the tokens' type, and the counts of entries and documents.
 INDEX_HEAD = struct.Struct("<9sQBQQ")
@@ -77,8 +78,14 @@ def _longest_sample(data_paths: list[str] | None) -> int:
 
 def _write_dataset(prefix: str, arguments: Any, length: int, end_token: int) -> None:
     """Each sample is one document of the whole length, which is the most that packed attention can need."""
-    word = 3 if end_token == 2 else 2
-    tokens = [word] * (length - 1) + [end_token]
+    words = [
+        word
+        for word in range(2, min(vocabulary.SMALL_VOCABULARY, arguments.padded_vocab_size))
+        if word != end_token
+    ]
+    # A real router would send equal tokens to the same experts.
+    body = random.Random(0).choices(words, k=length - 1) if solo.IS_SOLO else words[:1] * (length - 1)
+    tokens = [*body, end_token]
     labels = [PROMPT_LABEL, *tokens[1:]]
     if _has_pairs(arguments):
         fields = {"chosen_input_ids": tokens, "chosen_labels": labels}

@@ -1,0 +1,86 @@
+"""The step time that solo runs and `bandwidth` predict, beside real two-rank runs of the Megatron example.
+
+    python benches/solo.py [REPEATS]
+
+In each repeat, every layout has its solo run and its real run in turn, so that a drift of the machine touches both.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+COMMAND = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/profile-agent"
+MODEL = "--num-layers 4 --hidden-size 512 --seq-length 256 --vocab-size 1024 --global-batch-size 4"
+LAYOUTS = {
+    "dp": "",
+    "tp": "--tensor-model-parallel-size 2",
+    "sp": "--tensor-model-parallel-size 2 --sequence-parallel",
+    "pp": "--pipeline-model-parallel-size 2",
+}
+STEPS = ["--module-steps", "2", "--timed-steps", "4"]
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+ENVIRONMENT = {**os.environ, "PATH": PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def run(*words: object) -> str:
+    done = subprocess.run(
+        [COMMAND, *map(str, words)], env=ENVIRONMENT, capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def ask(*words: object) -> Any:
+    return json.loads(run(*words))
+
+
+def one_repeat(folder: Path, flags: str, links: Path) -> tuple[float, float]:
+    """The predicted step and the real one, in milliseconds."""
+    job = f"--nnodes 1 --nproc_per_node 2 {ROOT / 'examples/megatron_gpt.py'} {MODEL} {flags}"
+    folder.mkdir()
+    (folder / "train.sh").write_text(f"torchrun {job}\n")
+    solo = ["--on-device", "--script", folder / "train.sh", "--bandwidth", links, *STEPS]
+    predicted = ask("rehearse", "-o", folder / "solo", *solo, "--json")["time_ms"]
+    launcher = ["torchrun", "--master-addr=127.0.0.1", "--master-port=29519"]
+    run("run", "-o", folder / "real", "--stop", *STEPS, "--", *launcher, *job.split())
+    return predicted, statistics.fmean(
+        rank["step_ms"]["median"] for rank in ask("export", folder / "real")["ranks"]
+    )
+
+
+def main() -> None:
+    repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 5
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in LAYOUTS}
+    with tempfile.TemporaryDirectory() as name:
+        ENVIRONMENT["PROFILE_AGENT_CACHE"] = f"{name}/cache"
+        for repeat in range(repeats):
+            links = Path(name, f"links-{repeat}")
+            crowding = ask("bandwidth", "-o", links, "--max-size", 32, "--backend", "gloo", "--json")[
+                "crowding"
+            ]
+            print(f"repeat {repeat}: {json.dumps(crowding)}", file=sys.stderr)
+            for layout, flags in LAYOUTS.items():
+                times[layout].append(one_repeat(Path(name, f"{layout}-{repeat}"), flags, links))
+                print(f"  {layout}: predicted, real: {times[layout][-1]}", file=sys.stderr, flush=True)
+
+    print("layout  predicted ms  real ms   error  standard error of the real mean")
+    for layout, pairs in times.items():
+        predicted = statistics.fmean(pair[0] for pair in pairs)
+        real = [pair[1] for pair in pairs]
+        mean = statistics.fmean(real)
+        doubt = statistics.stdev(real) / math.sqrt(repeats) / mean if repeats > 1 else math.nan
+        print(f"{layout:6}  {predicted:12.0f}  {mean:7.0f}  {predicted / mean - 1:+6.1%}  {doubt:.1%}")
+
+
+if __name__ == "__main__":
+    main()
