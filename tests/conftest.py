@@ -44,10 +44,10 @@ def forked(program):
     return Path(os.environ["TEST_FORKS"]) / "bin" / program
 
 
-def execute(*command, status=0, cwd=None, **variables):
+def execute(*command, status=0, cwd=None, timeout=400, **variables):
     words = [str(word) for word in command]
     done = subprocess.run(
-        words, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=400
+        words, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=timeout
     )
     assert status is None or done.returncode == status, f"{words}\n{done.stdout}\n{done.stderr}"
     return done

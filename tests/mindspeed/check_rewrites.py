@@ -12,6 +12,7 @@ from conftest import cli
 from installation import TRAINER, rehearse_and_keep
 
 BEST = 3
+CONTEXT = "has context parallelism"
 EXAMPLES = [
     # The kind of a layer follows its number.
     "deepseek4_flash/pretrain_deepseek4_flash_4k_A3_ptd",
@@ -125,12 +126,12 @@ def built_layers(script, device, stages=()):
 
 def described(layer, report):
     """What two layouts of one model must agree on, as one flat dictionary."""
-    facts = {}
+    facts = {CONTEXT: report["layout"]["cp"] > 1}
     for path, name in layer["classes"].items():
-        facts[f"class of {of_any_expert(path)}"] = name
+        facts[f"class of {in_any_layout(path)}"] = name
     for path, value in layer["settings"].items():
         if not OF_THE_LAYOUT.search(path.rpartition(".")[2]):
-            facts[of_any_expert(path)] = value
+            facts[in_any_layout(path)] = value
     # The number of routing groups defaults to EP, and is read only where a token is limited to some of them.
     for path in [path for path in facts if path.endswith(".n_group")]:
         if facts.get(path.replace(".n_group", ".topk_group")) is None:
@@ -145,12 +146,14 @@ def described(layer, report):
         # DeepSeek-V4 shards its sinks by head without marking them as sharded.
         if path.endswith("attn_sink"):
             shape = [shape[0] * layout["tp"]]
-        key = f"size of {of_any_expert(path)}"
+        key = f"size of {in_any_layout(path)}"
         facts[key] = facts.get(key, 0) + math.prod(shape) * expert_shares if ".experts." in path else shape
     return facts
 
 
-def of_any_expert(path):
+def in_any_layout(path):
+    # Ulysses wraps the attention kernel.
+    path = path.replace("core_attention.local_attn", "core_attention")
     return re.sub(r"(local_experts\.|experts\.linear_fc\d\.weight)\d+", r"\1*", path)
 
 
@@ -159,7 +162,12 @@ def differences(original, rewritten):
         return {"layers": (len(original), len(rewritten))}
     found = {}
     for number, (old, new) in enumerate(zip(original.values(), rewritten.values())):
-        for key in old.keys() | new.keys():
+        keys = old.keys() | new.keys()
+        if old[CONTEXT] != new[CONTEXT]:
+            # Context parallelism has an attention kernel of its own, so only the settings that both have compare.
+            shared = {key for key in old.keys() & new.keys() if not key.startswith("class of")}
+            keys = {key for key in keys if "core_attention" not in key or key in shared} - {CONTEXT}
+        for key in keys:
             if old.get(key) != new.get(key):
                 found.setdefault(key, (f"layer {number}", old.get(key), new.get(key)))
     return found

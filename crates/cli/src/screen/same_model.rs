@@ -68,7 +68,11 @@ impl BuiltModel {
 
     fn difference_in(&self, own: &Layer, other: &Self, theirs: &Layer) -> Option<(String, String, String)> {
         for (path, value) in own.settings.iter().filter(|(path, _)| is_of_the_model(own, path)) {
-            if let Some(differing) = theirs.settings.get(path).filter(|theirs| *theirs != value) {
+            // Ulysses wraps the attention kernel.
+            let bare = path.replace(".local_attn", "");
+            let wrapped = bare.replace(".core_attention.", ".core_attention.local_attn.");
+            let counterpart = theirs.settings.get(&bare).or(theirs.settings.get(&wrapped));
+            if let Some(differing) = counterpart.filter(|theirs| *theirs != value) {
                 return Some((path.clone(), value.to_string(), differing.to_string()));
             }
         }
@@ -76,7 +80,9 @@ impl BuiltModel {
         if !other.layout.switches.is_empty() {
             return None;
         }
-        for (path, class) in &own.classes {
+        // Context parallelism has an attention kernel of its own.
+        let may_differ = |path: &str| self.layout.cp != other.layout.cp && path.contains("core_attention");
+        for (path, class) in own.classes.iter().filter(|(path, _)| !may_differ(path)) {
             if let Some(differing) = theirs.classes.get(path).filter(|theirs| *theirs != class) {
                 return Some((format!("the class of {path}"), class.clone(), differing.clone()));
             }
