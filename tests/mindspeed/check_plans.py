@@ -17,9 +17,9 @@ def ask(*words):
     return json.loads(done.stdout)
 
 
-def plan_of(script):
+def plan_of(script, *options):
     device = "a3" if ask("script", "show", script)["devices_per_node"] == A3_NODE else "910b2"
-    return ask("search", "--script", script, "--device", device, "--top", 1, "--detail")
+    return ask("search", "--script", script, "--device", device, "--top", 1, "--detail", *options)
 
 
 @pytest.fixture(scope="module")
@@ -46,3 +46,13 @@ def test_at_most_three_recipes_are_said_to_be_beaten_by_over_half(plans):
     }
     beaten = {name: gain for name, gain in gains.items() if gain > 1.5}
     assert len(gains) > len(plans) / 2 and len(beaten) <= 3, beaten
+
+
+def test_a_climb_finds_the_best_layout_of_every_recipe(plans):
+    missed = {}
+    for script in RECIPES:
+        climbed, best = plans[script.stem]["results"], plan_of(script, "--exhaustive")["results"]
+        assert len(climbed) == len(best), script
+        if best and climbed[0]["time_ms"] > best[0]["time_ms"]:
+            missed[script.stem] = climbed[0]["time_ms"] / best[0]["time_ms"]
+    assert not missed

@@ -85,7 +85,9 @@ pub fn run(SearchOptions { mut request, bounds, wanted }: SearchOptions) -> Resu
     if wanted.rehearse > 0 {
         request.inputs = request.inputs.in_this_environment();
     }
-    search(&request, &bounds.space(), &wanted)
+    let mut space = bounds.space();
+    space.is_exhaustive |= wanted.top == usize::MAX;
+    search(&request, &space, &wanted)
 }
 
 pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitCode> {

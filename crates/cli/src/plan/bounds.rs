@@ -8,6 +8,7 @@ use profile_agent_planner::search::{Allowed, Space};
 use super::SwitchOptions;
 
 const EVEN_STAGES: &str = "even-stages";
+const EXHAUSTIVE: &str = "exhaustive";
 const SWITCHES: &str = "switches";
 
 #[derive(Clone, Debug, Default)]
@@ -38,6 +39,10 @@ impl Args for Bounds {
             .long(EVEN_STAGES)
             .action(ArgAction::SetTrue)
             .help("Give every stage as many layers");
+        let exhaustive = Arg::new(EXHAUSTIVE)
+            .long(EXHAUSTIVE)
+            .action(ArgAction::SetTrue)
+            .help("Try every layout even of a large search, which may take a minute");
         let ids = Dimension::ALL.iter().map(|dimension| dimension.about().key);
         let switches = Arg::new(SWITCHES)
             .long(SWITCHES)
@@ -49,8 +54,10 @@ impl Args for Bounds {
             .next_help_heading("Bounds, each as 2, 1,2,4, 2-8 or 4-")
             .args(Dimension::ALL.iter().copied().map(bound))
             .arg(even_stages)
+            .arg(exhaustive)
             .group(ArgGroup::new("Bounds").multiple(true).args(ids).args([
                 EVEN_STAGES,
+                EXHAUSTIVE,
                 SWITCHES,
                 "add_flag",
                 "drop_flag",
@@ -66,6 +73,7 @@ impl FromArgMatches for Bounds {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut space = Space::default();
         space.even_stages = matches.get_flag(EVEN_STAGES);
+        space.is_exhaustive = matches.get_flag(EXHAUSTIVE);
         space.searches_switches =
             matches.get_one::<String>(SWITCHES).is_some_and(|which| which.eq_ignore_ascii_case("all"));
         space.switches = SwitchOptions::from_arg_matches(matches)?

@@ -107,8 +107,10 @@ impl Dimension {
 
     /// The dimension with this key or option, written with `-` or `_`.
     pub fn named(name: &str) -> Option<Self> {
+        let spelt_with =
+            |joint: char| name.chars().map(move |c| if matches!(c, '-' | '_') { joint } else { c });
         let is_named =
-            |about: About| about.key == name.replace('-', "_") || about.option == name.replace('_', "-");
+            |about: About| about.key.chars().eq(spelt_with('_')) || about.option.chars().eq(spelt_with('-'));
         Self::ALL.iter().copied().find(|dimension| is_named(dimension.about()))
     }
 

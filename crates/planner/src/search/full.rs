@@ -1,7 +1,6 @@
 //! The search over every dimension, under the `full` cost model.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, BinaryHeap, HashMap};
+use std::collections::BTreeSet;
 
 use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::trainers::{Draft, Menu, Platform, Rulebook, Thrift};
@@ -9,14 +8,17 @@ use typed_arena::Arena;
 
 use super::candidates::Candidates;
 use super::fitting::Fitter;
+use super::neighbourhoods::Neighbourhoods;
 use super::scope::Scope;
 use super::switching::Switcher;
+use super::walk::{Bounds, Leaders, Visit, Walk};
 use super::{Found, SearchOutcome, Space};
-use crate::cost::{BlockShape, CostModel, FullModel, Pricing, Refusal};
+use crate::cost::{CostModel, FullModel, Refusal};
 
-/// A level pipeline is not quite the fastest one: with few micro-batches, a stage's load is partly
-/// hidden, and measured runs correct recomputing layouts differently.
-const BOUND_SLACK: f64 = 0.85;
+/// A search of more grids climbs from the leanest ones, where a smaller one tries them all.
+const MOST_GRIDS_TRIED: usize = 12_000;
+/// A climb that is asked for every result seeks this many.
+const CLIMBED_FOR_ALL: usize = 40;
 /// So many of the fastest layouts have their switches improved one by one.
 const FINALISTS: usize = 12;
 
@@ -64,27 +66,6 @@ pub(super) struct Search<'s, 'a> {
     menu: Option<&'s Menu>,
 }
 
-/// The times of the fastest results so far.
-struct Leaders {
-    /// Their bits, which sort as the times do.
-    times: BinaryHeap<u64>,
-    wanted: Wanted,
-}
-
-impl Leaders {
-    fn add(&mut self, step_ns: f64) {
-        self.times.push(step_ns.to_bits());
-        if self.times.len() > self.wanted.top {
-            self.times.pop();
-        }
-    }
-
-    fn to_beat_ns(&self) -> f64 {
-        let last = self.times.peek().filter(|_| self.times.len() >= self.wanted.top);
-        last.map_or(f64::INFINITY, |bits| f64::from_bits(*bits)).min(self.wanted.slowest_ns)
-    }
-}
-
 impl<'s, 'a> Search<'s, 'a> {
     pub fn new(candidates: &'s Candidates<'a>, menu: Option<&'s Menu>, limit_bytes: f64) -> Self {
         Self { candidates, fitter: Fitter::new(candidates, limit_bytes), menu }
@@ -119,34 +100,35 @@ impl<'s, 'a> Search<'s, 'a> {
         Ok(results)
     }
 
+    fn climbs(&self, grids: &[Layout]) -> bool {
+        grids.len() > MOST_GRIDS_TRIED && !self.scope().space.is_exhaustive
+    }
+
     fn among(&self, grids: Vec<Layout>, wanted: Wanted) -> Result<Vec<Found>, Refusal> {
-        let top = if self.menu.is_some() { wanted.top.max(wanted.finalists) } else { wanted.top };
-        let mut leaders = Leaders { times: BinaryHeap::new(), wanted: Wanted { top, ..wanted } };
         let (mut results, mut switched) = (Vec::new(), Vec::new());
         let mut offered = BTreeSet::new();
         let mut offer = |layout: &Layout| self.may_offer(layout) && offered.insert(layout.clone());
-        for (bound_ns, grid) in self.by_bound(&grids)? {
-            let to_beat_ns = leaders.to_beat_ns();
-            if to_beat_ns < bound_ns {
-                break;
-            }
-            let Some((grid, draft)) = self.base(grid) else { continue };
+        let mut visit = |grid: &Layout, to_beat_ns: f64| {
+            let mut times = Vec::new();
+            let Some((grid, draft)) = self.base(grid) else { return Ok(times) };
             if let Some(switcher) = self.switcher() {
                 let best = switcher.with_usual_switches(&grid, &draft, to_beat_ns);
                 if let Some(best) = best.filter(|best| offer(&best.found.layout)) {
-                    leaders.add(best.found.step_ns);
+                    times.push(best.found.step_ns);
                     switched.push(best);
                 }
-                continue;
+                return Ok(times);
             }
             for variant in self.fitter.variants(&self.candidates.price(&draft)?).all {
                 if variant.may_reach(to_beat_ns) && offer(&variant.estimate.layout) {
                     let result = variant.timed();
-                    leaders.add(result.step_ns);
+                    times.push(result.step_ns);
                     results.push(result);
                 }
             }
-        }
+            Ok(times)
+        };
+        self.walk(&grids, wanted, &mut visit)?;
         switched.sort_by(|a, b| a.found.step_ns.total_cmp(&b.found.step_ns));
         for (place, best) in switched.into_iter().enumerate() {
             results.push(match self.switcher().filter(|_| place < wanted.finalists) {
@@ -157,29 +139,23 @@ impl<'s, 'a> Search<'s, 'a> {
         Ok(results)
     }
 
-    /// The grids, each with a time that its step cannot beat, shortest first. The rules are not yet asked,
-    /// since most grids are never reached.
-    fn by_bound<'g>(&self, grids: &'g [Layout]) -> Result<Vec<(f64, &'g Layout)>, Refusal> {
-        let mut job = self.scope().workload.clone();
-        job.arguments.apply(&match self.menu {
+    fn walk<'v>(&self, grids: &[Layout], wanted: Wanted, visit: &'v mut Visit<'v>) -> Result<(), Refusal> {
+        let mut fastest_job = self.scope().workload.clone();
+        fastest_job.arguments.apply(&match self.menu {
             Some(menu) => menu.usual(&menu.all_offers(), Thrift::Fastest),
             None => self.scope().space.switches.clone(),
         });
-        let mut pricings: HashMap<BlockShape, Pricing> = HashMap::new();
-        let mut queue = Vec::with_capacity(grids.len());
-        for grid in grids {
-            let pricing = match pricings.entry(BlockShape::of(grid)) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    // Whole experts need no collectives of their own, and so are the fastest.
-                    let ideal = Layout { etp: Some(1), ..grid.clone() };
-                    new.insert(self.candidates.model.pricing(&job, &ideal)?)
-                }
-            };
-            queue.push((BOUND_SLACK * pricing.least_step_ns(grid) * pricing.time_correction(grid), grid));
+        let top = match wanted.top {
+            usize::MAX if self.climbs(grids) => CLIMBED_FOR_ALL,
+            top if self.menu.is_some() => top.max(wanted.finalists),
+            top => top,
+        };
+        let bounds = Bounds::new(self.candidates.model, &fastest_job);
+        let walk = Walk { bounds, leaders: Leaders::new(top, wanted.slowest_ns), visit };
+        match self.climbs(grids) {
+            true => walk.climb(grids, |grid| self.base(grid).is_some()),
+            false => walk.through(grids),
         }
-        queue.sort_by(|a, b| a.0.total_cmp(&b.0));
-        Ok(queue)
     }
 
     /// A grid that the rules allow, with their draft of it.
@@ -215,13 +191,18 @@ impl<'s, 'a> Search<'s, 'a> {
         let mut seen = BTreeSet::new();
         let mut closest = None;
         let mut least_bytes = f64::INFINITY;
-        for grid in self.scope().grids(self.scope().workload.cluster.devices)? {
+        let grids = self.scope().grids(self.scope().workload.cluster.devices)?;
+        let grids = match self.climbs(&grids) {
+            true => Neighbourhoods::new(&grids).leanest(|grid| self.base(grid).is_some()),
+            false => grids.iter().collect(),
+        };
+        for grid in grids {
             // Memory only grows with the micro-batch, so of a layout's sizes the first will do.
             let family = Layout { mbs: 0, ..grid.clone() };
             if seen.contains(&family) {
                 continue;
             }
-            let Some((_, draft)) = self.base(&grid) else { continue };
+            let Some((_, draft)) = self.base(grid) else { continue };
             seen.insert(family);
             let base = match self.switcher().and_then(|switcher| switcher.leanest(&draft)) {
                 Some(lean) => lean,

@@ -7,6 +7,7 @@ pub mod cut_down;
 mod fitting;
 mod full;
 mod grids;
+mod neighbourhoods;
 mod outcome;
 mod re_profile;
 mod scope;
@@ -15,6 +16,7 @@ mod split;
 mod suggestion;
 mod switching;
 mod tinker;
+mod walk;
 
 pub use advice::{Advice, Excluded, NextRun, advise, advise_among};
 pub use choice::{RunChoice, chance_to_fit, choose_run};

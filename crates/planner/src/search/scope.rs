@@ -11,6 +11,8 @@ use crate::cost::Refusal;
 const MAX_LAYOUTS: usize = 200_000;
 /// Illegal layouts count against that limit too, this many as one.
 const TRIES_A_LAYOUT: usize = 5;
+/// The legal layouts are counted on a sample. The step is a prime, so that it meets every value of a dimension.
+const SAMPLED_ONE_IN: usize = 211;
 
 #[derive(Clone)]
 pub(super) struct Scope<'a> {
@@ -111,8 +113,8 @@ impl<'a> Scope<'a> {
             tries_switches: self.tries_switches,
         };
         let grids = grids.all(MAX_LAYOUTS * TRIES_A_LAYOUT).ok_or_else(too_many)?;
-        let mut legal = grids.iter().filter(|grid| self.legal(grid).is_some());
-        if grids.len() > MAX_LAYOUTS && legal.nth(MAX_LAYOUTS).is_some() {
+        let legal = grids.iter().step_by(SAMPLED_ONE_IN).filter(|grid| self.legal(grid).is_some());
+        if grids.len() > MAX_LAYOUTS && legal.count() * SAMPLED_ONE_IN > MAX_LAYOUTS {
             return Err(too_many());
         }
         Ok(grids)

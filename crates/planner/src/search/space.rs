@@ -73,6 +73,8 @@ pub struct Space {
     pub switches: Switches,
     /// Further switches are searched, and so is the experts' tensor-parallel size.
     pub searches_switches: bool,
+    /// Every layout is tried, however many there are.
+    pub is_exhaustive: bool,
 }
 
 impl Space {
