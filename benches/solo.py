@@ -2,7 +2,7 @@
 
     python benches/solo.py [REPEATS]
 
-In each repeat, every layout has its solo run and its real run in turn, so that a drift of the machine touches both.
+In each repeat, a layout has its solo run and its real run in turn, so that a drift touches both.
 """
 
 from __future__ import annotations

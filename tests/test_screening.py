@@ -23,7 +23,8 @@ while True:
     model(torch.ones(size, 4, device="npu")).sum().backward()
     optimizer.step()
 """
-SCRIPT = """torchrun --nnodes 2 --nproc_per_node 8 train.py --num-layers 2 --hidden-size 512 --num-attention-heads 4 \\
+SCRIPT = """torchrun --nnodes 2 --nproc_per_node 8 train.py --num-layers 2 --hidden-size 512 \\
+    --num-attention-heads 4 \\
     --seq-length 128 --vocab-size 1024 --bf16 --micro-batch-size 1 --global-batch-size 128
 """
 # Only the micro-batch is left open, and by the formulas the largest is the fastest.

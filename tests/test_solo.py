@@ -7,11 +7,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from test_tune import Project
 
-from ascend import NPU_PYTHON, null_cann, npu_variables
+from ascend import NPU_PYTHON, npu_variables, null_cann
 from conftest import ROOT, cli, export
 from launching import torchrun
-from test_tune import Project
 
 PROGRAM = ROOT / "examples/megatron_gpt.py"
 MODEL = "--num-layers 4 --hidden-size 64 --seq-length 64 --micro-batch-size 1 --global-batch-size 8"

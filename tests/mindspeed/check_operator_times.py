@@ -1,7 +1,7 @@
 """Whether the sum of a rehearsal's operators predicts a real step better than the formulas do.
 
-The database is one step's kernels, from `ascend-kernel-details.csv` beside the table of jobs. The planner takes its
-step times from formulas for as long as they win here.
+The database is one step's kernels, from `ascend-kernel-details.csv` beside the table of jobs. The planner
+takes its step times from formulas for as long as they win here.
 """
 
 import json
@@ -10,8 +10,8 @@ import statistics
 from pathlib import Path
 
 import pytest
-
 from check_measured import JOBS, follows_its_samples, verdict_of
+
 from conftest import cli, export
 from installation import RESULTS
 
@@ -33,7 +33,7 @@ def collectives_us(rank):
 
 
 def step_ms(folder, database):
-    """The fullest stage's operators and collectives, for the whole step's micro-batches and the pipeline's bubble."""
+    """The fullest stage's operators and collectives, for all micro-batches and the pipeline's bubble."""
     listed = json.loads(cli("ops", "predict", folder, "--db", database, "--json").stdout)["results"]
     steps = []
     for rank in export(folder)["ranks"]:

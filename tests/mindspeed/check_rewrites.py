@@ -164,7 +164,7 @@ def differences(original, rewritten):
     for number, (old, new) in enumerate(zip(original.values(), rewritten.values())):
         keys = old.keys() | new.keys()
         if old[CONTEXT] != new[CONTEXT]:
-            # Context parallelism has an attention kernel of its own, so only the settings that both have compare.
+            # Context parallelism has its own attention kernel, so only shared settings compare.
             shared = {key for key in old.keys() & new.keys() if not key.startswith("class of")}
             keys = {key for key in keys if "core_attention" not in key or key in shared} - {CONTEXT}
         for key in keys:

@@ -5,8 +5,8 @@ import shutil
 import time
 
 import pytest
-
 from check_rehearsal import COMMON
+
 from conftest import cli
 from installation import RESULTS, TRAINER, VARIABLES, rehearse, write_script
 

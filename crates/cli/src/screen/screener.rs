@@ -80,7 +80,7 @@ impl<'a> Screener<'a> {
             let Some(layout) = planner.next_to_rehearse(space, count, &tried)? else { return Ok(planner) };
             if made == most {
                 checks.notes.push(format!(
-                    "after {most} rehearsals, {} and perhaps others remain that may fit; the same command goes on from the cache with a larger --rehearse",
+                    "after {most} rehearsals, {} and perhaps others remain that may fit; `search` with a larger --rehearse goes on from the cache",
                     layout.flags()
                 ));
                 return plan(checks);

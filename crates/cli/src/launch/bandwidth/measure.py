@@ -166,7 +166,7 @@ class Rank:
 
 
 class Crowding:
-    """How much ranks slow each other and wait for each other, which a collective timed alone does not show."""
+    """How much ranks slow and wait for each other, which a collective timed alone does not show."""
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank

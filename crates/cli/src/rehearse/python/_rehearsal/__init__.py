@@ -1,4 +1,4 @@
-"""Makes one process play one rank of a job, with no device or with one. It changes none of the job's files."""
+"""Makes one process play one rank of a job, with or without a device. It changes none of the job's files."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Gives a solo rank's collectives results, as if every peer held what this rank holds.
 
-On an NPU the null HCCL does that. Elsewhere torch's `fake` back end returns at once and leaves the buffers as they
-were, and real kernels would go on to compute with whatever lay there.
+On an NPU the null HCCL does that. Elsewhere torch's `fake` back end returns at once and leaves the buffers as
+they were, and real kernels would go on to compute with whatever lay there.
 """
 
 from __future__ import annotations
@@ -179,7 +179,8 @@ def _broadcast(group: Any, tensors: Any, *options: Any) -> None:
 
 
 def _is_shape(tensor: Any) -> bool:
-    return tensor.dtype == sys.modules["torch"].int64 and tensor.dim() == 1 and tensor.numel() <= SHAPE_LENGTH
+    is_short_list = tensor.dim() == 1 and tensor.numel() <= SHAPE_LENGTH
+    return bool(is_short_list and tensor.dtype == sys.modules["torch"].int64)
 
 
 def _mail(length: int) -> str:
@@ -199,7 +200,7 @@ def _send(group: Any, tensors: Any, *unused: Any) -> None:
 def _receive(group: Any, tensors: Any, *unused: Any) -> None:
     for tensor in _flat(tensors):
         if tensor.is_floating_point():
-            # Zeroes would send every token to the same experts, and let a GPU run faster than it does on data.
+            # Zeroes would send every token to the same experts, and let a GPU run faster than on data.
             tensor.detach().normal_()
         elif _is_shape(tensor) and tensor.numel() in _shapes:
             tensor.copy_(tensor.new_tensor(_shapes[tensor.numel()]))
