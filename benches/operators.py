@@ -3,7 +3,8 @@
 Usage: python benches/operators.py kernel_details.csv [--program PATH] [--worst N]
 
 Leaves out one shape at a time (of types that have another), then one whole type at a time, imports
-the rest, and prints the absolute error of the rows left out as a share of their total duration.
+the rest, and prints the absolute error of the rows left out as a share of their total duration. Last, each
+very large shape is predicted with no shape of its type known that has over a quarter of its elements.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from __future__ import annotations
 import argparse
 import csv
 import json
+import math
+import re
 import subprocess
 import tempfile
 from collections import defaultdict
@@ -28,6 +31,7 @@ QUESTION = [
     "Output Shapes",
     "Output Data Types",
 ]
+LEAST_FAR_ELEMENTS = 1 << 26
 BUILT = Path(__file__).resolve().parent.parent / "target" / "release" / "profile-agent"
 
 
@@ -50,13 +54,16 @@ def predict(program: Path, known: list[Row], asked: list[Row]) -> list[float]:
     return [result["duration_us"] or 0.0 for result in results]
 
 
-def score(program: Path, rows: list[Row], scored: list[Row], key: Callable[[Row], str], worst: int) -> str:
+def score(
+    program: Path, scored: list[Row], key: Callable[[Row], str], known: Callable[[Row], list[Row]], worst: int
+) -> str:
+    """`known` gives the rows that may be learnt from when a row is left out."""
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in scored:
         groups[key(row)].append(row)
     errors = []
     for name, asked in groups.items():
-        predicted = predict(program, [row for row in rows if key(row) != name], asked)
+        predicted = predict(program, known(asked[0]), asked)
         measured = [float(row[DURATION]) for row in asked]
         error = sum(abs(predicted[index] - time) for index, time in enumerate(measured))
         errors.append((error, sum(measured), sum(predicted) / sum(measured), name))
@@ -75,6 +82,12 @@ def shape(row: Row) -> str:
     return f"{row['Type']} {row['Input Shapes']}"
 
 
+def elements(row: Row) -> int:
+    """Of the largest operand."""
+    tensors = f"{row['Input Shapes']};{row['Output Shapes']}".split(";")
+    return max(math.prod(map(int, re.findall(r"\d+", tensor))) for tensor in tensors)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -89,8 +102,26 @@ def main() -> None:
     for row in rows:
         shapes[row["Type"]].add(shape(row))
     with_another = [row for row in rows if len(shapes[row["Type"]]) > 1]
-    print("a shape left out:", score(options.program, rows, with_another, shape, options.worst))
-    print("a type left out: ", score(options.program, rows, rows, lambda row: row["Type"], options.worst))
+    sizes = {shape(row): elements(row) for row in rows}
+    far = [row for row in rows if sizes[shape(row)] >= LEAST_FAR_ELEMENTS]
+
+    def other_shapes(asked: Row) -> list[Row]:
+        return [row for row in rows if shape(row) != shape(asked)]
+
+    def other_types(asked: Row) -> list[Row]:
+        return [row for row in rows if row["Type"] != asked["Type"]]
+
+    def much_smaller(asked: Row) -> list[Row]:
+        return [
+            row
+            for row in rows
+            if row["Type"] != asked["Type"] or 4 * sizes[shape(row)] <= sizes[shape(asked)]
+        ]
+
+    program, worst = options.program, options.worst
+    print("a shape left out:", score(program, with_another, shape, other_shapes, worst))
+    print("a type left out: ", score(program, rows, lambda row: row["Type"], other_types, worst))
+    print("far larger:      ", score(program, far, shape, much_smaller, worst))
 
 
 if __name__ == "__main__":

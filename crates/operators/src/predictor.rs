@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use profile_agent_core::device::DeviceKind;
+use profile_agent_core::units::MIB;
 use serde::Serialize;
 
 use crate::curve::Curve;
@@ -47,11 +48,30 @@ const SHORTEST_US: f64 = 0.001;
 /// An operator that moves no more than this takes only as long as its launch.
 const TINY_BYTES: f64 = 65536.0;
 
+/// No device's cache holds more than an Ascend 910B's second level.
+const CACHE_BYTES: f64 = 192.0 * MIB;
+/// An estimate heeds so many relatives with less work, and as many with more.
+const NEAREST_RELATIVES: usize = 48;
+
+/// The type in lower case, and the shape of the first operand.
+type CallKey = (String, Vec<u64>);
+
+fn call_key(operator: &Operator) -> CallKey {
+    let first_shape = operator.inputs.first().map(|tensor| tensor.shape.clone());
+    (operator.kind.to_lowercase(), first_shape.unwrap_or_default())
+}
+
 /// A record, and its work where it has shapes.
 #[derive(Debug)]
 struct Known {
     record: Record,
     work: Option<Work>,
+}
+
+impl Known {
+    fn size(&self) -> f64 {
+        self.work.as_ref().map_or(0.0, Work::size)
+    }
 }
 
 /// What one device's records say. It holds no connection, and threads can share it.
@@ -62,8 +82,11 @@ pub struct Predictor {
     environment: Option<Environment>,
     other_devices: Vec<String>,
     known: Vec<Known>,
-    by_kind: HashMap<String, Vec<usize>>,
+    by_call: HashMap<CallKey, Vec<usize>>,
+    /// Each in the order of its work.
     by_family: HashMap<Family, Vec<usize>>,
+    /// For each family of matrix operators, the least share of the memory curve's time that one of them took.
+    fastest_traffic: HashMap<Family, f64>,
     matrix: Option<Curve>,
     memory: Option<Curve>,
 }
@@ -90,21 +113,26 @@ impl Predictor {
         other_devices.dedup();
 
         let known: Vec<_> = own.into_iter().map(|record| Known { work: work_of(&record), record }).collect();
-        let mut by_kind = HashMap::<String, Vec<usize>>::new();
+        let mut by_call = HashMap::<CallKey, Vec<usize>>::new();
         let mut by_family = HashMap::<Family, Vec<usize>>::new();
         for (index, Known { record, work }) in known.iter().enumerate() {
-            by_kind.entry(record.operator.kind.to_lowercase()).or_default().push(index);
+            by_call.entry(call_key(&record.operator)).or_default().push(index);
             if let Some(work) = work {
                 by_family.entry(work.family.clone()).or_default().push(index);
             }
         }
+        for members in by_family.values_mut() {
+            members.sort_by(|a, b| known[*a].size().total_cmp(&known[*b].size()));
+        }
         let (matrix, memory) = curves(&known);
+        let fastest_traffic = memory.as_ref().map(|curve| fastest_traffic(&known, curve)).unwrap_or_default();
         Self {
             wanted: wanted.clone(),
             environment: Some(environment),
             other_devices,
             known,
-            by_kind,
+            by_call,
+            fastest_traffic,
             by_family,
             matrix,
             memory,
@@ -152,19 +180,20 @@ impl Predictor {
                 && elements(&known.record.operator) == elements(operator)
                 && operator.precision().is_none_or(|precision| precision == known.record.precision)
         };
-        let same: Vec<&Record> = self
-            .listed(self.by_family.get(&work.family))
-            .filter(is_same)
-            .map(|known| &known.record)
-            .collect();
+        let same: Vec<&Record> =
+            self.listed(self.family(&work.family)).filter(is_same).map(|known| &known.record).collect();
         match mean_us(&same, &self.wanted) {
             Some(us) => Prediction { duration_us: Some(us), source: Source::Measured },
             None => self.predict(operator),
         }
     }
 
-    fn listed<'a>(&'a self, indices: Option<&'a Vec<usize>>) -> impl Iterator<Item = &'a Known> {
-        indices.into_iter().flatten().map(|&index| &self.known[index])
+    fn family(&self, family: &Family) -> &[usize] {
+        self.by_family.get(family).map(Vec::as_slice).unwrap_or_default()
+    }
+
+    fn listed<'a>(&'a self, indices: &'a [usize]) -> impl Iterator<Item = &'a Known> {
+        indices.iter().map(|&index| &self.known[index])
     }
 
     fn same_as(&self, operator: &Operator, work: Option<&Work>) -> Vec<&Record> {
@@ -173,11 +202,14 @@ impl Predictor {
                 known.work.as_ref().is_some_and(|own| own.flops == work.flops && own.extents == work.extents)
                     && Some(known.record.precision) == operator.precision()
             };
-            let family = self.listed(self.by_family.get(&work.family));
-            return family.filter(does_same_work).map(|known| &known.record).collect();
+            let family = self.family(&work.family);
+            let first = family.partition_point(|&index| self.known[index].size() < work.size());
+            let end = family.partition_point(|&index| self.known[index].size() <= work.size());
+            let candidates = if work.is_matrix() { &family[first..end] } else { family };
+            return self.listed(candidates).filter(does_same_work).map(|known| &known.record).collect();
         }
-        let of_its_kind =
-            self.listed(self.by_kind.get(&operator.kind.to_lowercase())).map(|known| &known.record);
+        let alike = self.by_call.get(&call_key(operator)).map(Vec::as_slice).unwrap_or_default();
+        let of_its_kind = self.listed(alike).map(|known| &known.record);
         of_its_kind.filter(|record| is_same_call(operator, work, record)).collect()
     }
 
@@ -189,22 +221,37 @@ impl Predictor {
     /// The device's curve, corrected by how far the operator's nearest relatives lie from it.
     fn estimate(&self, operator: &Operator, work: &Work) -> Option<f64> {
         const ATTENTION: [Family; 2] = [Family::Attention, Family::AttentionBackward];
-        let mut relatives = self.by_family.get(&work.family);
-        if relatives.is_none() && ATTENTION.contains(&work.family) {
-            relatives = ATTENTION.iter().find_map(|family| self.by_family.get(family));
+        let mut family = &work.family;
+        if self.family(family).is_empty() && ATTENTION.contains(family) {
+            family = ATTENTION.iter().find(|other| !self.family(other).is_empty()).unwrap_or(family);
         }
+        let all = self.family(family);
+        let place = all.partition_point(|&index| self.known[index].size() < work.size());
+        let relatives =
+            &all[place.saturating_sub(NEAREST_RELATIVES)..all.len().min(place + NEAREST_RELATIVES)];
         // The curve itself counts as a relative that needs no correction.
         let mut total_weight = CURVE_DISTANCE.powi(-4);
         let mut weighted_corrections = 0.0;
         for relative in self.listed(relatives) {
             let weight = self.squared_distance(operator, work, relative)?.powi(-2);
-            let on_curve_us = self.curve_us(relative.work.as_ref()?)?;
-            weighted_corrections +=
-                weight * (relative.record.duration_us.max(SHORTEST_US) / on_curve_us).ln();
+            weighted_corrections += weight * self.correction(work, relative)?.ln();
             total_weight += weight;
         }
         let us = self.curve_us(work)? * (weighted_corrections / total_weight).exp();
-        Some(us.max(self.memory_floor_us(work, relatives))).filter(|us| us.is_finite())
+        Some(us.max(self.memory_floor_us(work, family))).filter(|us| us.is_finite())
+    }
+
+    /// The factor that a relative suggests for the curve's time of `work`.
+    fn correction(&self, work: &Work, relative: &Known) -> Option<f64> {
+        let (its_work, its_us) = (relative.work.as_ref()?, relative.record.duration_us.max(SHORTEST_US));
+        let off_curve = its_us / self.curve_us(its_work)?;
+        let leaves_cache = its_work.bytes < CACHE_BYTES && CACHE_BYTES < work.bytes;
+        if !leaves_cache || work.is_matrix() || work.is_fill() {
+            return Some(off_curve);
+        }
+        // What the relative owes to the cache is lost. It shows only whether the kernel is slower than memory.
+        let at_its_rate_us = its_us * work.bytes / its_work.bytes;
+        Some(off_curve.min(at_its_rate_us / self.curve_us(work)?).max(1.0))
     }
 
     fn squared_distance(&self, operator: &Operator, work: &Work, relative: &Known) -> Option<f64> {
@@ -228,12 +275,20 @@ impl Predictor {
 
     /// A thin product waits for its operands. It is taken to move them no faster than the device's
     /// curve says, or than its fastest relative did.
-    fn memory_floor_us(&self, work: &Work, relatives: Option<&Vec<usize>>) -> f64 {
+    fn memory_floor_us(&self, work: &Work, family: &Family) -> f64 {
         let Some(memory) = self.memory.as_ref().filter(|_| work.is_matrix()) else { return 0.0 };
-        let share =
-            |known: &Known| Some(known.record.duration_us / memory.time_us(known.work.as_ref()?.bytes));
-        memory.time_us(work.bytes) * self.listed(relatives).filter_map(share).fold(1.0, f64::min)
+        memory.time_us(work.bytes) * self.fastest_traffic.get(family).copied().unwrap_or(1.0)
     }
+}
+
+fn fastest_traffic(known: &[Known], memory: &Curve) -> HashMap<Family, f64> {
+    let mut shares = HashMap::new();
+    for Known { record, work } in known {
+        let Some(work) = work.as_ref().filter(|work| work.is_matrix()) else { continue };
+        let least: &mut f64 = shares.entry(work.family.clone()).or_insert(1.0);
+        *least = least.min(record.duration_us / memory.time_us(work.bytes));
+    }
+    shares
 }
 
 fn squared_doublings(one: f64, other: f64) -> f64 {
@@ -284,8 +339,11 @@ fn curves(known: &[Known]) -> (Option<Curve>, Option<Curve>) {
     // The shortest operator is all launch if it is tiny; otherwise a launch is lost in the rest.
     let tiny = timed.iter().filter(|(work, _)| work.bytes <= TINY_BYTES);
     let launch_us = tiny.map(|(_, us)| *us).reduce(f64::min).unwrap_or(0.0);
+    // A fill reads nothing, and its rate says little of any other operator's.
+    let has_others = timed.iter().any(|(work, _)| !work.is_matrix() && !work.is_fill());
     let curve = |is_matrix: bool| {
-        let of_unit = timed.iter().filter(|(work, _)| work.is_matrix() == is_matrix);
+        let of_unit =
+            timed.iter().filter(|(work, _)| work.is_matrix() == is_matrix && !(work.is_fill() && has_others));
         Curve::fit(&of_unit.map(|(work, us)| (work.size(), *us)).collect::<Vec<_>>(), launch_us)
     };
     (curve(true), curve(false))

@@ -64,6 +64,10 @@ impl Work {
         self.flops > 0.0
     }
 
+    pub fn is_fill(&self) -> bool {
+        matches!(&self.family, Family::Other(name) if FILLS.contains(&name.as_str()))
+    }
+
     /// The amount that its time grows with.
     pub fn size(&self) -> f64 {
         if self.is_matrix() { self.flops } else { self.bytes }

@@ -1,8 +1,8 @@
 //! Planning from captures: their devices, and what a rehearsal may teach. The captures are made up.
 
 use profile_agent_core::capture::{
-    Call, DeviceInfo, EvidenceKind, Header, Job, Module, ModuleKind, Need, OutOfMemory, Pass, Record, Step,
-    StepKind, Writer, append_rehearsal,
+    Call, DeviceInfo, DeviceUsage, EvidenceKind, Header, Job, Module, ModuleKind, Need, OutOfMemory, Pass,
+    Record, Step, StepKind, Writer, append_rehearsal,
 };
 use profile_agent_core::job::{Layout, ModelSizes};
 
@@ -28,6 +28,9 @@ struct Captured {
     call_ms: u64,
     states_its_model: bool,
     runs_out_of_memory: bool,
+    mbs: u32,
+    /// What the whole device held, where the capture tells.
+    device_mib: Option<u64>,
 }
 
 const TRIAL: Captured = Captured {
@@ -37,6 +40,8 @@ const TRIAL: Captured = Captured {
     call_ms: 10,
     states_its_model: true,
     runs_out_of_memory: false,
+    mbs: 2,
+    device_mib: None,
 };
 const REHEARSAL: Captured = Captured { evidence: EvidenceKind::Rehearsal, ..TRIAL };
 
@@ -103,6 +108,10 @@ impl Captured {
                     duration_ns: now_ns - start_ns,
                     allocated_bytes: Some(level),
                     peak_bytes: Some(9000 * MIB),
+                    reserved_bytes: self.device_mib.map(|_| 9000 * MIB),
+                    device: self
+                        .device_mib
+                        .map(|mib| DeviceUsage { used_bytes: mib * MIB, total_bytes: 20000 * MIB }),
                     ..Step::default()
                 }))
                 .unwrap();
@@ -116,7 +125,7 @@ impl Captured {
     }
 
     fn job(self) -> Job {
-        let layout = Some(Layout { dp: 2, mbs: 2, ..Layout::default() });
+        let layout = Some(Layout { dp: 2, mbs: self.mbs, ..Layout::default() });
         if !self.states_its_model {
             return Job { layout, ..Job::default() };
         }
@@ -147,9 +156,9 @@ fn a_rehearsals_memory_counts_and_its_times_never_do() {
     assert!(
         document["first_answer"] == true && document["notes"].to_string().contains("no time is measured")
     );
-    for other in ["slow", "solo"] {
-        assert_eq!(desk.json(&format!("simulate {other} {AS_RUN}")), document);
-    }
+    assert_eq!(desk.json(&format!("simulate slow {AS_RUN}")), document);
+    let solo = &desk.results(&format!("simulate solo {AS_RUN}"))[0];
+    assert!(solo["rests_on"]["time"] == "solo" && number(&solo["time_ms"]) >= 12.0 * 900.0, "{solo}");
 
     // Half the micro-batch keeps half of what the rehearsed blocks kept, and not of what the formulas say.
     let smaller = &desk.results("simulate rehearsal --tp 1 --pp 1 --mbs 1 --detail")[0];
@@ -231,4 +240,20 @@ fn a_capture_names_its_device_or_the_plan_says_that_it_could_not() {
     assert_eq!(known, simulate("known --device a3 --memory-limit 20000"));
     assert!(unknown["notes"].to_string().contains("Ascend910Z is none of the named devices"));
     assert!(!simulate("unknown --device a3")["notes"].to_string().contains("none of the named"));
+}
+
+#[test]
+fn a_real_run_of_a_rehearsed_layout_gives_every_rehearsal_its_margin() {
+    let desk = Desk::new();
+    REHEARSAL.write(&desk, "rehearsal");
+    Captured { mbs: 1, ..REHEARSAL }.write(&desk, "other");
+    Captured { device_mib: Some(12_000), ..TRIAL }.write(&desk, "trial");
+    let other = "--tp 1 --pp 1 --mbs 1";
+    assert_close(
+        &desk.results(&format!("simulate other rehearsal {other}"))[0]["needed_mib"],
+        &10_700.into(),
+    );
+    let checked = desk.json(&format!("simulate other rehearsal trial {other}"));
+    assert_close(&checked["results"][0]["needed_mib"], &12_000.into());
+    assert!(checked["notes"].to_string().contains("allow the measured 3000 MiB"), "{:#}", checked["notes"]);
 }

@@ -142,7 +142,8 @@ fn a_switch_that_cannot_be_made_is_refused_with_its_cause() {
 
 #[test]
 fn a_search_too_large_to_try_whole_climbs_to_the_same_best_layouts() {
-    let desk = desk_with(&format!("{MINDSPEED} --num-experts 32 --moe-ffn-hidden-size 2048 --moe-grouped-gemm"));
+    let desk =
+        desk_with(&format!("{MINDSPEED} --num-experts 32 --moe-ffn-hidden-size 2048 --moe-grouped-gemm"));
     let search = "search --script train.sh --device 910b2 --nodes 16 --global-batch-size 1920 --top 3";
     let flags = |words: &str| -> Vec<Value> {
         let document = desk.json(words);
