@@ -255,5 +255,5 @@ fn a_real_run_of_a_rehearsed_layout_gives_every_rehearsal_its_margin() {
     );
     let checked = desk.json(&format!("simulate other rehearsal trial {other}"));
     assert_close(&checked["results"][0]["needed_mib"], &12_000.into());
-    assert!(checked["notes"].to_string().contains("allow the measured 3000 MiB"), "{:#}", checked["notes"]);
+    assert!(checked["notes"].to_string().contains("allow the measured 2500 MiB"), "{:#}", checked["notes"]);
 }
