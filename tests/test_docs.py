@@ -79,7 +79,9 @@ def test_the_other_commands_have_their_options():
     assert sum(map(bool, found)) > 15
     for command, options, _ in (match.groups() for match in found if match):
         described = cli(*command.split(), "--help").stdout
-        assert [option for option in re.findall(r"--[\w-]+", options) if option not in described] == []
+        # What follows an equals sign is a value, such as a flag of the trainer's.
+        named = re.findall(r"(?<!\S)--[\w-]+", options)
+        assert [option for option in named if option not in described] == []
 
 
 def test_every_command_is_listed_and_has_an_example():

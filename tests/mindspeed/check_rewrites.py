@@ -140,6 +140,9 @@ def described(layer, report):
     for path in [path for path in facts if path.endswith((".fill_neg_inf", ".square_alibi_mask"))]:
         if facts[path] is False:
             del facts[path]
+    # That attention writes that it has no position bias as 1, and the other as None.
+    for path in [path for path in facts if path.endswith(".pse_type") and facts[path] == 1]:
+        facts[path] = None
     layout = report["layout"]
     expert_shares = layout["ep"] * (layout["tp"] if "--moe-tp-extend-ep" in report["flags"] else 1)
     for path, shape in layer["sizes"].items():

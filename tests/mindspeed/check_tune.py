@@ -56,7 +56,8 @@ def test_no_faster_layout_that_fits_is_passed_over(tmp_path):
         ask("search", *job, "--top", "all")["results"]
         + ask("search", *job, *limit, "--top", "all")["results"]
     )
-    faster = {result["flags"] for result in candidates if result["time_ms"] < best["time_ms"] * (1 - 1e-9)}
+    best_ms = min(result["time_ms"] for result in candidates if result["flags"] == best["flags"])
+    faster = {result["flags"] for result in candidates if result["time_ms"] < best_ms}
     assert best["rehearsed"] and faster
     for layout in faster:
         assert not rehearse(script, "--quick", *limit, *layout.split())["fits"], layout

@@ -114,7 +114,7 @@ pub fn search(request: &Request, space: &Space, wanted: &Wanted) -> Result<ExitC
     planner.problem.notes.extend(remarks);
     let mut answer = SearchAnswer::new(&planner, &outcome, wanted)?;
     answer.document.sweep = sweep;
-    answer.document.rehearsals = checks.all;
+    answer.document.rehearsals = checks.all.iter().map(serde_json::to_value).collect::<Result<_, _>>()?;
     if let Some(best) = answer.estimates.first() {
         answer.document.add_trainer_flags(&planner, request, &best.layout);
     }

@@ -8,7 +8,6 @@ use profile_agent_script::settled_flags;
 use serde::Serialize;
 
 use super::request::Request;
-use crate::screen::Check;
 
 #[derive(Debug, Default, Serialize)]
 pub struct ResultsDocument {
@@ -38,7 +37,7 @@ pub struct ResultsDocument {
     pub trainer_flags: Vec<String>,
     /// Only with `--rehearse`: each layout that was played, and what came of it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub rehearsals: Vec<Check>,
+    pub rehearsals: Vec<serde_json::Value>,
     /// Where `-o` wrote.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,

@@ -72,7 +72,7 @@ impl BuiltModel {
             let bare = path.replace(".local_attn", "");
             let wrapped = bare.replace(".core_attention.", ".core_attention.local_attn.");
             let counterpart = theirs.settings.get(&bare).or(theirs.settings.get(&wrapped));
-            if let Some(differing) = counterpart.filter(|theirs| *theirs != value) {
+            if let Some(differing) = counterpart.filter(|theirs| !is_alike(path, value, theirs)) {
                 return Some((path.clone(), value.to_string(), differing.to_string()));
             }
         }
@@ -116,6 +116,12 @@ impl BuiltModel {
 
 fn class(layer: &Layer) -> &str {
     layer.classes.get("").map_or("", String::as_str)
+}
+
+fn is_alike(path: &str, own: &Value, theirs: &Value) -> bool {
+    // One attention kernel writes that it has no position bias as 1, and the other as None.
+    let has_no_bias = |value: &Value| path.ends_with(".pse_type") && (value.is_null() || value == 1);
+    own == theirs || (has_no_bias(own) && has_no_bias(theirs))
 }
 
 fn is_of_the_model(layer: &Layer, path: &str) -> bool {

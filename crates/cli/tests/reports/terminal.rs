@@ -29,8 +29,9 @@ fn tables_fit_the_width_and_a_pipe_gets_no_escapes() {
     for command in TABLES {
         let shown =
             String::from_utf8(desk.command(command).env("COLUMNS", "48").output().unwrap().stdout).unwrap();
-        // Sentences are the terminal's to wrap.
-        let widths = shown.lines().filter(|line| line.contains("  ")).map(textwrap::core::display_width);
+        // Sentences are the terminal's to wrap, and a long flag is never broken.
+        let is_laid_out = |line: &&str| line.contains("  ") && line.trim().contains(' ');
+        let widths = shown.lines().filter(is_laid_out).map(textwrap::core::display_width);
         assert!(widths.max().is_some_and(|widest| widest <= 48), "{command}:\n{shown}");
         assert!(!shown.contains('\x1b'), "{command}");
     }
