@@ -134,7 +134,7 @@ def test_a_file_size_limit_stops_the_capture_and_not_the_job(job):
     limit = """
         import resource, signal
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (7000, 7000))
     """
     job = job(MODEL, limit, LOOP)
     (line,) = agent_lines(job.preloaded())

@@ -66,6 +66,8 @@ def test_every_python_entry(job):
                 # Only an accelerator and compiled autograd lead to these.
                 native = sys.modules["_profile_agent._native"]
                 native.erased_peaks(), native.job_resets_peaks(), native.hook_backward(True)
+                # Only a loader and a checkpoint lead to these.
+                native.data_wait(0), native.region_begin(), native.region_end()
             if panic == "job_of_trainer:1":
                 # Only Megatron leads to this, and the panic comes before the argument is read.
                 native.job_of_trainer("")

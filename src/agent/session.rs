@@ -8,6 +8,7 @@ use profile_agent_core::capture::EvidenceKind;
 use profile_agent_core::capture::{
     DeviceInfo, Header, Job, Module, OutOfMemory, Record, StepKind, Timing, Trigger, Writer,
 };
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::settings::Settings;
 
 use super::proposal::PendingProposal;
@@ -228,15 +229,25 @@ impl Session {
     }
 
     /// Records that the job ran out of memory, in the innermost open scope.
-    pub fn out_of_memory(&mut self, message: &str) -> Outcome {
+    /// `address_room` is what the process may still map, where that is limited.
+    pub fn out_of_memory(&mut self, message: &str, address_room: Option<u64>) -> Outcome {
         let Some(window) = &mut self.window else { return Ok(()) };
         let innermost = window.recorder.scopes().last().map(|scope| scope.entry);
         let module = innermost.and_then(|entry| Some(self.modules.get(entry.module as usize)?.path.clone()));
+        let device = window.recorder.device();
+        let memory = device.memory().unwrap_or_default();
+        let free =
+            device.usage().ok().flatten().map(|usage| usage.total_bytes.saturating_sub(usage.used_bytes));
+        let room = match device.info().kind() {
+            Some(DeviceKind::Cpu) => [free, address_room].into_iter().flatten().min(),
+            _ => free,
+        };
         let failure = OutOfMemory {
+            capacity_bytes: memory.reserved.or(memory.allocated).zip(room).map(|(held, room)| held + room),
             step: self.step,
             module: module.or_else(|| window.recorder.in_optimizer().then(|| "<optimizer>".into())),
             pass: innermost.map(|entry| entry.pass),
-            allocated_bytes: window.recorder.device().memory().ok().and_then(|memory| memory.allocated),
+            allocated_bytes: memory.allocated,
             message: message.chars().take(500).collect(),
         };
         window.has_result = true;

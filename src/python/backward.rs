@@ -102,9 +102,9 @@ fn start(call: &Invocation<'_>) -> PyResult<Object> {
         session.begin(Entry {
             module: module as u32,
             pass,
-            micro_batch: None,
             forward_tick: entered,
             graph_task,
+            ..Entry::default()
         })?;
         Ok(first_in_pass)
     });

@@ -1,6 +1,6 @@
 //! The module `_native`, through which `_runtime` drives the agent. `_native.pyi` has the signatures.
 
-use profile_agent_core::capture::{Collective, Job, Module, Record, Timing};
+use profile_agent_core::capture::{Collective, Job, Module, Record, Timing, Tokens};
 use profile_agent_core::settings::Settings;
 use profile_agent_core::trainers::RunningTrainer;
 use serde::de::DeserializeOwned;
@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::callable::{Invocation, callable, in_session};
 use super::torch::Torch;
-use super::{backward, embedded, forward};
+use super::{backward, embedded, forward, regions};
 use crate::agent::{self, Session};
 use crate::device::select;
 use crate::device::torch::ModelDevice;
@@ -44,6 +44,10 @@ pub fn functions() -> Vec<&'static MethodDef> {
         callable!(c"step_extend", |call| on_recorder(call, Recorder::step_extend)),
         callable!(c"optimizer_begin", |call| on_recorder(call, Recorder::optimizer_begin)),
         callable!(c"optimizer_end", |call| on_recorder(call, Recorder::optimizer_end)),
+        callable!(c"region_begin", |call| call.py.int(in_session(regions::begin).unwrap_or(false).into())),
+        callable!(c"region_end", |call| on_session(call, regions::end)),
+        callable!(c"data_wait", data_wait),
+        callable!(c"tokens", tokens),
         callable!(c"now", now),
         callable!(c"synchronizes", synchronizes),
         callable!(c"enclosing", enclosing),
@@ -175,6 +179,23 @@ fn step_end(call: &Invocation<'_>) -> PyResult<Object> {
     on_session(call, |session| session.step_end(skipped))
 }
 
+fn data_wait(call: &Invocation<'_>) -> PyResult<Object> {
+    let ns = call.argument(0).to_int(call.py)? as u64;
+    on_recorder(call, |recorder| {
+        recorder.add_data_wait(ns);
+        Ok(())
+    })
+}
+
+fn tokens(call: &Invocation<'_>) -> PyResult<Object> {
+    let (count, length) =
+        (call.argument(0).to_int(call.py)? as u64, call.argument(1).to_int(call.py)? as u64);
+    on_recorder(call, |recorder| {
+        recorder.add_tokens(Tokens { count, shortest: length, longest: length });
+        Ok(())
+    })
+}
+
 fn now(call: &Invocation<'_>) -> PyResult<Object> {
     let synchronize = call.argument(0).is_true(call.py)?;
     let now_ns = in_session(|session| {
@@ -212,7 +233,8 @@ fn collective(call: &Invocation<'_>) -> PyResult<Object> {
 
 fn out_of_memory(call: &Invocation<'_>) -> PyResult<Object> {
     let message = text(call, 0)?;
-    on_session(call, |session| session.out_of_memory(&message))
+    let address_room = call.argument(1).to_int(call.py)?.try_into().ok();
+    on_session(call, |session| session.out_of_memory(&message, address_room))
 }
 
 fn erased_peaks(call: &Invocation<'_>) -> PyResult<Object> {

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use profile_agent_core::capture::Pass;
 
-use super::backward;
 use super::callable::{Invocation, callable, in_session};
 use super::torch::Torch;
+use super::{backward, regions};
 use crate::agent::{self, Phase};
 use crate::interpreter::{Object, PyResult, Python, Ref};
 use crate::recorder::Entry;
@@ -57,7 +57,12 @@ fn before(call: &Invocation<'_>) -> PyResult<Object> {
         BUILDING.with_borrow_mut(|calls| calls.push(Building { module, entered, inputs }));
     }
     let pass = if torch.graph_task(py)? == -1 { Pass::Forward } else { Pass::Recompute };
-    in_session(|session| session.begin(Entry { module, pass, ..Entry::default() }));
+    in_session(|session| {
+        if pass == Pass::Recompute {
+            regions::give_way(session);
+        }
+        session.begin(Entry { module, pass, ..Entry::default() })
+    });
     Ok(py.none())
 }
 

@@ -6,6 +6,7 @@ mod callable;
 mod control;
 mod embedded;
 mod forward;
+mod regions;
 mod torch;
 
 pub use bootstrap::{install, on_load};

@@ -14,6 +14,8 @@ pub struct Entry {
     /// For a backward scope under autograd: when its forward began, and which pass it is part of.
     pub forward_tick: u64,
     pub graph_task: i64,
+    /// For a recompute scope: it is of some work inside the module, and no call of the module.
+    pub is_region: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

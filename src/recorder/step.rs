@@ -1,6 +1,6 @@
 //! Steps, and the optimizer's share of them.
 
-use profile_agent_core::capture::{Record, Step, StepKind};
+use profile_agent_core::capture::{Record, Step, StepKind, Tokens};
 
 use super::scope::Peaks;
 use super::{Fault, Outcome, Recorder};
@@ -14,6 +14,8 @@ pub(super) struct OpenStep {
     optimizer_peak: Option<u64>,
     optimizer_ns: Option<u64>,
     optimizer_since_ns: Option<u64>,
+    data_wait_ns: Option<u64>,
+    tokens: Option<Tokens>,
 }
 
 impl OpenStep {
@@ -51,6 +53,8 @@ impl Recorder {
         self.write_step(Step {
             duration_ns: first.duration_ns + rest.duration_ns,
             optimizer_ns: [first.optimizer_ns, rest.optimizer_ns].into_iter().flatten().reduce(|a, b| a + b),
+            data_wait_ns: [first.data_wait_ns, rest.data_wait_ns].into_iter().flatten().reduce(|a, b| a + b),
+            tokens: [first.tokens, rest.tokens].into_iter().flatten().reduce(Tokens::and),
             peak_bytes: first.peak_bytes.max(rest.peak_bytes),
             passes_peak_bytes: first.passes_peak_bytes.max(rest.passes_peak_bytes),
             optimizer_peak_bytes: first.optimizer_peak_bytes.max(rest.optimizer_peak_bytes),
@@ -83,6 +87,18 @@ impl Recorder {
         Ok(())
     }
 
+    pub fn add_data_wait(&mut self, ns: u64) {
+        if let Some(step) = &mut self.step {
+            *step.data_wait_ns.get_or_insert(0) += ns;
+        }
+    }
+
+    pub fn add_tokens(&mut self, tokens: Tokens) {
+        if let Some(step) = &mut self.step {
+            step.tokens = Some(step.tokens.map_or(tokens, |earlier| earlier.and(tokens)));
+        }
+    }
+
     pub fn in_optimizer(&self) -> bool {
         self.step.as_ref().is_some_and(|step| step.optimizer_since_ns.is_some())
     }
@@ -100,6 +116,8 @@ impl Recorder {
             start_ns: step.start_ns,
             duration_ns: end_ns - step.start_ns,
             optimizer_ns: step.optimizer_ns,
+            data_wait_ns: step.data_wait_ns,
+            tokens: step.tokens,
             allocated_bytes: memory.allocated,
             peak_bytes: step.peaks.allocated,
             passes_peak_bytes: step.passes_peak,

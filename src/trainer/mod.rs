@@ -158,7 +158,7 @@ pub fn describe_module(handle: u32, change: impl FnOnce(&mut Module)) -> Reply {
 }
 
 pub fn out_of_memory(message: &str) -> Reply {
-    in_session(|session| session.out_of_memory(message).map(Ok))
+    in_session(|session| session.out_of_memory(message, None).map(Ok))
 }
 
 pub fn should_stop() -> bool {

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use profile_agent_core::capture::{
-    DeviceInfo, EvidenceKind, FORMAT_VERSION, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step,
-    StepKind, TensorShape, Timing,
+    DeviceInfo, EvidenceKind, FORMAT_VERSION, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Sharding,
+    Step, StepKind, TensorShape, Timing,
 };
 use profile_agent_core::job::ModelSizes;
-use profile_agent_core::profile::{Communication, ModuleProfile, RankProfile, Run, Summary};
+use profile_agent_core::profile::timeline::StepView;
+use profile_agent_core::profile::{Communication, Holdings, ModuleProfile, RankProfile, Run, Summary};
 use profile_agent_core::units::NS_PER_MS;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
@@ -22,6 +23,7 @@ pub fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {
     document.serialize_entry("world_size", &run.world_size())?;
     document.serialize_entry("missing_ranks", &run.missing_ranks())?;
     document.serialize_entry("slow", &run.slow_peers())?;
+    document.serialize_entry("remedy", &profile_agent_planner::proposal::remedy(run))?;
     document.serialize_entry("stages", &stages(run))?;
     document.serialize_entry("ranks", &Ranks(&run.ranks))?;
     document.end()?;
@@ -55,6 +57,10 @@ struct Rank<'a> {
     global_batch_size: Option<u32>,
     micro_batches: Option<u32>,
     step_ms: Option<Summary>,
+    data_wait_ms: Option<Summary>,
+    step_parts_ms: Option<BTreeMap<&'static str, f64>>,
+    memory: Option<Holdings>,
+    sharding: Option<&'a Sharding>,
     module_step_ms: Option<Summary>,
     optimizer_ms: Option<Summary>,
     parameter_bytes: Option<u64>,
@@ -86,7 +92,14 @@ impl<'a> Rank<'a> {
         if layout["mbs"] == 0 {
             layout["mbs"] = Value::Null;
         }
+        // The file was read a moment ago. Should it be gone, its statistics still stand.
+        let capture = rank.calls().ok();
+        let parts = capture.as_ref().and_then(StepView::typical).map(|view| view.breakdown().parts());
         Self {
+            data_wait_ms: ms(rank.data_wait_ns),
+            step_parts_ms: parts.map(|parts| parts.map(|(name, ns)| (name, ns / NS_PER_MS)).into()),
+            memory: capture.as_ref().and_then(Holdings::of),
+            sharding: rank.job.sharding.as_ref(),
             rank: rank.header.rank,
             backend: &rank.header.device.backend,
             evidence: rank.header.evidence,
@@ -261,6 +274,8 @@ fn failure(failure: &OutOfMemory) -> Value {
         "module": failure.module,
         "pass": failure.pass.map(Pass::name),
         "allocated_bytes": failure.allocated_bytes,
+        "requested_bytes": failure.requested_bytes(),
+        "capacity_bytes": failure.capacity_bytes,
         "message": failure.message,
     })
 }

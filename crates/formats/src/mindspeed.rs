@@ -231,7 +231,8 @@ fn through_stage(rank: &RankProfile, figure: impl Fn(&ModuleProfile) -> Option<f
 }
 
 fn recompute_ns(module: &ModuleProfile) -> Option<f64> {
-    let share = module.recompute.calls as f64 / module.forward.calls.max(1) as f64;
+    let repeats = if module.is_recomputed_whole() { module.recompute.calls } else { 0 };
+    let share = repeats as f64 / module.forward.calls.max(1) as f64;
     module.recompute.ns.filter(|_| module.kind().is_layer()).map(|ns| ns.median * share)
 }
 

@@ -1,12 +1,15 @@
 //! A run as tables for people.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 use profile_agent_core::capture::{ModuleKind, Pass, StepKind, TensorShape};
 use profile_agent_core::job::{Dimension, Layout};
-use profile_agent_core::profile::{Merged, RankProfile, Run, Summary, merge};
+use profile_agent_core::profile::{Communication, Merged, RankProfile, Run, Summary, merge};
 use profile_agent_core::units::{format_bytes, format_ns};
 
 use super::findings;
+use super::step_summary::{self, StepSummary};
 use crate::terminal::{printable, table};
 
 const UNKNOWN: &str = "-";
@@ -49,15 +52,27 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
         started(run),
         representative.steps.len(),
         if run.is_timed() { printable(&representative.header.device.backend) } else { "no device".into() },
-        layout(&run.layout()),
+        layout(&run.layout()) + &sharding(representative),
     )];
+    let failed = run.ranks.iter().find(|rank| rank.out_of_memory.is_some());
+    let leading = failed.or(stages.values().next().map(|ranks| ranks[0])).unwrap_or(representative);
+    parts.extend(StepSummary::of(leading).lead(run, leading));
     for (stage, ranks) in &stages {
         if run.world_size() > 1 {
             parts.push(format!("Stage {stage}, rank {}", findings::rank_list(ranks)));
         }
-        parts
-            .extend([modules(ranks, with_shapes), collectives(ranks[0]), steps(ranks)].into_iter().flatten());
+        let summary =
+            StepSummary::of(ranks.iter().find(|rank| rank.out_of_memory.is_some()).unwrap_or(&ranks[0]));
+        let sections = [
+            modules(ranks, with_shapes),
+            collectives(ranks[0]),
+            summary.time_table(),
+            summary.memory_table(),
+            steps(ranks),
+        ];
+        parts.extend(sections.into_iter().flatten());
     }
+    parts.extend(step_summary::batch(run));
     let findings: Vec<_> = findings::of(run).iter().map(|finding| format!("Note: {finding}.")).collect();
     parts.extend((!findings.is_empty()).then(|| findings.join("\n")));
     Ok(parts.join("\n\n"))
@@ -82,6 +97,11 @@ pub fn layout(layout: &Layout) -> String {
         });
     }
     if words.is_empty() { "one device".into() } else { words.join(", ") }
+}
+
+fn sharding(rank: &RankProfile) -> String {
+    let Some(sharding) = &rank.job.sharding else { return String::new() };
+    format!(", {} over {} ranks", printable(&sharding.kind.to_uppercase()), sharding.shard_size)
 }
 
 fn time(ns: Option<Summary>) -> String {
@@ -140,17 +160,36 @@ fn collectives(rank: &RankProfile) -> Option<String> {
         kinds.sort_by_key(|kind| std::cmp::Reverse(kind.example.bytes.saturating_mul(kind.calls as u64)));
     }
     let mut rows = table(&["collective", "in", "ranks", "size", "calls", "time", "without waiting"], 2);
-    for kind in kinds.iter().take(COLLECTIVES_SHOWN) {
+    let label = |kind: &Communication| {
         let pass = kind.example.pass.map_or("", Pass::name);
-        rows.add_row([
-            printable(&kind.example.kind),
-            kind.module.as_ref().map_or("the step".into(), |module| format!("{} {pass}", printable(module))),
+        let mut place = kind.module.as_ref().map_or("the step".into(), |module| format!("{module} {pass}"));
+        place.extend(kind.example.part.as_ref().map(|part| format!(" ({part})")));
+        let mut name = kind.example.kind.clone();
+        name.extend(kind.example.peer.map(|peer| format!(" with rank {peer}")));
+        [
+            printable(&name),
+            printable(&place),
             kind.example.group_size.to_string(),
             format_bytes(kind.example.bytes as f64),
-            kind.calls.to_string(),
+        ]
+    };
+    // Those that differ only in what no column shows are one row, with the times of the first.
+    let mut places = HashMap::new();
+    let mut alike: Vec<(&Communication, usize)> = Vec::new();
+    for kind in kinds {
+        let place = *places.entry(label(kind)).or_insert(alike.len());
+        match alike.get_mut(place) {
+            Some((_, calls)) => *calls += kind.calls,
+            None => alike.push((kind, kind.calls)),
+        }
+    }
+    let kinds = alike;
+    for (kind, calls) in kinds.iter().take(COLLECTIVES_SHOWN) {
+        rows.add_row(label(kind).into_iter().chain([
+            calls.to_string(),
             time(kind.ns),
             time(kind.transfer_ns),
-        ]);
+        ]));
     }
     let more = kinds.len().saturating_sub(COLLECTIVES_SHOWN);
     let more = if more > 0 {

@@ -7,8 +7,8 @@ use profile_agent_core::capture::{Capture, ModuleKind, StepKind};
 use profile_agent_core::profile::Run;
 use serde_json::{Value, json};
 
-use super::memory::{self, Level};
-use super::timeline::{StepView, end_ns, module_name};
+use profile_agent_core::profile::levels::{self, Level};
+use profile_agent_core::profile::timeline::{StepView, end_ns, module_name};
 
 struct Slice {
     name: String,
@@ -34,7 +34,7 @@ pub fn write(run: &Run, wanted: &dyn Fn(u32) -> bool, out: &mut dyn Write) -> Re
     let (mut events, origin_ns) = (TraceWriter { out, is_first: true, tracks }, run.started_unix_ns());
     for rank in run.ranks.iter().filter(|rank| wanted(rank.header.rank)) {
         let offset_ns = if run.is_timed() { rank.header.started_unix_ns - origin_ns } else { 0 };
-        events.rank(&Capture::read(&rank.path)?, offset_ns)?;
+        events.rank(&rank.calls()?, offset_ns)?;
     }
     Ok(writeln!(events.out, "\n]}}")?)
 }
@@ -91,7 +91,7 @@ impl TraceWriter<'_> {
         for view in StepView::all(capture) {
             // A timed step has a peak, but nothing that places it.
             let is_placed = |level: &Level| view.calls().next().is_some() || level.at_ns == view.span_ns().1;
-            for level in memory::curve(&view).into_iter().filter(is_placed) {
+            for level in levels::curve(&view).into_iter().filter(is_placed) {
                 self.add(&counter("allocated memory", level.at_ns, level.bytes))?;
             }
             let reserved = view.step.and_then(|step| step.reserved_bytes);

@@ -1,7 +1,10 @@
 // The report of one run.
 
-const PARTS = [["forward", "blue"], ["backward", "orange"], ["recompute", "purple"], ["communication", "teal"], ["optimizer", "yellow"], ["other", "grey"]];
-const HOLDERS = { parameters: "slate", "lasting state": "yellow", activations: "blue", "other tensors": "orange", "working memory": "pink" };
+const PARTS = [["data", "pink"], ["forward", "blue"], ["backward", "orange"], ["recompute", "purple"], ["communication", "teal"], ["pipeline", "slate"], ["optimizer", "yellow"], ["other", "grey"]];
+const HOLDERS = {
+  parameters: "slate", "trained weights": "slate", "frozen weights": "grey", gradients: "orange", "optimizer state": "yellow", "lasting state": "yellow",
+  activations: "blue", "logits and loss": "purple", "gathered shards and buffers": "teal", "other tensors": "teal", "working memory": "pink",
+};
 const colourOf = Object.fromEntries(PARTS);
 const hasStages = data.ranks.some((rank) => rank.stage > 0);
 /** A rehearsal has no times, so it goes without these columns and choices. */

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _native, blocks, calls, megatron, memory, models, phase, step_listeners, tracers, tree
+from . import _native, blocks, calls, holdings, megatron, memory, models, phase, step_listeners, tracers, tree
 from .collectives import Collectives
 from .facts import Facts, rank_settings
 from .hooks import Hooks
+from .loaders import Loaders
 from .operators import Operators
 from .steps import Steps
+from .weak import WeakMap
 
 
 class Agent:
@@ -34,6 +36,8 @@ class Agent:
         self._facts = Facts()
         self._models = models.Models(self._facts, self._left_root)
         self._collectives = Collectives()
+        self._loaders = Loaders()
+        self._optimizer_bytes: WeakMap[int] = WeakMap()
         self._operators: Operators | None = None
         # One global pre-hook finds roots. It is off while one runs, so that no inner module pays for it.
         self._watcher = Hooks()
@@ -95,6 +99,13 @@ class Agent:
         if not self._started and may_be_compiled and is_update:
             self._start(parameter.device)
         return self._started and not self._closed
+
+    def learn_optimizer(self, optimizer: Any) -> None:
+        """Weighs it once a window, after an update has made its state."""
+        if self._phase == phase.MODULE and optimizer not in self._optimizer_bytes:
+            parameters = list(self._models.parameters())
+            self._optimizer_bytes[optimizer] = holdings.of_optimizer(optimizer, parameters, self._placement())
+            self._facts.update(optimizer_bytes=sum(size for _, size in self._optimizer_bytes.items()))
 
     def begin_step(self) -> None:
         if self._given:
@@ -160,6 +171,8 @@ class Agent:
         opens = _native.phase() == phase.DUE
         if opens:
             self._facts.new_window()
+            self._optimizer_bytes.clear()
+            self._loaders.start()
             device = self._placement()
             if _native.open_window(device.type, -1 if device.index is None else device.index) == "cpu":
                 memory.count_from_now()
@@ -179,6 +192,7 @@ class Agent:
         elif self._phase == phase.IDLE:
             self._watcher.switch(False)
             if previous != phase.IDLE:
+                self._loaders.stop()
                 _native.stop_counting()
                 self._start_operators()
 
@@ -280,6 +294,7 @@ class Agent:
         self._watcher.clear()
         self._models.release()
         self._collectives.stop()
+        self._loaders.stop()
         _native.stop_counting()
 
     def _in_forked_child(self) -> None:

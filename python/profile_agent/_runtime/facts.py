@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import sys
 import traceback
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
 import torch
 from torch import nn
@@ -30,17 +30,6 @@ def rank_settings() -> dict[str, int]:
     if distributed.is_available() and distributed.is_initialized():
         return {"rank": distributed.get_rank(), "world_size": distributed.get_world_size()}
     return {}
-
-
-def parameter_bytes(parameters: Iterable[Any]) -> int:
-    """What this rank holds: of a sharded parameter, its shard."""
-    total = 0
-    for parameter in parameters:
-        if not isinstance(parameter, nn.UninitializedParameter):
-            shard = tree.attribute(parameter, "_local_tensor")
-            held = parameter if shard is None else shard
-            total += held.numel() * held.element_size()
-    return total
 
 
 class Facts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import resource
 import warnings
 from typing import Any
 
@@ -51,4 +52,17 @@ def report_if_exhausted(error: BaseException | None) -> None:
     global _reported
     if is_exhausted(error) and _reported != (id(error), str(error)):
         _reported = (id(error), str(error))
-        _native.out_of_memory(str(error).encode(errors="replace").decode() or type(error).__name__)
+        message = str(error).encode(errors="replace").decode() or type(error).__name__
+        _native.out_of_memory(message, _address_room())
+
+
+def _address_room() -> int:
+    """The bytes that `ulimit -v` still lets this process map, or -1 without such a limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return -1
+    try:
+        with open("/proc/self/statm") as sizes:
+            return max(limit - int(sizes.read().split()[0]) * resource.getpagesize(), 0)
+    except (OSError, MemoryError):
+        return -1

@@ -10,8 +10,8 @@ from typing import Any, Callable, Iterator
 
 from torch import nn
 
-from . import _do_nothing, _native, blocks, calls, megatron, signals, tree
-from .facts import Facts, parameter_bytes
+from . import _do_nothing, _native, blocks, calls, holdings, megatron, regions, signals, tree
+from .facts import Facts
 from .hooks import Hooks
 from .patches import Patches
 from .weak import WeakMap
@@ -55,6 +55,14 @@ def _is_module_method(frame: FrameType) -> bool:
     return name == "forward" or any(issubclass(cls, nn.Module) and name in vars(cls) for cls in classes)
 
 
+def _count_tokens(inputs: Any) -> None:
+    """Token ids are a model's first input, as batch and sequence."""
+    for described in calls.shapes(next(calls.tensors(inputs), None)):
+        if len(described["shape"]) == 2 and described["dtype"].startswith("int"):
+            batch, length = described["shape"]
+            _native.tokens(batch * length, length)
+
+
 class Models:
     def __init__(self, facts: Facts, on_leave: Callable[[], None]) -> None:
         self.globs: list[str] = []
@@ -94,7 +102,8 @@ class Models:
         if len(self.found) == 1:
             layers = sum(block.kind.endswith("layer") for block in blocks.select(model, []))
             self._facts.learn_model(module, model, layers)
-        self._facts.update(parameter_bytes=parameter_bytes(self.parameters()))
+            self._facts.update(sharding=holdings.sharding(module))
+        self._facts.update(**holdings.of_weights(list(self.parameters())))
         return self._add(module, root)
 
     def add_loss(self, module: nn.Module) -> Root:
@@ -112,6 +121,7 @@ class Models:
         """Makes the hooks for a window, from the models as they are now."""
         self.release()
         self._prepared = True
+        regions.watch(self._patches, self.hooks)
         for _, root in self.roots.items():
             self._instrument(root)
 
@@ -150,7 +160,7 @@ class Models:
         record: dict[str, Any] = {"path": path, "kind": kind, "chunk": chunk}
         if module is not None:
             name = type(blocks.unwrap(module)).__name__
-            record.update({"class": name, "parameter_bytes": parameter_bytes(tree.parameters(module))})
+            record.update({"class": name, "parameter_bytes": holdings.held_bytes(tree.parameters(module))})
         identifier = _native.describe_module(calls.encode(record))
         self._records[identifier] = record
         hooks: tuple[Any, Any] = _native.hooks(identifier)
@@ -186,6 +196,8 @@ class Models:
 
         def after_root(*arguments: Any) -> None:
             leave(*arguments)
+            if root is self.found[0]:
+                _count_tokens(arguments[1:-1])
             self._on_leave()
 
         self.hooks.after(module, _native.guarded_after(after_root))

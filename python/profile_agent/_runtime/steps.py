@@ -167,6 +167,8 @@ class Steps:
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._updated = True
+        if _native.phase() == phase.MODULE and not _is_dry_step(optimizer):
+            self._agent.learn_optimizer(optimizer)
         if not self._optimizer_depth and not _is_nested():
             self._optimizer_done(optimizer)
 

@@ -9,8 +9,8 @@ use profile_agent_core::units::MIB;
 
 use super::play::{Memory, Outcome};
 use super::verdict::{FirstStep, NeedParts, Place, Stage};
-use profile_agent_report::memory::{self, PeakPlace as Within};
-use profile_agent_report::timeline::{StepView, module_name};
+use profile_agent_core::profile::levels::{self, PeakPlace as Within};
+use profile_agent_core::profile::timeline::{StepView, module_name};
 
 /// For CANN's own context, streams and kernels. It is an allowance, not a measurement.
 const RUNTIME_BYTES: u64 = 256 << 20;
@@ -140,11 +140,11 @@ fn peak_place(capture: &Capture, need: Option<Need>, evaluation_peak: Option<u64
             "before the first step"
         });
     }
-    let levels = StepView::all(capture).flat_map(|view| memory::curve(&view));
+    let levels = StepView::all(capture).flat_map(|view| levels::curve(&view));
     let Some(peak) = levels.max_by_key(|level| level.bytes) else { return elsewhere("in a step") };
     let call = match peak.place {
         Within::In(call) | Within::Before(call) => Some(call),
-        Within::Optimizer | Within::Elsewhere => None,
+        Within::Optimizer | Within::Failure | Within::Elsewhere => None,
     };
     Place {
         module: call.map(|call| module_name(capture, call.module).to_owned()),

@@ -25,6 +25,17 @@ pub struct Job {
     pub step_source: Option<String>,
     /// All parameters on this rank, shared ones counted once.
     pub parameter_bytes: Option<u64>,
+    /// Those of them that are trained.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trained_bytes: Option<u64>,
+    /// The gradients that stay allocated between steps, as Megatron's do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gradient_buffer_bytes: Option<u64>,
+    /// What the optimizers keep on the device, their copies of the weights included.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub optimizer_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sharding: Option<Sharding>,
     /// Communication that runs inside compute kernels (`mc2`, `coc`), and so has no time of its own.
     pub fused_communication: Vec<String>,
     /// The flags passed that bear on cost, as `--swap-optimizer` or `--stage=dpo`. A path or a secret is
@@ -37,6 +48,18 @@ pub struct Job {
     /// The trainers that the job's packages may be of. None for a job that is not Megatron's.
     pub trainers: Option<Trainers>,
     pub versions: BTreeMap<String, String>,
+}
+
+/// How a job under FSDP shares out its weights.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sharding {
+    /// `fsdp` or `fsdp2`.
+    pub kind: String,
+    /// The ranks over which one copy is spread.
+    pub shard_size: u32,
+    /// A layer's gathered weights are freed after its forward pass, and gathered again for backward.
+    pub reshards: bool,
 }
 
 impl Job {

@@ -15,7 +15,7 @@ mod writer;
 use std::path::PathBuf;
 
 pub use find::{find_captures, sample_captures};
-pub use job::Job;
+pub use job::{Job, Sharding};
 pub use need::Need;
 pub use reader::{Capture, Extent};
 pub use records::*;

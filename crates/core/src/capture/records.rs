@@ -116,6 +116,9 @@ pub struct Module {
     pub parameter_bytes: Option<u64>,
     pub input_shapes: Option<Vec<TensorShape>>,
     pub output_shapes: Option<Vec<TensorShape>>,
+    /// It recomputes inside its own forward, so its recompute calls may each be of only a part of it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub recomputes_inside: bool,
 }
 
 /// A module's place in the model.
@@ -243,6 +246,31 @@ pub struct Step {
     pub device: Option<DeviceUsage>,
     /// The optimizer made no update, as after an overflow.
     pub skipped: bool,
+    /// The time that the training thread spent in a `DataLoader`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_wait_ns: Option<u64>,
+    /// Only a module step of a model that takes token ids has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<Tokens>,
+}
+
+/// The token ids that a rank's model got in one step, padding included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tokens {
+    pub count: u64,
+    /// The least and the greatest length of a micro-batch's sequences.
+    pub shortest: u64,
+    pub longest: u64,
+}
+
+impl Tokens {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            count: self.count.saturating_add(other.count),
+            shortest: self.shortest.min(other.shortest),
+            longest: self.longest.max(other.longest),
+        }
+    }
 }
 
 /// A collective or a pipeline transfer. It belongs to the next [`Step`] in the file.
@@ -295,4 +323,19 @@ pub struct OutOfMemory {
     pub pass: Option<Pass>,
     pub allocated_bytes: Option<u64>,
     pub message: String,
+    /// The most that the job's tensors could have had, with the room that was left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity_bytes: Option<u64>,
+}
+
+impl OutOfMemory {
+    /// The allocation that failed, as in `Tried to allocate 1.50 GiB` or `tried to allocate 4096 bytes`.
+    pub fn requested_bytes(&self) -> Option<u64> {
+        let (_, rest) = self.message.split_once("ried to allocate ")?;
+        let mut words = rest.split_whitespace();
+        let number: f64 = words.next()?.parse().ok()?;
+        let unit = words.next()?.trim_end_matches(|letter: char| !letter.is_alphabetic());
+        let power = ["bytes", "KiB", "MiB", "GiB", "TiB"].iter().position(|known| *known == unit)?;
+        Some((number * 1024_f64.powi(power as i32)) as u64)
+    }
 }

@@ -1,7 +1,12 @@
 //! One module's calls as statistics.
 
 use super::Summary;
-use crate::capture::{Call, Module, ModuleKind, Pass};
+use crate::capture::{Call, Module, ModuleKind, Pass, TensorShape};
+
+/// A layer whose attention and MLP are checkpointed apart keeps the hidden state between them too.
+const MOST_OUTPUTS_KEPT: f64 = 3.0;
+/// Checkpoints also keep the state of the random generator.
+const RANDOM_STATE_BYTES: f64 = 16384.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModuleProfile {
@@ -57,9 +62,17 @@ impl ModuleProfile {
         !matches!(self.kind(), ModuleKind::Root | ModuleKind::Loss)
     }
 
-    /// The pass that keeps activations for backward: the repeated forward, where there is one.
+    /// Whether all its work is done again. One that recomputes inside its forward then keeps next to nothing.
+    pub fn is_recomputed_whole(&self) -> bool {
+        let output: f64 = self.info.output_shapes.iter().flatten().map(TensorShape::bytes).sum();
+        let most_kept = MOST_OUTPUTS_KEPT * output + RANDOM_STATE_BYTES;
+        let keeps_little = self.forward.change_bytes.is_none_or(|kept| kept.median <= most_kept);
+        self.recompute.calls > 0 && (!self.info.recomputes_inside || keeps_little)
+    }
+
+    /// The pass that keeps activations for backward: the repeated forward, where all of it is repeated.
     pub fn keeping_pass(&self) -> &PassProfile {
-        if self.recompute.calls > 0 { &self.recompute } else { &self.forward }
+        if self.is_recomputed_whole() { &self.recompute } else { &self.forward }
     }
 }
 

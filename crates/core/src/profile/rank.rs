@@ -8,9 +8,11 @@ use serde::Serialize;
 use super::module::Sample;
 use super::stats::median;
 use super::stats::trend;
-use super::{Communication, ModuleProfile, Summary, communication};
+use super::timeline::StepView;
+use super::{Communication, ModuleProfile, Summary, communication, inner_loss};
 use crate::capture::{
-    Capture, Header, Job, Module, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
+    Capture, Error, Header, Job, Module, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
+    Tokens,
 };
 use crate::job::{Dimension, Layout};
 
@@ -31,6 +33,8 @@ pub struct RankProfile {
     pub micro_batches: Option<u32>,
     /// The part of a module step before its first measured call and after its last, such as the optimizer's.
     pub outside_passes_ns: Option<f64>,
+    /// What the steps spent waiting for samples.
+    pub data_wait_ns: Option<Summary>,
     pub communication: Vec<Communication>,
     pub operators: Vec<OperatorCalls>,
     /// What a rehearsal found this rank to need of a device.
@@ -46,7 +50,8 @@ pub struct Drift {
 }
 
 impl RankProfile {
-    pub fn new(capture: Capture) -> Self {
+    pub fn new(mut capture: Capture) -> Self {
+        inner_loss::add(&mut capture);
         // An unfinished step is as cold as the first unless one came before it.
         let is_warm = |step: usize| capture.steps.get(step).map_or(step > 0, |step| step.index > 0);
         let mut samples: BTreeMap<u32, Vec<Sample<'_>>> = BTreeMap::new();
@@ -59,6 +64,7 @@ impl RankProfile {
         let mut profile = Self {
             micro_batches: micro_batches(&capture, &modules),
             outside_passes_ns: outside_passes_ns(&capture),
+            data_wait_ns: data_wait_ns(&capture),
             modules: modules
                 .iter()
                 .map(|&module| ModuleProfile::new(module.clone(), samples_of(module)))
@@ -79,8 +85,23 @@ impl RankProfile {
         profile
     }
 
+    /// Its capture anew. Statistics drop the single calls, since all ranks' at once could outgrow memory.
+    pub fn calls(&self) -> Result<Capture, Error> {
+        let mut capture = Capture::read(&self.path)?;
+        inner_loss::add(&mut capture);
+        Ok(capture)
+    }
+
+    /// The tokens of all its settled module steps, and the number of those steps.
+    pub fn tokens(&self) -> Option<(Tokens, usize)> {
+        let each: Vec<Tokens> =
+            self.settled_steps(Some(StepKind::Module)).iter().filter_map(|step| step.tokens).collect();
+        Some((each.iter().copied().reduce(Tokens::and)?, each.len()))
+    }
+
     fn forget_times(&mut self) {
         self.outside_passes_ns = None;
+        self.data_wait_ns = None;
         for module in &mut self.modules {
             module.forward.ns = None;
             module.backward.ns = None;
@@ -89,6 +110,7 @@ impl RankProfile {
         for step in &mut self.steps {
             step.duration_ns = 0;
             step.optimizer_ns = None;
+            step.data_wait_ns = None;
         }
     }
 
@@ -97,7 +119,7 @@ impl RankProfile {
     pub fn layout(&self) -> Layout {
         let unnamed = || Layout { dp: self.header.world_size.max(1), mbs: 0, ..Layout::default() };
         let mut layout = self.job.layout.clone().unwrap_or_else(unnamed);
-        if self.modules.iter().any(|module| module.kind().is_layer() && module.recompute.calls > 0) {
+        if self.modules.iter().any(|module| module.kind().is_layer() && module.is_recomputed_whole()) {
             layout.set(Dimension::Recompute, 1);
         }
         layout
@@ -192,4 +214,13 @@ fn outside_passes_ns(capture: &Capture) -> Option<f64> {
         let step = capture.steps.get(step).filter(|step| step.index > 0)?;
         Some(step.duration_ns.saturating_sub(end_ns - start_ns) as f64)
     }))
+}
+
+/// In the timed steps where a loader was seen in them, else in the module steps.
+fn data_wait_ns(capture: &Capture) -> Option<Summary> {
+    let timed = capture.steps.iter().filter(|step| step.kind == StepKind::Timed && step.index > 0);
+    let seen = Summary::of(timed.filter_map(|step| Some(step.data_wait_ns? as f64)));
+    seen.or_else(|| {
+        Summary::of(StepView::settled(capture).iter().filter_map(|view| Some(view.data_wait_ns()? as f64)))
+    })
 }

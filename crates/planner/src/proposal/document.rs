@@ -178,6 +178,13 @@ impl Candidate {
         }
     }
 
+    pub fn fits(&self) -> bool {
+        match &self.price {
+            Price::Layout(priced) => priced.fits,
+            Price::Setting(priced) => priced.fits,
+        }
+    }
+
     fn time_ms(&self) -> Option<f64> {
         match &self.price {
             Price::Layout(priced) => Some(priced.time_ms),

@@ -50,3 +50,16 @@ fn states_its_model(run: &Run) -> bool {
     let sizes = [model.num_layers, model.hidden_size, model.seq_length, job.global_batch_size];
     sizes.iter().all(|size| size.is_some_and(|size| size > 0)) && run.layout().known_mbs().is_some()
 }
+
+/// The change that should let a run fit after it ran out of memory, as a sentence.
+pub fn remedy(run: &Run) -> Option<String> {
+    run.out_of_memory()?;
+    let sources = Sources { captures: std::slice::from_ref(run), ..Sources::default() };
+    match propose(&sources, &Space::default(), None) {
+        Ok(proposal) => Some(match proposal.next.or(proposal.best).filter(Candidate::fits) {
+            Some(candidate) => format!("{} should fit", candidate.describe()),
+            None => proposal.summary,
+        }),
+        Err(refusal) => run.layout().known_mbs().map(|_| refusal.to_string()),
+    }
+}

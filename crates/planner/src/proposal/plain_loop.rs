@@ -7,7 +7,7 @@ use profile_agent_core::profile::{Run, same_model};
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes};
 
 use super::document::{Candidate, Price, PricedBlock, PricedSetting, Proposal};
-use crate::cost::blocks::{BlockModel, LoopSetting};
+use crate::cost::blocks::{BlockModel, Failure, LoopSetting};
 use crate::cost::{Basis, Ground, Refusal, ground_of};
 use crate::problem::Sources;
 use crate::search::Space;
@@ -49,7 +49,7 @@ pub(super) fn propose(sources: &Sources, space: &Space) -> Result<Proposal, Refu
     };
     let proposal = match LoopModel::fit(&alike) {
         Some(model) => training.choose(&model, &asked_sizes)?,
-        None => Proposal { next: Some(training.retreat()?), ..Proposal::default() },
+        None => Proposal { next: Some(training.retreat(&alike)?), ..Proposal::default() },
     };
     let proposal = Proposal {
         memory_limit_mib: training.limit_bytes / MIB,
@@ -254,14 +254,54 @@ impl PlainLoop {
         (gain >= WORTHWHILE_GAIN).then_some((fastest, reason))
     }
 
+    /// The largest smaller micro-batch that a failure leaves room for. Recompute costs more time, and comes second.
+    fn remedy(&self, failed: LoopSetting, failure: &Failure) -> Result<Candidate, Refusal> {
+        let with = |recompute| {
+            (1..=failed.mbs.min(LARGEST_RETREAT)).rev().map(move |mbs| LoopSetting { mbs, recompute })
+        };
+        let is_open =
+            |setting: &LoopSetting| self.micro_batches(setting.mbs).is_some() && !self.has_failed(*setting);
+        let fitting = with(failed.recompute)
+            .chain(with(true))
+            .filter(is_open)
+            .find(|setting| failure.fits(*setting, self.limit_bytes));
+        let room = format_bytes(failure.capacity_bytes().min(self.limit_bytes));
+        let needed = format_bytes(failure.peak_bytes(failed));
+        let mut reason = format!(
+            "mbs {} ran out of memory: it needs about {needed}, and there was room for {room}",
+            failed.mbs
+        );
+        if fitting.is_none() {
+            reason += &format!(
+                ". No size should fit, even with recompute. Weights, gradients and optimizer state take about {}",
+                format_bytes(failure.fixed_bytes())
+            );
+        }
+        // The need is only an estimate, so the smallest size is still worth a try.
+        let smallest = || with(failed.recompute).rfind(is_open).or_else(|| with(true).rfind(is_open));
+        let setting =
+            fitting.or_else(smallest).ok_or_else(|| refusal(format!("{reason}: use more devices")))?;
+        let priced = PricedSetting {
+            layout: self.layout(setting),
+            memory_mib: Some(failure.peak_bytes(setting) / MIB),
+            fits: fitting.is_some(),
+            ..PricedSetting::default()
+        };
+        Ok(Candidate { reason: Some(reason), ..candidate(priced) })
+    }
+
     /// With nothing but failures to go by, the next setting that needs less.
-    fn retreat(&self) -> Result<Candidate, Refusal> {
+    fn retreat(&self, runs: &[&Run]) -> Result<Candidate, Refusal> {
         let Some(failed) = self.failed.first() else {
             return Err(refusal(
                 "no run has both a finished step and a known micro-batch size (dimension 0 of the model's first \
                  tensor input), so there is nothing to predict from",
             ));
         };
+        let of_that_setting = runs.iter().rev().filter(|run| setting_of(&run.layout()) == *failed);
+        if let Some(failure) = of_that_setting.flat_map(|run| &run.ranks).find_map(Failure::of) {
+            return self.remedy(*failed, &failure);
+        }
         let half = (failed.mbs / 2).min(LARGEST_RETREAT);
         let setting = match (1..=half).rev().find(|mbs| self.micro_batches(*mbs).is_some()) {
             Some(mbs) => LoopSetting { mbs, ..*failed },

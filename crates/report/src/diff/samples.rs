@@ -7,7 +7,7 @@ use profile_agent_core::capture::{Call, Capture, ModuleKind, Pass, Step, StepKin
 use profile_agent_core::profile::{Run, median};
 
 use super::{Metric, SMALLEST_NS};
-use crate::timeline::StepView;
+use profile_agent_core::profile::timeline::StepView;
 
 pub type Key = (Option<String>, Metric);
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
-use profile_agent_core::capture::{Capture, ModuleKind, Step, StepKind, TensorShape, Timing};
+use profile_agent_core::capture::{ModuleKind, Step, StepKind, TensorShape, Timing};
 use profile_agent_core::profile::{RankProfile, Run, Summary, merge};
 use profile_agent_core::units::{format_bytes, format_ns};
 use serde_json::json;
@@ -12,8 +12,9 @@ use super::collectives::{self, module_steps};
 use super::profile_data::{Data, Detail, ModuleRow, RankRow};
 use super::step_memory::StepMemory;
 use super::{KeyFigure, Page, count, percent, profile_findings, share_of_limit};
-use crate::timeline::{Breakdown, StepView};
+use crate::step_summary::{samples_a_step, tokens_per_device_per_s};
 use crate::{findings, run as words};
+use profile_agent_core::profile::timeline::{Breakdown, StepView};
 
 /// So many ranks have their own module tree and memory chart; every rank has its totals.
 const DETAILED_RANKS: usize = 16;
@@ -37,8 +38,7 @@ pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<
         is_timed: run.is_timed(),
     };
     for profile in &run.ranks {
-        // Statistics have dropped the single calls, and all ranks' at once could outgrow memory.
-        let (capture, rank) = (Capture::read(&profile.path)?, profile.header.rank);
+        let (capture, rank) = (profile.calls()?, profile.header.rank);
         data.ranks.push(RankRow {
             rank,
             stage: profile.job.stage,
@@ -144,19 +144,10 @@ fn figures(run: &Run, data: &Data) -> Vec<KeyFigure> {
         let hooks = if timed.is_some() { "" } else { ", with module hooks on" };
         let remark = format!("{} to {}{hooks}", format_ns(ns.min), format_ns(ns.max));
         figures.push(KeyFigure { name: "Step", value: format_ns(ns.median), remark });
-        let (representative, layout) = (run.representative_rank(), run.layout());
-        let from_layout =
-            || Some(f64::from(representative.micro_batches?) * f64::from(layout.mbs) * f64::from(layout.dp));
-        let samples =
-            representative.job.global_batch_size.map(f64::from).or_else(from_layout).filter(|&n| n > 0.0);
-        if let Some(samples) = samples.filter(|_| ns.median > 0.0) {
-            let (rate, remark) = match run.model().seq_length {
-                Some(length) => {
-                    (f64::from(length) / f64::from(run.world_size()), "tokens a second on each device")
-                }
-                None => (1.0, "samples a second"),
-            };
-            let rate = rate * samples * 1e9 / ns.median;
+        let of_tokens =
+            tokens_per_device_per_s(run, ns.median).map(|rate| (rate, "tokens a second on each device"));
+        let of_samples = samples_a_step(run).map(|samples| (samples * 1e9 / ns.median, "samples a second"));
+        if let Some((rate, remark)) = of_tokens.or(of_samples).filter(|_| ns.median > 0.0) {
             let value = format!("{rate:.*}", usize::from(rate < 100.0));
             figures.push(KeyFigure { name: "Throughput", value, remark: remark.into() });
         }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::collectives::CollectiveRow;
 use super::step_memory::StepMemory;
-use crate::timeline::Breakdown;
+use profile_agent_core::profile::timeline::Breakdown;
 
 #[derive(Serialize)]
 pub struct RankRow {

@@ -2,19 +2,22 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use profile_agent_core::profile::Run;
+use profile_agent_core::profile::{HolderKind, Run};
 use profile_agent_core::units::{format_bytes, format_ns};
 
 use super::collectives::without_numbers;
 use super::profile_data::Data;
 use super::{Finding, count, percent};
+use crate::advice;
 
 /// Above this share of the limit, fragmentation alone can end a job.
 const NEARLY_FULL: f64 = 0.9;
 
 pub fn of(run: &Run, data: &Data) -> Vec<Finding> {
     let found = [
-        out_of_memory(run),
+        out_of_memory(run, data),
+        data_wait(data),
+        pipeline(data),
         slow_peer(run, data),
         peak(data),
         growth(run),
@@ -29,18 +32,30 @@ pub fn of(run: &Run, data: &Data) -> Vec<Finding> {
     found.into_iter().flatten().collect()
 }
 
-fn out_of_memory(run: &Run) -> Option<Finding> {
+fn out_of_memory(run: &Run, data: &Data) -> Option<Finding> {
     let (rank, failure) = run.out_of_memory()?;
     let pass = failure.pass.map_or("", |pass| pass.name());
     let place = failure.module.as_ref().map(|module| format!(", in {module} {pass}")).unwrap_or_default();
-    let held = failure.allocated_bytes.map(|bytes| format!(", holding {}", format_bytes(bytes as f64)));
-    let detail = format!(
-        "It failed at step {}{}{}. A smaller micro-batch or recompute frees activations.",
-        failure.step,
-        place.trim_end(),
-        held.unwrap_or_default()
-    );
-    Some(Finding::new(10.0, format!("Rank {rank} ran out of memory"), detail).problem())
+    let mut sentences = vec![format!("It failed at step {}{}.", failure.step, place.trim_end())];
+    let holdings = data.details.get(&rank).and_then(|detail| Some(&detail.memory.as_ref()?.holdings));
+    sentences.extend(advice::after_failure(
+        run,
+        run.ranks.iter().find(|own| own.header.rank == rank)?,
+        holdings,
+    ));
+    Some(Finding::new(10.0, format!("Rank {rank} ran out of memory"), sentences.join(" ")).problem())
+}
+
+fn data_wait(data: &Data) -> Option<Finding> {
+    let share = data.share(|parts| parts.data).filter(|&share| share >= 0.05)?;
+    let headline = format!("{} of a step is waiting for data", percent(share));
+    Some(Finding::new(2.5 * share, headline, advice::DATA_REMEDY.into()))
+}
+
+fn pipeline(data: &Data) -> Option<Finding> {
+    let share = data.share(|parts| parts.pipeline).filter(|&share| share >= 0.05)?;
+    let headline = format!("{} of a step is waiting for the pipeline", percent(share));
+    Some(Finding::new(2.0 * share, headline, advice::PIPELINE_REMEDY.into()))
 }
 
 fn slow_peer(run: &Run, data: &Data) -> Option<Finding> {
@@ -69,11 +84,12 @@ fn slow_peer(run: &Run, data: &Data) -> Option<Finding> {
 fn peak(data: &Data) -> Option<Finding> {
     let memory = data.details.get(&data.fullest)?.memory.as_ref()?;
     let (_, bytes, place) = &memory.peak;
-    let largest = memory.live.iter().max_by_key(|holder| holder.bytes)?;
+    let largest = memory.holdings.largest()?;
     let (bytes, rank) = (*bytes as f64, data.fullest);
     let whose = if data.ranks.len() > 1 { format!("Rank {rank} holds") } else { "The job holds".into() };
     let detail = format!("{whose} {} {place}.", format_bytes(bytes));
-    let share = format!("{} of the memory peak is {}", percent(largest.bytes as f64 / bytes), largest.name);
+    let share =
+        format!("{} of the memory peak is {}", percent(largest.bytes as f64 / bytes), largest.kind.name());
     Some(match data.limit_bytes.map(|limit| bytes / limit as f64).filter(|&full| full >= NEARLY_FULL) {
         Some(full) => {
             let headline = if full > 1.0 {
@@ -84,11 +100,17 @@ fn peak(data: &Data) -> Option<Finding> {
             Finding::new(0.9, headline, format!("{detail} {share}.")).problem()
         }
         None => {
-            let remedy = match largest.name {
-                "activations" => " Recompute or a smaller micro-batch would lower it.",
-                "parameters" | "lasting state" => {
-                    " That part shrinks with sharding, not with the micro-batch."
+            let remedy = match largest.kind {
+                HolderKind::Activations => " Recompute or a smaller micro-batch would lower it.",
+                HolderKind::LogitsAndLoss => {
+                    " A smaller micro-batch or a chunked loss would lower it, and recompute would not."
                 }
+                HolderKind::Parameters
+                | HolderKind::TrainedWeights
+                | HolderKind::FrozenWeights
+                | HolderKind::Gradients
+                | HolderKind::OptimizerState
+                | HolderKind::LastingState => " That part shrinks with sharding, not with the micro-batch.",
                 _ => "",
             };
             Finding::new(0.3, share, detail + remedy)
@@ -172,7 +194,7 @@ fn recompute(data: &Data) -> Option<Finding> {
 
 fn optimizer(data: &Data) -> Option<Finding> {
     let share = data.share(|parts| parts.optimizer).filter(|&share| share >= 0.1)?;
-    let detail = "It costs the same whatever the batch. A fused or distributed optimizer, or more micro-batches a step, would lower its share.";
+    let detail = advice::OPTIMIZER_REMEDY;
     Some(Finding::new(
         1.5 * share,
         format!("The optimizer takes {} of a step", percent(share)),
@@ -182,7 +204,8 @@ fn optimizer(data: &Data) -> Option<Finding> {
 
 fn outside(data: &Data) -> Option<Finding> {
     let share = data.share(|parts| parts.other).filter(|&share| share >= 0.2)?;
-    let detail = "That is loading data, code between modules, modules that --modules leaves out, and collectives that C++ issues.";
+    let detail =
+        "That is code between modules, modules that --modules leaves out, and collectives that C++ issues.";
     Some(Finding::new(
         share,
         format!("{} of a step is outside the measured modules", percent(share)),

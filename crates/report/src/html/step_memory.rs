@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use profile_agent_core::capture::{Capture, ModuleKind};
+use profile_agent_core::capture::Capture;
 use serde::Serialize;
 
 use super::count;
-use crate::memory::{self, Level};
-use crate::timeline::{StepView, end_ns, module_name, outermost};
+use profile_agent_core::profile::levels::{self, Level};
+use profile_agent_core::profile::timeline::{StepView, end_ns, outermost};
+use profile_agent_core::profile::{HolderKind, Holdings};
 
 /// A chart has no more columns of pixels than this.
 const COLUMNS: usize = 600;
@@ -23,13 +24,15 @@ pub struct StepMemory {
     pub peak: (u64, u64, String),
     /// Start, end and pass.
     passes: Vec<(u64, u64, &'static str)>,
-    pub live: Vec<Holder>,
+    live: Vec<Holder>,
+    #[serde(skip)]
+    pub holdings: Holdings,
 }
 
 #[derive(Serialize)]
-pub struct Holder {
-    pub name: &'static str,
-    pub bytes: u64,
+struct Holder {
+    name: String,
+    bytes: u64,
     remark: String,
     modules: Vec<(String, u64)>,
 }
@@ -37,8 +40,8 @@ pub struct Holder {
 impl StepMemory {
     pub fn of(capture: &Capture) -> Option<Self> {
         let view = StepView::fullest(capture)?;
-        let curve = memory::curve(&view);
-        let peak = curve.iter().rev().max_by_key(|level| level.bytes).filter(|_| curve.len() > 2)?;
+        let curve = levels::curve(&view);
+        let (peak, holdings) = (levels::peak(&curve)?, Holdings::of(capture)?);
         let (start, end) = view.span_ns();
         let point =
             |level: &Level| (level.at_ns.saturating_sub(start), level.bytes, level.place.describe(capture));
@@ -57,7 +60,8 @@ impl StepMemory {
             points: points.collect(),
             peak: point(peak),
             passes: passes(&view, &outermost(capture)),
-            live: holders(&view, memory::live_at(&view, &curve, peak), &peak.place.describe(capture)),
+            live: holdings.holders.iter().map(|holder| Holder::of(holder, &holdings)).collect(),
+            holdings,
         })
     }
 }
@@ -84,41 +88,40 @@ fn passes(view: &StepView, blocks: &HashSet<u32>) -> Vec<(u64, u64, &'static str
     bands.into_iter().step_by(step).chain(optimizer).collect()
 }
 
-fn holders(view: &StepView, mut live: memory::Live, place: &str) -> Vec<Holder> {
-    let holder =
-        |name, bytes, remark: &str| Holder { name, bytes, remark: remark.into(), modules: Vec::new() };
-    let is_layer = |id: u32| view.capture.modules[&id].kind.is_some_and(ModuleKind::is_layer);
-    let layers = live.activations.iter().filter(|held| is_layer(held.0)).count();
-    let others = live.activations.len() - layers;
-    let mut remark = match (layers, others) {
+impl Holder {
+    fn of(holder: &profile_agent_core::profile::Holder, holdings: &Holdings) -> Self {
+        let remark = match holder.kind {
+            HolderKind::Parameters | HolderKind::TrainedWeights | HolderKind::FrozenWeights => {
+                "this rank's share".into()
+            }
+            HolderKind::Gradients => "their buffers, and those that this step has made".into(),
+            HolderKind::OptimizerState => "moments, and copies of the weights".into(),
+            HolderKind::LastingState => "all else that the step began with".into(),
+            HolderKind::Activations => format!("kept for backward by {}", keepers(holder)),
+            HolderKind::LogitsAndLoss => "these grow with the vocabulary and the tokens".into(),
+            HolderKind::GatheredShardsAndBuffers => {
+                "whole weights and gradients, while FSDP works on them".into()
+            }
+            HolderKind::OtherTensors => "what was made between modules".into(),
+            HolderKind::WorkingMemory => holdings.place.clone(),
+        };
+        let listed = holder.blocks.iter().take(MODULES_LISTED);
+        let modules = listed.map(|block| (block.path.clone(), block.bytes)).collect();
+        Self { name: holder.kind.name(), bytes: holder.bytes, remark, modules }
+    }
+}
+
+/// Such as `4 layers and 1 other module, up to 2 calls each`.
+fn keepers(activations: &profile_agent_core::profile::Holder) -> String {
+    let layers = activations.blocks.iter().filter(|block| block.is_layer).count();
+    let others = activations.blocks.len() - layers;
+    let mut words = match (layers, others) {
         (0, _) => count(others, "module"),
         (_, 0) => count(layers, "layer"),
         _ => format!("{} and {}", count(layers, "layer"), count(others, "other module")),
     };
-    if let Some(calls) = live.activations.iter().map(|held| held.2).max().filter(|&calls| calls > 1) {
-        remark += &format!(", up to {calls} calls each");
+    if let Some(calls) = activations.blocks.iter().map(|block| block.calls).max().filter(|&calls| calls > 1) {
+        words += &format!(", up to {calls} calls each");
     }
-    live.activations.sort_by_key(|held| u64::MAX - held.1);
-    let listed = live.activations.iter().take(MODULES_LISTED);
-    let activations = Holder {
-        modules: listed.map(|&(id, bytes, _)| (module_name(view.capture, id).to_owned(), bytes)).collect(),
-        ..holder(
-            "activations",
-            live.activations.iter().map(|held| held.1).sum(),
-            &format!("kept for backward by {remark}"),
-        )
-    };
-    let mut holders = vec![
-        holder("parameters", live.parameters, "this rank's share"),
-        holder(
-            "lasting state",
-            live.state,
-            "optimizer state, gradient buffers and all else that the step began with",
-        ),
-        activations,
-        holder("other tensors", live.other, "gradients, and what was made between modules"),
-        holder("working memory", live.working, place),
-    ];
-    holders.retain(|holder| holder.bytes > 0);
-    holders
+    words
 }

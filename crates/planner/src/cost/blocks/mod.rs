@@ -4,7 +4,9 @@
 //! the layout stays as it was captured.
 
 mod curve;
+mod failure;
 mod observation;
+mod sharded;
 
 use std::collections::BTreeMap;
 
@@ -12,6 +14,7 @@ use profile_agent_core::profile::Run;
 
 use super::{Basis, BlockEstimate};
 use curve::MbsCurve;
+pub use failure::Failure;
 pub use observation::LoopSetting;
 use observation::{Moment, Observation};
 
@@ -52,8 +55,13 @@ impl BlockModel {
         let mut stages: BTreeMap<u32, BTreeMap<LoopSetting, Observation>> = BTreeMap::new();
         for run in runs.iter().filter(|run| run.out_of_memory().is_none()) {
             for (stage, ranks) in run.stages() {
-                let busiest = ranks.iter().max_by_key(|rank| (rank.steps.len(), rank.peak_bytes()));
-                let Some(seen) = busiest.and_then(|rank| Observation::of(rank)) else { continue };
+                // Of equal ranks the lowest counts. It is the one that proposes within the job, before others have finished.
+                let busiest = ranks.iter().rev().max_by_key(|rank| (rank.steps.len(), rank.peak_bytes()));
+                let Some((rank, mut seen)) = busiest.and_then(|rank| Some((rank, Observation::of(rank)?)))
+                else {
+                    continue;
+                };
+                sharded::find_fixed_parts(rank, &mut seen.levels);
                 let known = stages.entry(stage).or_default();
                 // A run cut short does not displace a whole one.
                 if seen.complete || known.get(&seen.setting).is_none_or(|old| !old.complete) {

@@ -1,5 +1,7 @@
 //! What one rank of one run says about its stage.
 
+use std::collections::HashMap;
+
 use profile_agent_core::capture::{ModuleKind, TensorShape};
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile};
 
@@ -28,7 +30,7 @@ pub(super) enum Moment {
 /// Allocated bytes at a moment.
 pub(super) struct MomentBytes {
     /// With every activation kept, whether or not the run recomputed.
-    kept: f64,
+    pub kept: f64,
     /// How much of that recompute frees.
     freeable: f64,
     /// The part that the micro-batch size does not change: weights, gradients, optimizer state.
@@ -50,6 +52,8 @@ pub(super) struct Observation {
     pub step_ns: f64,
     pub optimizer_ns: f64,
     pub blocks: Vec<BlockEstimate>,
+    /// Each block's place, by its path.
+    places: HashMap<String, usize>,
     pub levels: Vec<(Moment, MomentBytes)>,
     /// What the device held beyond the worst moment: the allocator's cache, and memory outside it.
     pub unexplained_bytes: f64,
@@ -79,14 +83,16 @@ impl Observation {
         let in_flight = layout.pp.saturating_sub(rank.job.stage).clamp(1, micro_batches);
         let levels = levels(rank, setting.recompute, f64::from(in_flight));
         let worst = levels.iter().map(|(_, level)| level.under(setting.recompute)).fold(0.0, f64::max);
+        let blocks: Vec<_> = rank.blocks().filter(|block| block.forward.calls > 0).map(block_cost).collect();
         Some(Self {
+            places: blocks.iter().enumerate().map(|(place, block)| (block.path.clone(), place)).collect(),
             setting,
             complete: rank.complete,
             has_layers: layers().any(|layer| layer.forward.calls > 0),
             micro_batches,
             step_ns,
             optimizer_ns,
-            blocks: rank.blocks().filter(|block| block.forward.calls > 0).map(block_cost).collect(),
+            blocks,
             unexplained_bytes: footprint(rank).map_or(0.0, |bytes| (bytes as f64 - worst).max(0.0)),
             levels,
             passes_ns,
@@ -98,7 +104,7 @@ impl Observation {
     }
 
     pub fn block(&self, path: &str) -> Option<&BlockEstimate> {
-        self.blocks.iter().find(|block| block.path == path)
+        self.blocks.get(*self.places.get(path)?)
     }
 
     pub fn micro_batch_ns(&self, recompute: bool) -> f64 {
@@ -113,7 +119,8 @@ fn time(pass: &PassProfile) -> f64 {
 /// One micro-batch's time in one of a module's passes. A module may be called several times for each.
 fn micro_batch_ns(rank: &RankProfile, module: &ModuleProfile, pass: &PassProfile) -> f64 {
     let calls_of_first = rank.modules.iter().map(|module| module.forward.calls).find(|calls| *calls > 0);
-    let repeats = (module.forward.calls as f64 / calls_of_first.unwrap_or(1) as f64).round();
+    let calls = if module.info.recomputes_inside { pass.calls } else { module.forward.calls };
+    let repeats = (calls as f64 / calls_of_first.unwrap_or(1) as f64).round();
     repeats * time(pass)
 }
 
@@ -131,11 +138,17 @@ fn footprint(rank: &RankProfile) -> Option<u64> {
     Some(allocator_peak_bytes(rank)?.saturating_add(rank_outside_bytes(rank).unwrap_or(0)))
 }
 
+/// What a block keeps for backward without recompute.
+pub(super) fn kept_bytes(block: &ModuleProfile) -> f64 {
+    let pass = block.keeping_pass();
+    let parts = if block.info.recomputes_inside { pass.calls / block.forward.calls.max(1) } else { 1 };
+    pass.change_bytes.map_or(0.0, |bytes| bytes.median * parts.max(1) as f64)
+}
+
 /// What recomputing a block frees: all that it keeps, but for its output.
-fn freeable(block: &ModuleProfile) -> f64 {
+pub(super) fn freeable(block: &ModuleProfile) -> f64 {
     let output: f64 = block.info.output_shapes.iter().flatten().map(TensorShape::bytes).sum();
-    let kept = block.keeping_pass().change_bytes.map_or(0.0, |bytes| bytes.median);
-    if block.kind().is_layer() { (kept - output).max(0.0) } else { 0.0 }
+    if block.kind().is_layer() { (kept_bytes(block) - output).max(0.0) } else { 0.0 }
 }
 
 fn bytes(level: Option<u64>) -> Option<f64> {
@@ -195,8 +208,9 @@ fn levels_in_passes(
     lasting: &LastingBytes,
 ) -> Vec<(Moment, MomentBytes)> {
     // In a run that recomputed only some layers, the setting frees nothing of the others.
-    let freeable_of =
-        |block: &ModuleProfile| if recomputed && block.recompute.calls == 0 { 0.0 } else { freeable(block) };
+    let freeable_of = |block: &ModuleProfile| {
+        if recomputed && !block.is_recomputed_whole() { 0.0 } else { freeable(block) }
+    };
     let freeable_in_all: f64 = rank.blocks().map(freeable_of).sum();
     let mut levels = Vec::new();
     let mut add = |moment, measured: Option<u64>, freeable_so_far: f64, fixed: f64| {

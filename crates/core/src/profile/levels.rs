@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
-use profile_agent_core::capture::{Call, Capture, Pass};
+use crate::capture::{Call, Capture, Pass};
 
 use super::timeline::{StepView, end_ns, module_name, outermost};
 
@@ -14,6 +14,8 @@ pub enum PeakPlace<'a> {
     In(&'a Call),
     Before(&'a Call),
     Optimizer,
+    /// Where the job ran out of memory.
+    Failure,
     Elsewhere,
 }
 
@@ -32,6 +34,7 @@ impl PeakPlace<'_> {
             Self::In(call) => format!("in {}", name(call)),
             Self::Before(call) => format!("just before {}", name(call)),
             Self::Optimizer => "in the optimizer".into(),
+            Self::Failure => "at the failure".into(),
             Self::Elsewhere => "outside the measured modules".into(),
         }
     }
@@ -83,6 +86,13 @@ pub fn curve<'a>(view: &StepView<'a>) -> Vec<Level<'a>> {
             PeakPlace::Elsewhere,
         ));
     }
+    let failure = view.capture.out_of_memory.as_ref().filter(|_| view.step.is_none());
+    if let Some(bytes) = failure.and_then(|failure| failure.allocated_bytes) {
+        add(
+            &mut levels,
+            Level { at_ns: view.span_ns().1.saturating_add(1), bytes, place: PeakPlace::Failure },
+        );
+    }
     // The narrowest span that reached a level places it best.
     peaks.sort_by_key(|peak| peak.1 - peak.0);
     for (from, to, at_ns, bytes, place) in peaks {
@@ -92,6 +102,12 @@ pub fn curve<'a>(view: &StepView<'a>) -> Vec<Level<'a>> {
         }
     }
     levels.into_values().collect()
+}
+
+/// The level at which the job failed, or else the highest.
+pub fn peak<'c, 'a>(curve: &'c [Level<'a>]) -> Option<&'c Level<'a>> {
+    let failure = curve.last().filter(|level| matches!(level.place, PeakPlace::Failure));
+    failure.or_else(|| curve.iter().rev().max_by_key(|level| level.bytes))
 }
 
 /// What makes up a level. The parts add up to it.
@@ -106,6 +122,8 @@ pub struct Live {
     pub other: u64,
     /// Above the level at which the running call began.
     pub working: u64,
+    /// The share of the blocks' parameters whose backward has run in this step.
+    pub share_with_gradients: f64,
 }
 
 pub fn live_at(view: &StepView<'_>, curve: &[Level<'_>], peak: &Level<'_>) -> Live {
@@ -125,6 +143,7 @@ pub fn live_at(view: &StepView<'_>, curve: &[Level<'_>], peak: &Level<'_>) -> Li
     let keeps = |call: &&Call| {
         view.step.is_none() || with_backward.is_empty() || with_backward.contains(&call.module)
     };
+    let mut with_gradients = HashSet::new();
     let mut waiting = BTreeMap::<u32, VecDeque<u64>>::new();
     for call in
         view.calls().filter(|call| blocks.contains(&call.module) && end_ns(call) <= until_ns).filter(keeps)
@@ -132,7 +151,10 @@ pub fn live_at(view: &StepView<'_>, curve: &[Level<'_>], peak: &Level<'_>) -> Li
         let kept = call.change_bytes.unwrap_or(0).max(0).unsigned_abs();
         let queue = waiting.entry(call.module).or_default();
         match (call.pass, queue.front_mut()) {
-            (Pass::Backward, _) => drop(queue.pop_front()),
+            (Pass::Backward, _) => {
+                queue.pop_front();
+                with_gradients.insert(call.module);
+            }
             (Pass::Recompute, Some(oldest)) => *oldest = oldest.saturating_add(kept),
             _ => queue.push_back(kept),
         }
@@ -147,14 +169,16 @@ pub fn live_at(view: &StepView<'_>, curve: &[Level<'_>], peak: &Level<'_>) -> Li
         taken
     };
     let at_start = curve.first().map_or(0, |level| level.bytes);
-    let in_blocks = || {
-        blocks.iter().filter_map(|id| view.capture.modules[id].parameter_bytes).fold(0, u64::saturating_add)
+    let parameters_of = |modules: &HashSet<u32>| {
+        modules.iter().filter_map(|id| view.capture.modules[id].parameter_bytes).fold(0, u64::saturating_add)
     };
-    let parameters = take(view.capture.job.parameter_bytes.unwrap_or_else(in_blocks).min(at_start));
+    let in_blocks = parameters_of(&blocks);
+    let parameters = take(view.capture.job.parameter_bytes.unwrap_or(in_blocks).min(at_start));
     let state = take(at_start - parameters.min(at_start));
     let held = |(module, queue): (u32, VecDeque<u64>)| {
         (module, take(queue.iter().copied().fold(0, u64::saturating_add)), queue.len())
     };
     let activations = waiting.into_iter().map(held).filter(|held| held.1 > 0).collect();
-    Live { parameters, state, activations, other: left, working }
+    let share_with_gradients = parameters_of(&with_gradients) as f64 / in_blocks.max(1) as f64;
+    Live { parameters, state, activations, other: left, working, share_with_gradients }
 }

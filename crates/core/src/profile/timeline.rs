@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use profile_agent_core::capture::{Call, Capture, Collective, ModuleKind, Pass, Step, StepKind};
+use crate::capture::{Call, Capture, Collective, ModuleKind, Pass, Step, StepKind, Timing};
 use serde::Serialize;
 
 /// What happened in one step.
@@ -18,11 +18,15 @@ pub struct StepView<'a> {
 /// Where a step's time went, in nanoseconds. The parts do not overlap.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Breakdown {
+    /// Waiting for samples.
+    pub data: f64,
     pub forward: f64,
     pub backward: f64,
     pub recompute: f64,
-    /// In collectives and transfers that no computing hides, waiting for peers included.
+    /// In collectives that no computing hides, waiting for peers included.
     pub communication: f64,
+    /// In transfers between stages, which is mostly waiting for the pipeline.
+    pub pipeline: f64,
     pub optimizer: f64,
     pub other: f64,
 }
@@ -33,7 +37,21 @@ impl Breakdown {
     }
 
     pub fn total(&self) -> f64 {
-        self.computing() + self.communication + self.optimizer + self.other
+        self.parts().iter().map(|(_, ns)| ns).sum()
+    }
+
+    /// With the names that they have in JSON.
+    pub fn parts(&self) -> [(&'static str, f64); 8] {
+        [
+            ("data", self.data),
+            ("forward", self.forward),
+            ("backward", self.backward),
+            ("recompute", self.recompute),
+            ("communication", self.communication),
+            ("pipeline", self.pipeline),
+            ("optimizer", self.optimizer),
+            ("other", self.other),
+        ]
     }
 }
 
@@ -121,6 +139,28 @@ impl<'a> StepView<'a> {
         }
     }
 
+    /// The time in a `DataLoader`. For a plain loop without one, it is what passes just before each forward of the model.
+    pub fn data_wait_ns(&self) -> Option<u64> {
+        let step = self.step?;
+        let job = &self.capture.job;
+        let is_plain_loop =
+            job.trainers.is_none() && job.layout.as_ref().is_some_and(|layout| layout.pp == 1);
+        if step.data_wait_ns.is_some() || !is_plain_loop || self.capture.header.timing != Timing::Sync {
+            return step.data_wait_ns;
+        }
+        let root = self.capture.modules.values().find(|module| module.kind == Some(ModuleKind::Root))?.id;
+        let collectives =
+            self.collectives().map(|one| one.start_ns.saturating_add(one.duration_ns.unwrap_or(0)));
+        let mut ends: Vec<u64> = self.calls().map(end_ns).chain(collectives).collect();
+        ends.sort_unstable();
+        let gap = |call: &Call| {
+            let earlier = &ends[..ends.partition_point(|end| *end <= call.start_ns)];
+            call.start_ns.saturating_sub(earlier.last().copied().unwrap_or(step.start_ns))
+        };
+        let forwards = self.calls().filter(|call| call.module == root && call.pass == Pass::Forward);
+        forwards.map(gap).reduce(u64::saturating_add)
+    }
+
     pub fn breakdown(&self) -> Breakdown {
         let blocks = outermost(self.capture);
         let (start, end) = self.span_ns();
@@ -132,6 +172,7 @@ impl<'a> StepView<'a> {
         }
         let in_blocks = covered_ns(&mut busy);
         let mut communication = 0.0;
+        let mut transfers = Vec::new();
         for collective in self.collectives() {
             let Some(ns) = collective.duration_ns else { continue };
             let module = collective.module.and_then(|id| self.capture.modules.get(&id));
@@ -144,11 +185,15 @@ impl<'a> StepView<'a> {
                 // The optimizer ends the step, and its own collectives are in its time.
                 _ => {
                     let until = collective.start_ns.saturating_add(ns).min(end.saturating_sub(optimizer));
-                    busy.push((collective.start_ns, until));
+                    let spans = if collective.peer.is_some() { &mut transfers } else { &mut busy };
+                    spans.push((collective.start_ns, until));
                 }
             }
         }
-        communication += (covered_ns(&mut busy) - in_blocks) as f64;
+        let with_collectives = covered_ns(&mut busy);
+        communication += (with_collectives - in_blocks) as f64;
+        busy.extend(transfers);
+        let pipeline = (covered_ns(&mut busy) - with_collectives) as f64;
         let [forward, backward, recompute] =
             [Pass::Forward, Pass::Backward, Pass::Recompute].map(|p| passes[p as usize]);
         let parts = Breakdown {
@@ -157,9 +202,12 @@ impl<'a> StepView<'a> {
             recompute,
             communication,
             optimizer: optimizer as f64,
-            other: 0.0,
+            pipeline,
+            ..Breakdown::default()
         };
-        Breakdown { other: ((end - start) as f64 - parts.total()).max(0.0), ..parts }
+        let rest = ((end - start) as f64 - parts.total()).max(0.0);
+        let data = (self.data_wait_ns().unwrap_or(0) as f64).min(rest);
+        Breakdown { data, other: rest - data, ..parts }
     }
 }
 

@@ -1,0 +1,55 @@
+//! Why a run is slow or out of memory, and what to do about it. The terminal and the page say the same.
+
+use profile_agent_core::profile::timeline::Breakdown;
+use profile_agent_core::profile::{Holdings, RankProfile, Run};
+use profile_agent_core::units::{format_bytes, format_ns};
+use profile_agent_planner::proposal::remedy;
+
+/// A smaller share of a step is not worth a change.
+const LEAST_SHARE: f64 = 0.05;
+
+pub const DATA_REMEDY: &str = "Give the loader more workers (num_workers, --num-workers), or prepare the samples beforehand. A larger batch does not help.";
+pub const PIPELINE_REMEDY: &str = "More micro-batches a step, virtual stages or a more level split shorten it; profile-agent search weighs them.";
+pub const OPTIMIZER_REMEDY: &str = "It costs the same whatever the batch. A fused or distributed optimizer, or more micro-batches a step, would lower its share.";
+const RECOMPUTE_REMEDY: &str = "profile-agent next tells whether the job would fit with less of it.";
+const COMMUNICATION_REMEDY: &str =
+    "Overlap it with computing, or keep its groups within a node; profile-agent search weighs other layouts.";
+
+/// The part of a step that a change could save most of, with that change.
+pub fn largest_avoidable(parts: &Breakdown) -> Option<String> {
+    let avoidable = [
+        ("Waiting for data", parts.data, DATA_REMEDY),
+        ("Recompute", parts.recompute, RECOMPUTE_REMEDY),
+        ("Communication that nothing hides", parts.communication, COMMUNICATION_REMEDY),
+        ("Waiting for the pipeline", parts.pipeline, PIPELINE_REMEDY),
+        ("The optimizer", parts.optimizer, OPTIMIZER_REMEDY),
+    ];
+    let (what, ns, remedy) = avoidable.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let share = ns / parts.total();
+    (share >= LEAST_SHARE)
+        .then(|| format!("{what} takes {:.0}% of a step ({}). {remedy}", 100.0 * share, format_ns(ns)))
+}
+
+/// The request that failed, who held the memory, and the change that should fit.
+pub fn after_failure(run: &Run, rank: &RankProfile, holdings: Option<&Holdings>) -> Vec<String> {
+    let mut sentences = Vec::new();
+    let Some(failure) = &rank.out_of_memory else { return sentences };
+    let size = |bytes: u64| format_bytes(bytes as f64);
+    match (failure.requested_bytes().map(size), failure.allocated_bytes.map(size)) {
+        (Some(request), Some(held)) => {
+            sentences.push(format!("It asked for {request} while holding {held}."))
+        }
+        (Some(request), None) => sentences.push(format!("It asked for {request}.")),
+        (None, Some(held)) => sentences.push(format!("It was holding {held}.")),
+        (None, None) => {}
+    }
+    if let Some(largest) = holdings.and_then(Holdings::largest) {
+        sentences.push(format!(
+            "The largest holder was {}, with {}.",
+            largest.kind.name(),
+            size(largest.bytes)
+        ));
+    }
+    sentences.extend(remedy(run).map(|change| format!("Remedy: {change}.")));
+    sentences
+}

@@ -1,0 +1,80 @@
+"""What a rank keeps from step to step: its weights, their gradients, and the optimizers' state."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import torch
+from torch import nn
+
+from . import tree
+
+
+def held_bytes(tensors: Iterable[Any]) -> int:
+    """What this rank holds: of a sharded tensor, its shard."""
+    total = 0
+    for tensor in tensors:
+        if not isinstance(tensor, nn.UninitializedParameter):
+            shard = tree.attribute(tensor, "_local_tensor")
+            held = tensor if shard is None else shard
+            total += held.numel() * held.element_size()
+    return total
+
+
+def of_weights(parameters: list[Any]) -> dict[str, int]:
+    buffers = (tree.attribute(parameter, "main_grad") for parameter in parameters)
+    return {
+        "parameter_bytes": held_bytes(parameters),
+        "trained_bytes": held_bytes(parameter for parameter in parameters if parameter.requires_grad),
+        "gradient_buffer_bytes": held_bytes(buffer for buffer in buffers if _is_tensor(buffer)),
+    }
+
+
+def of_optimizer(optimizer: Any, parameters: list[Any], device: torch.device) -> int:
+    """Its state on `device`, and the copies of the weights that it updates in place of the model's own."""
+    own = set(map(id, parameters))
+    groups, state = vars(optimizer).get("param_groups", ()), vars(optimizer).get("state", {})
+    types = {parameter.dtype for parameter in parameters}
+    # In the model's own type, a distributed optimizer's parameter is a view of the model's.
+    tensors = [
+        one for group in groups for one in group["params"] if id(one) not in own and one.dtype not in types
+    ]
+    for entry in dict.values(state) if isinstance(state, dict) else ():
+        tensors.extend(dict.values(entry) if isinstance(entry, dict) else ())
+    return held_bytes(
+        tensor for tensor in tensors if _is_tensor(tensor) and tensor.device.type == device.type
+    )
+
+
+def sharding(root: nn.Module) -> dict[str, Any] | None:
+    """How the innermost part under FSDP is sharded. The outermost keeps its weights gathered in any case."""
+    found = (_fsdp2(module) or _fsdp(module) for module in reversed(list(tree.modules(root))))
+    return next(filter(None, found), None)
+
+
+def _is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)
+
+
+def _has_base(module: nn.Module, name: str) -> bool:
+    return any(base.__name__ == name for base in type(module).__mro__)
+
+
+def _fsdp2(module: Any) -> dict[str, Any] | None:
+    if not _has_base(module, "FSDPModule"):
+        return None
+    state = vars(module._get_fsdp_state())
+    groups = state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]
+    size = getattr(getattr(groups[0], "mesh_info", None), "shard_mesh_size", None)
+    if size is None:
+        return None
+    reshards = getattr(groups[0], "post_forward_mesh_info", None) is not None
+    return {"kind": "fsdp2", "shard_size": size, "reshards": reshards}
+
+
+def _fsdp(module: Any) -> dict[str, Any] | None:
+    if not _has_base(module, "FullyShardedDataParallel"):
+        return None
+    strategy = getattr(vars(module).get("sharding_strategy"), "name", "")
+    size = 1 if strategy == "NO_SHARD" else vars(module).get("world_size", 1)
+    return {"kind": "fsdp", "shard_size": size, "reshards": strategy in ("FULL_SHARD", "HYBRID_SHARD")}
