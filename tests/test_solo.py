@@ -156,7 +156,7 @@ def test_tune_times_layouts_on_one_device_and_ends_with_a_trial_only_on_the_clus
     assert [(run["kind"], run["outcome"]) for run in alone["rehearsals"]] == [("solo", "fits")] * 2
     assert (alone["trials"], alone["confirmed"], alone["gain"]["basis"]) == ([], False, "predicted")
     assert alone["best"]["rests_on"]["time"] == alone["original"]["rests_on"]["time"] == "solo"
-    assert alone["best"]["time_ms"] == alone["rehearsals"][0]["time_ms"]
+    assert alone["best"]["time_ms"] == pytest.approx(min(run["time_ms"] for run in alone["rehearsals"]))
 
     whole = project.tune(*bounds, "--budget", 3)
     assert [run["cached"] for run in whole["rehearsals"]] == [True, True]

@@ -10,7 +10,7 @@ mod sharded;
 
 use std::collections::BTreeMap;
 
-use profile_agent_core::profile::Run;
+use profile_agent_core::profile::{RankProfile, Run};
 
 use super::{Basis, BlockEstimate};
 use curve::MbsCurve;
@@ -55,13 +55,7 @@ impl BlockModel {
         let mut stages: BTreeMap<u32, BTreeMap<LoopSetting, Observation>> = BTreeMap::new();
         for run in runs.iter().filter(|run| run.out_of_memory().is_none()) {
             for (stage, ranks) in run.stages() {
-                // Of equal ranks the lowest counts. It is the one that proposes within the job, before others have finished.
-                let busiest = ranks.iter().rev().max_by_key(|rank| (rank.steps.len(), rank.peak_bytes()));
-                let Some((rank, mut seen)) = busiest.and_then(|rank| Some((rank, Observation::of(rank)?)))
-                else {
-                    continue;
-                };
-                sharded::find_fixed_parts(rank, &mut seen.levels);
+                let Some(seen) = observe(&ranks) else { continue };
                 let known = stages.entry(stage).or_default();
                 // A run cut short does not displace a whole one.
                 if seen.complete || known.get(&seen.setting).is_none_or(|old| !old.complete) {
@@ -110,6 +104,19 @@ impl BlockModel {
         let slots = f64::from(micro_batches) + f64::from(self.pp - 1) / f64::from(self.vpp);
         stages.iter().map(|stage| slots * stage.micro_batch_ns + stage.optimizer_ns).fold(0.0, f64::max)
     }
+}
+
+/// A stage's memory is its fullest rank's. Its times are the lowest rank's, since that one proposes within the job,
+/// perhaps before the others have finished, and `next` is to agree with it.
+fn observe(ranks: &[&RankProfile]) -> Option<Observation> {
+    let fullest =
+        ranks.iter().rev().filter(|rank| !rank.steps.is_empty()).max_by_key(|rank| rank.peak_bytes())?;
+    let mut memory = Observation::of(fullest)?;
+    sharded::find_fixed_parts(fullest, &mut memory.levels);
+    let furthest = ranks.iter().rev().max_by_key(|rank| rank.steps.len())?;
+    let mut seen = Observation::of(furthest)?;
+    (seen.levels, seen.unexplained_bytes) = (memory.levels, memory.unexplained_bytes);
+    Some(seen)
 }
 
 /// One observation for each micro-batch size. Those of the other recompute setting serve only until
