@@ -29,6 +29,9 @@ const NOMINAL_BYTES_A_US: f64 = 6e5;
 impl Operator {
     /// `None` for a collective.
     pub fn listed(call: &OperatorCalls) -> Option<Self> {
+        if call.group_size.is_some() {
+            return None;
+        }
         let name = call.name.strip_prefix("aclnn").unwrap_or(&call.name);
         let (name, is_in_place) = name.strip_prefix("Inplace").map_or((name, false), |rest| (rest, true));
         let kind = KERNELS.iter().find(|(own, _)| *own == name).map_or(name, |(_, kernel)| kernel);
@@ -48,8 +51,7 @@ impl Operator {
         };
         let operator =
             Self { kind: kind.into(), core: String::new(), inputs, outputs: Vec::from_iter(outputs) };
-        let operator = if name == "Matmul" { operator.with_rows_together() } else { operator };
-        call.group_size.is_none().then_some(operator)
+        Some(if name == "Matmul" { operator.with_rows_together() } else { operator })
     }
 
     /// Against one matrix, CANN multiplies all the rows of a batch at once.

@@ -12,13 +12,13 @@ use std::path::Path;
 
 use profile_agent_core::job::{Arguments, Cluster, Workload};
 use profile_agent_core::trainers::{SampleLengths, flag, settle};
+use profile_agent_core::units::NS_PER_MS;
 use profile_agent_planner::cost::{FittedRun, MeasuredRun, PublishedRun, SpeedShifts, fit_speeds};
 use profile_agent_planner::device::device_named;
 use serde::Deserialize;
 
 /// Each table, and the usual error of its logarithms. Test jobs run for a few steps, on machines that are shared.
 const TABLES: [(&str, f64); 2] = [("ascend-ci", 0.1), ("ascend-published", 0.05)];
-const NS_PER_MS: f64 = 1e6;
 
 #[derive(Deserialize)]
 struct Row {

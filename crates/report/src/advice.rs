@@ -6,7 +6,7 @@ use profile_agent_core::units::{format_bytes, format_ns};
 use profile_agent_planner::proposal::remedy;
 
 /// A smaller share of a step is not worth a change.
-const LEAST_SHARE: f64 = 0.05;
+pub const LEAST_SHARE: f64 = 0.05;
 
 pub const DATA_REMEDY: &str = "Give the loader more workers (num_workers, --num-workers), or prepare the samples beforehand. A larger batch does not help.";
 pub const PIPELINE_REMEDY: &str = "More micro-batches a step, virtual stages or a more level split shorten it; profile-agent search weighs them.";

@@ -56,13 +56,15 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
     )];
     let failed = run.ranks.iter().find(|rank| rank.out_of_memory.is_some());
     let leading = failed.or(stages.values().next().map(|ranks| ranks[0])).unwrap_or(representative);
-    parts.extend(StepSummary::of(leading).lead(run, leading));
+    // A summary reads its rank's capture again, so each is made once.
+    let leading_summary = StepSummary::of(leading);
+    parts.extend(leading_summary.lead(run, leading));
     for (stage, ranks) in &stages {
         if run.world_size() > 1 {
             parts.push(format!("Stage {stage}, rank {}", findings::rank_list(ranks)));
         }
-        let summary =
-            StepSummary::of(ranks.iter().find(|rank| rank.out_of_memory.is_some()).unwrap_or(&ranks[0]));
+        let shown = ranks.iter().copied().find(|rank| rank.out_of_memory.is_some()).unwrap_or(ranks[0]);
+        let summary = if std::ptr::eq(shown, leading) { &leading_summary } else { &StepSummary::of(shown) };
         let sections = [
             modules(ranks, with_shapes),
             collectives(ranks[0]),

@@ -56,12 +56,8 @@ def _is_tensor(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor)
 
 
-def _has_base(module: nn.Module, name: str) -> bool:
-    return any(base.__name__ == name for base in type(module).__mro__)
-
-
 def _fsdp2(module: Any) -> dict[str, Any] | None:
-    if not _has_base(module, "FSDPModule"):
+    if not tree.is_a(module, "FSDPModule"):
         return None
     state = vars(module._get_fsdp_state())
     groups = state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]
@@ -73,7 +69,7 @@ def _fsdp2(module: Any) -> dict[str, Any] | None:
 
 
 def _fsdp(module: Any) -> dict[str, Any] | None:
-    if not _has_base(module, "FullyShardedDataParallel"):
+    if not tree.is_a(module, "FullyShardedDataParallel"):
         return None
     strategy = getattr(vars(module).get("sharding_strategy"), "name", "")
     size = 1 if strategy == "NO_SHARD" else vars(module).get("world_size", 1)

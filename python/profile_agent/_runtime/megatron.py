@@ -32,10 +32,6 @@ def parsed_arguments() -> Any:
     return arguments
 
 
-def is_a(module: nn.Module, *names: str) -> bool:
-    return any(base.__name__ in names for base in type(module).__mro__)
-
-
 def is_model(model: nn.Module) -> bool:
     config = None if parallel_state() is None else tree.attribute(model, "config")
     return tree.attribute(config, "tensor_model_parallel_size") is not None
@@ -43,7 +39,7 @@ def is_model(model: nn.Module) -> bool:
 
 def adapted_model(module: nn.Module) -> nn.Module | None:
     """The model inside PEFT's wrappers, which MindSpeed-LLM puts around it for LoRA."""
-    if parallel_state() is None or not is_a(module, "PeftModel"):
+    if parallel_state() is None or not tree.is_a(module, "PeftModel"):
         return None
     wrapper: Any = module
     model: nn.Module = wrapper.get_base_model()
@@ -73,7 +69,7 @@ def layer_number(layer: nn.Module, place: int) -> int:
     if not isinstance(number, int) or number <= 0:
         return place
     listed = getattr(parsed_arguments(), "num_layer_list", None)
-    if not listed or is_a(layer, "MultiTokenPredictionLayer"):
+    if not listed or tree.is_a(layer, "MultiTokenPredictionLayer"):
         return number - 1
     # MindSpeed-LLM numbers its layers as if the stages were even, so two stages can share a number.
     counts = listed.split(",") if isinstance(listed, str) else listed
@@ -81,9 +77,9 @@ def layer_number(layer: nn.Module, place: int) -> int:
 
 
 def layer_kind(layer: nn.Module) -> str:
-    if is_a(layer, "MultiTokenPredictionLayer"):
+    if tree.is_a(layer, "MultiTokenPredictionLayer"):
         return "mtp_layer"
-    if is_a(layer, "NoopTransformerLayer"):
+    if tree.is_a(layer, "NoopTransformerLayer"):
         return "noop_layer"
     names = (name for part in tree.modules(layer) for name, _ in tree.named_children(part))
     return "moe_layer" if "experts" in names else "layer"

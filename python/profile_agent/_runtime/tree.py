@@ -21,6 +21,10 @@ def attribute(value: object, name: str) -> Any:
         return None
 
 
+def is_a(module: nn.Module, *names: str) -> bool:
+    return any(base.__name__ in names for base in type(module).__mro__)
+
+
 def named_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Each child once, under its first name."""
     children: dict[int, tuple[str, nn.Module]] = {}

@@ -47,8 +47,8 @@ pub fn need(outcome: &Outcome) -> Option<Need> {
 
 /// Workspaces are real there, and what the runtime holds is measured. Only the peers' buffers are missing.
 fn on_a_device(assumed: Need, capture: &Capture) -> Need {
-    let outside = |step: &Step| step.device?.used_bytes.checked_sub(step.reserved_bytes?);
-    let runtime_bytes = capture.steps.iter().filter_map(outside).max().unwrap_or(assumed.runtime_bytes);
+    let runtime_bytes =
+        capture.steps.iter().filter_map(Step::outside_bytes).max().unwrap_or(assumed.runtime_bytes);
     let groups: BTreeSet<&str> = capture.collectives.iter().map(|(_, call)| call.group.as_str()).collect();
     let measured = Need { runtime_bytes, margin_bytes: SOLO_MARGIN_BYTES, ..assumed };
     match capture.header.device.kind() {

@@ -63,6 +63,11 @@ pub struct Sharding {
 }
 
 impl Job {
+    /// Whether gradients have lasting buffers, so that the backward pass makes none.
+    pub fn has_gradient_buffers(&self) -> bool {
+        self.gradient_buffer_bytes.is_some_and(|bytes| bytes > 0)
+    }
+
     /// The job's flags, passed or implied.
     pub fn arguments(&self) -> Arguments {
         let mut arguments: Arguments = self.implied_switches.iter().chain(&self.switches).collect();

@@ -121,6 +121,12 @@ pub struct Module {
     pub recomputes_inside: bool,
 }
 
+impl Module {
+    pub fn output_bytes(&self) -> f64 {
+        self.output_shapes.iter().flatten().map(TensorShape::bytes).sum()
+    }
+}
+
 /// A module's place in the model.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr,
@@ -252,6 +258,13 @@ pub struct Step {
     /// Only a module step of a model that takes token ids has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<Tokens>,
+}
+
+impl Step {
+    /// What the device held beside the allocator.
+    pub fn outside_bytes(&self) -> Option<u64> {
+        self.device?.used_bytes.checked_sub(self.reserved_bytes?)
+    }
 }
 
 /// The token ids that a rank's model got in one step, padding included.

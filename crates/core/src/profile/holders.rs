@@ -66,9 +66,13 @@ impl Holdings {
     /// `None` where the capture shows no memory within a step.
     pub fn of(capture: &Capture) -> Option<Self> {
         let view = StepView::fullest(capture)?;
-        let curve = levels::curve(&view);
-        let peak = levels::peak(&curve).filter(|_| curve.len() > 2)?;
-        let live = levels::live_at(&view, &curve, peak);
+        Self::at_peak(capture, &view, &levels::curve(&view))
+    }
+
+    /// For a caller that already has a step's `curve`.
+    pub fn at_peak(capture: &Capture, view: &StepView, curve: &[Level]) -> Option<Self> {
+        let peak = levels::peak(curve).filter(|_| curve.len() > 2)?;
+        let live = levels::live_at(view, curve, peak);
         let mut holders = lasting_holders(capture, &live);
         holders.extend(passing_holders(capture, &live, peak));
         holders.sort_by_key(|holder| holder.kind as u8);
@@ -139,7 +143,7 @@ fn passing_holders(capture: &Capture, live: &Live, peak: &Level) -> Vec<Holder> 
         _ => logits > 0 && job.layout.as_ref().is_none_or(|layout| layout.vpp == 1),
     };
     let working = if works_on_logits { HolderKind::LogitsAndLoss } else { HolderKind::WorkingMemory };
-    let has_buffers = job.gradient_buffer_bytes.is_some_and(|bytes| bytes > 0);
+    let has_buffers = job.has_gradient_buffers();
     let made =
         if has_buffers { 0.0 } else { live.share_with_gradients * job.trained_bytes.unwrap_or(0) as f64 };
     let gradients = (made as u64).min(live.other);

@@ -1,7 +1,7 @@
 //! One module's calls as statistics.
 
 use super::Summary;
-use crate::capture::{Call, Module, ModuleKind, Pass, TensorShape};
+use crate::capture::{Call, Module, ModuleKind, Pass};
 
 /// A layer whose attention and MLP are checkpointed apart keeps the hidden state between them too.
 const MOST_OUTPUTS_KEPT: f64 = 3.0;
@@ -64,8 +64,7 @@ impl ModuleProfile {
 
     /// Whether all its work is done again. One that recomputes inside its forward then keeps next to nothing.
     pub fn is_recomputed_whole(&self) -> bool {
-        let output: f64 = self.info.output_shapes.iter().flatten().map(TensorShape::bytes).sum();
-        let most_kept = MOST_OUTPUTS_KEPT * output + RANDOM_STATE_BYTES;
+        let most_kept = MOST_OUTPUTS_KEPT * self.info.output_bytes() + RANDOM_STATE_BYTES;
         let keeps_little = self.forward.change_bytes.is_none_or(|kept| kept.median <= most_kept);
         self.recompute.calls > 0 && (!self.info.recomputes_inside || keeps_little)
     }

@@ -123,6 +123,11 @@ impl Run {
         self.ranks[0].header.world_size.max(1)
     }
 
+    /// A launcher that does not say is taken to have one node.
+    pub fn devices_per_node(&self) -> u32 {
+        self.representative_rank().header.local_world_size.unwrap_or(self.world_size()).max(1)
+    }
+
     pub fn started_unix_ns(&self) -> u64 {
         self.ranks.iter().map(|rank| rank.header.started_unix_ns).min().unwrap_or(0)
     }

@@ -5,6 +5,11 @@ use super::schedule::ChunkTimes;
 /// So many micro-batches for each stage bring the schedule to its steady state. Further ones are not played.
 const PLAYED_A_STAGE: usize = 4;
 
+/// The stage of a chunk, by its place in the model. Only a folded pipeline turns back at its last stage.
+pub fn stage_of_chunk(chunk: usize, stages: usize, is_folded: bool) -> usize {
+    if is_folded && chunk >= stages { 2 * stages - 1 - chunk } else { chunk % stages }
+}
+
 /// Chunks in model order: stage `i` has chunk `i`, and chunk `2·stages − 1 − i`.
 #[derive(Clone, Copy, Debug)]
 pub struct FoldedSchedule<'a> {

@@ -87,10 +87,7 @@ pub fn workload_of(run: &Run) -> Workload {
     }
     Workload {
         model: sizes(run),
-        cluster: Cluster {
-            devices: run.world_size(),
-            devices_per_node: representative.header.local_world_size.unwrap_or(run.world_size()).max(1),
-        },
+        cluster: Cluster { devices: run.world_size(), devices_per_node: run.devices_per_node() },
         global_batch_size: representative.job.global_batch_size.or(counted).unwrap_or(0),
         arguments,
     }
@@ -271,7 +268,7 @@ pub(super) fn rank_outside_bytes(rank: &RankProfile) -> Option<u64> {
     match rank.need {
         Some(need) => Some(need.set_aside_bytes()),
         None if !rank.header.is_timed() => None,
-        None => rank.highest(|step| step.device?.used_bytes.checked_sub(step.reserved_bytes?)),
+        None => rank.highest(|step| step.outside_bytes()),
     }
 }
 

@@ -68,7 +68,7 @@ impl SoloStep {
         let nearest = |stage: u32| known.iter().min_by_key(|(own, _)| own.abs_diff(stage));
         let stages: Option<Vec<_>> = (0..layout.pp).map(|stage| Some(nearest(stage)?.1.clone())).collect();
         Some(Self {
-            devices_per_node: representative.header.local_world_size.unwrap_or(run.world_size()).max(1),
+            devices_per_node: run.devices_per_node(),
             micro_batches: stated.unwrap_or(played).max(1),
             stages: stages?,
             layout,

@@ -71,15 +71,11 @@ fn without_setting(layout: &Layout) -> Layout {
     rest
 }
 
-fn setting_of(layout: &Layout) -> LoopSetting {
-    LoopSetting { mbs: layout.mbs, recompute: layout.recompute.is_whole() }
-}
-
 /// The settings whose newest run ran out of memory.
 fn failures(runs: &[&Run]) -> BTreeSet<LoopSetting> {
     let mut failed = BTreeSet::new();
     for run in runs.iter().filter(|run| run.layout().known_mbs().is_some()) {
-        let setting = setting_of(&run.layout());
+        let setting = LoopSetting::of(&run.layout());
         if run.out_of_memory().is_some() {
             failed.insert(setting);
         } else if !run.representative_rank().steps.is_empty() {
@@ -188,7 +184,7 @@ impl PlainLoop {
 
     fn with_blocks(&self, model: &LoopModel, priced: &PricedSetting) -> Candidate {
         let timed =
-            model.time.as_ref().map(|time| time.predict(setting_of(&priced.layout), self.micro_batches));
+            model.time.as_ref().map(|time| time.predict(LoopSetting::of(&priced.layout), self.micro_batches));
         let stages = timed.map(|timed| timed.stages).unwrap_or_default();
         let blocks = stages.into_iter().flat_map(|stage| stage.blocks).map(PricedBlock::from);
         Candidate { blocks: blocks.collect(), ..candidate(priced.clone()) }
@@ -298,7 +294,7 @@ impl PlainLoop {
                  tensor input), so there is nothing to predict from",
             ));
         };
-        let of_that_setting = runs.iter().rev().filter(|run| setting_of(&run.layout()) == *failed);
+        let of_that_setting = runs.iter().rev().filter(|run| LoopSetting::of(&run.layout()) == *failed);
         if let Some(failure) = of_that_setting.flat_map(|run| &run.ranks).find_map(Failure::of) {
             return self.remedy(*failed, &failure);
         }

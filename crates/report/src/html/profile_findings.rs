@@ -47,13 +47,13 @@ fn out_of_memory(run: &Run, data: &Data) -> Option<Finding> {
 }
 
 fn data_wait(data: &Data) -> Option<Finding> {
-    let share = data.share(|parts| parts.data).filter(|&share| share >= 0.05)?;
+    let share = data.share(|parts| parts.data).filter(|&share| share >= advice::LEAST_SHARE)?;
     let headline = format!("{} of a step is waiting for data", percent(share));
     Some(Finding::new(2.5 * share, headline, advice::DATA_REMEDY.into()))
 }
 
 fn pipeline(data: &Data) -> Option<Finding> {
-    let share = data.share(|parts| parts.pipeline).filter(|&share| share >= 0.05)?;
+    let share = data.share(|parts| parts.pipeline).filter(|&share| share >= advice::LEAST_SHARE)?;
     let headline = format!("{} of a step is waiting for the pipeline", percent(share));
     Some(Finding::new(2.0 * share, headline, advice::PIPELINE_REMEDY.into()))
 }

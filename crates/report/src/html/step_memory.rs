@@ -41,7 +41,7 @@ impl StepMemory {
     pub fn of(capture: &Capture) -> Option<Self> {
         let view = StepView::fullest(capture)?;
         let curve = levels::curve(&view);
-        let (peak, holdings) = (levels::peak(&curve)?, Holdings::of(capture)?);
+        let (peak, holdings) = (levels::peak(&curve)?, Holdings::at_peak(capture, &view, &curve)?);
         let (start, end) = view.span_ns();
         let point =
             |level: &Level| (level.at_ns.saturating_sub(start), level.bytes, level.place.describe(capture));

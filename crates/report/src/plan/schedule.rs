@@ -1,6 +1,6 @@
 //! The pipeline schedule of a priced layout, pass by pass.
 
-use profile_agent_planner::cost::folded::FoldedSchedule;
+use profile_agent_planner::cost::folded::{FoldedSchedule, stage_of_chunk};
 use profile_agent_planner::cost::schedule::{ChunkTimes, PipelineSchedule};
 use profile_agent_planner::cost::{Estimate, TimeTerms};
 use serde::Serialize;
@@ -27,8 +27,7 @@ impl Schedule {
             drawn = (drawn / stages).max(1) * stages;
         }
         *budget = budget.checked_sub(2 * drawn * depth * stages)?;
-        let stage_of =
-            |chunk: usize| if is_folded && chunk >= stages { 2 * stages - 1 - chunk } else { chunk % stages };
+        let stage_of = |chunk: usize| stage_of_chunk(chunk, stages, is_folded);
         let passes = f64::from(micro_batches) * depth as f64;
         let chunk = |index: usize| mean_times(&estimate.stages[stage_of(index)].time, passes);
         let chunks: Vec<_> = (0..stages * depth).map(chunk).collect();

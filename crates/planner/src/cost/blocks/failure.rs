@@ -44,7 +44,7 @@ impl Failure {
         let at_start =
             rank.highest(|step| step.allocated_bytes).or(at_start).or(rank.job.parameter_bytes)? as f64;
         let trained = rank.job.trained_bytes.or(rank.job.parameter_bytes).unwrap_or(0) as f64;
-        let has_buffers = rank.job.gradient_buffer_bytes.is_some_and(|bytes| bytes > 0);
+        let has_buffers = rank.job.has_gradient_buffers();
         let gradients = if has_buffers { 0.0 } else { trained };
         let optimizer = if rank.steps.is_empty() { OPTIMIZER_OVER_WEIGHTS * trained } else { 0.0 };
 
@@ -61,7 +61,7 @@ impl Failure {
         let others = called().filter(|block| !block.kind().is_layer() && block.kind() != ModuleKind::Tail);
         let forward_peak = of_a_layer(&|layer| layer.forward.peak_bytes.map_or(0.0, |bytes| bytes.max));
         let mut estimate = Self {
-            setting: LoopSetting { mbs: layout.known_mbs()?, recompute: layout.recompute.is_whole() },
+            setting: LoopSetting::known(&layout)?,
             // The request did not fit, whatever was said to be free.
             capacity_bytes: (capacity as f64).min(if requested > 0.0 {
                 allocated + requested

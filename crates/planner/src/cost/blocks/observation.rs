@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use profile_agent_core::capture::{ModuleKind, TensorShape};
+use profile_agent_core::capture::ModuleKind;
+use profile_agent_core::job::Layout;
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile};
 
 use crate::cost::BlockEstimate;
@@ -13,6 +14,17 @@ use crate::cost::from_runs::{allocator_peak_bytes, rank_outside_bytes};
 pub struct LoopSetting {
     pub mbs: u32,
     pub recompute: bool,
+}
+
+impl LoopSetting {
+    pub fn of(layout: &Layout) -> Self {
+        Self { mbs: layout.mbs, recompute: layout.recompute.is_whole() }
+    }
+
+    /// `None` where the capture does not tell its micro-batch size.
+    pub(super) fn known(layout: &Layout) -> Option<Self> {
+        layout.known_mbs().map(|_| Self::of(layout))
+    }
 }
 
 /// A point in a step, named alike in every run. Those in the passes have their module's path.
@@ -65,7 +77,7 @@ pub(super) struct Observation {
 impl Observation {
     pub fn of(rank: &RankProfile) -> Option<Self> {
         let layout = rank.layout();
-        let setting = LoopSetting { mbs: layout.known_mbs()?, recompute: layout.recompute.is_whole() };
+        let setting = LoopSetting::known(&layout)?;
         // A rehearsed step has no time, and serves for memory alone.
         let step_ns = rank.best_step_ns().or((!rank.steps.is_empty()).then_some(0.0))?;
         let optimizer_ns = rank.optimizer_ns().map_or(0.0, |ns| ns.median);
@@ -147,8 +159,7 @@ pub(super) fn kept_bytes(block: &ModuleProfile) -> f64 {
 
 /// What recomputing a block frees: all that it keeps, but for its output.
 pub(super) fn freeable(block: &ModuleProfile) -> f64 {
-    let output: f64 = block.info.output_shapes.iter().flatten().map(TensorShape::bytes).sum();
-    if block.kind().is_layer() { (kept_bytes(block) - output).max(0.0) } else { 0.0 }
+    if block.kind().is_layer() { (kept_bytes(block) - block.info.output_bytes()).max(0.0) } else { 0.0 }
 }
 
 fn bytes(level: Option<u64>) -> Option<f64> {

@@ -8,6 +8,7 @@ use profile_agent_core::trainers::Stages;
 use super::block_costs::{BlockCosts, ScaledWork};
 use super::holdings::BlockHoldings;
 use super::options::LayerCount;
+use crate::cost::folded::stage_of_chunk;
 use crate::cost::stage_ranges;
 
 #[derive(Clone, Copy, Debug)]
@@ -61,8 +62,7 @@ impl StagePlacement<'_> {
 
     /// The stage of a chunk, by its place in the model.
     pub fn stage_of(&self, chunk: u32) -> u32 {
-        let stages = self.layout.pp;
-        if self.is_folded() && chunk >= stages { 2 * stages - 1 - chunk } else { chunk % stages }
+        stage_of_chunk(chunk as usize, self.layout.pp as usize, self.is_folded()) as u32
     }
 
     /// The layers on each stage. A stage may have none.
