@@ -102,14 +102,12 @@ impl Database {
     pub fn import(&mut self, profile: &Profile, environment: &Environment) -> Result<Imported> {
         let mut imported = Imported::default();
         let mut totals = Totals::new();
-        for (operator, duration_us) in &profile.calls {
+        for (operator, &(calls, total_ns)) in &profile.totals {
             if operator.is_communication() {
-                imported.collectives_left_out += 1;
+                imported.collectives_left_out += u64::from(calls);
             } else {
-                let (samples, total_ns) = totals.entry(operator).or_default();
-                *samples += 1;
-                *total_ns += (duration_us * 1e3).round() as u128;
-                imported.calls += 1;
+                totals.insert(operator, (calls, total_ns));
+                imported.calls += u64::from(calls);
             }
         }
         imported.operators = totals.len() as u64;

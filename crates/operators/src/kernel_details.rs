@@ -2,11 +2,12 @@
 //! otherwise.
 
 use std::collections::HashMap;
+use std::io::{self, BufRead};
 use std::path::Path;
 
-use profile_agent_core::io::{Column, InputError, Numbers, Row, Table, find_unit_slip};
+use profile_agent_core::io::{Column, InputError, LongTable, Numbers, Row, Table, find_unit_slip};
 
-use crate::calls::{MAX_DURATION_US, Profile};
+use crate::calls::MAX_DURATION_US;
 use crate::operator::{Operator, Tensor};
 
 const SHAPES_HINT: &str = "profile with record_shapes=True and profiler_level Level1 or higher";
@@ -28,26 +29,32 @@ struct Columns {
     output_types: Option<Column>,
 }
 
-pub fn parse(path: &Path, text: &str, needs_times: bool) -> Result<Profile, InputError> {
+/// Visits each call with its microseconds, and returns the device's name.
+pub fn parse<R: BufRead>(
+    path: &Path,
+    open: impl Fn() -> io::Result<R>,
+    needs_times: bool,
+    mut visit: impl FnMut(Operator, f64),
+) -> Result<String, InputError> {
     let names = [KIND.as_slice(), &CORE, &DURATION, &[INPUT_SHAPES]].concat();
-    let table = Table::parse_with_any(path, text, &names)?;
-    let columns = Columns::find(&table, needs_times)?;
-    let other_times = OTHER_TIMES.iter().filter_map(|name| table.column(name).ok()?);
-    let times: Vec<_> =
-        columns.duration.into_iter().chain(other_times).map(|time| (time, Numbers::Any)).collect();
-    let table = table.with_numbers(times);
-
-    let calls: Vec<_> = table.rows().map(|row| columns.call(&row)).collect::<Result<_, _>>()?;
-    if let Some(duration) = columns.duration {
-        if calls.is_empty() {
-            return Err(InputError::new(path, "there are no rows below the header"));
+    let time_columns = |table: &Table| {
+        let duration = Columns::find(table, needs_times)?.duration;
+        let other_times = OTHER_TIMES.iter().filter_map(|name| table.column(name).ok()?);
+        Ok(duration.into_iter().chain(other_times).map(|time| (time, Numbers::Any)).collect())
+    };
+    let mut checks = Checks::default();
+    LongTable { path, open, names: &names }.visit(time_columns, |table| {
+        let columns = Columns::find(table, needs_times)?;
+        checks.duration_name = columns.duration.map(|column| table.name_of(column).to_owned());
+        for row in table.rows() {
+            let (operator, duration_us) = columns.call(&row)?;
+            checks.note(&operator, row.line(), duration_us);
+            visit(operator, duration_us);
         }
-        if calls.iter().all(|(operator, _)| operator.inputs.is_empty()) {
-            return Err(InputError::new(path, format!("no kernel has shapes: {SHAPES_HINT}")));
-        }
-        check_time_units(&table, &calls, duration)?;
-    }
-    Ok(Profile { device: "Ascend".into(), calls })
+        Ok(())
+    })?;
+    checks.conclude(path)?;
+    Ok("Ascend".into())
 }
 
 impl Columns {
@@ -88,21 +95,58 @@ impl Columns {
     }
 }
 
-/// Calls of one kernel on the same shapes take about the same time.
-fn check_time_units(table: &Table, calls: &[(Operator, f64)], duration: Column) -> Result<(), InputError> {
-    let mut times = HashMap::<&Operator, Vec<(Row, f64)>>::new();
-    for (row, (operator, duration_us)) in table.rows().zip(calls) {
+/// What can be judged only once every row has been seen.
+#[derive(Default)]
+struct Checks {
+    /// `None` where times are not wanted.
+    duration_name: Option<String>,
+    has_rows: bool,
+    has_inputs: bool,
+    /// Lines and times of each kernel: its first calls, and then only the shortest and the longest of the rest.
+    times: HashMap<Operator, Vec<(u64, f64)>>,
+}
+
+impl Checks {
+    /// Enough for a median that a few odd rows do not move.
+    const FIRST_CALLS: usize = 31;
+
+    fn note(&mut self, operator: &Operator, line: u64, duration_us: f64) {
+        self.has_rows = true;
+        self.has_inputs |= !operator.inputs.is_empty();
         // Without shapes the work may be any. The first call of an AI CPU kernel loads its library.
         let has_shapes = operator.inputs.iter().any(|tensor| !tensor.shape.is_empty());
-        if has_shapes && operator.core != "AI_CPU" {
-            times.entry(operator).or_default().push((row, *duration_us));
+        if !has_shapes || operator.core == "AI_CPU" || duration_us == 0.0 {
+            return;
+        }
+        let call = (line, duration_us);
+        let Some(calls) = self.times.get_mut(operator) else {
+            self.times.insert(operator.clone(), vec![call]);
+            return;
+        };
+        match calls.get_mut(Self::FIRST_CALLS..) {
+            Some([shortest, _]) if duration_us < shortest.1 => *shortest = call,
+            Some([_, longest]) if duration_us > longest.1 => *longest = call,
+            Some([]) => calls.extend([call, call]),
+            Some(_) => {}
+            None => calls.push(call),
         }
     }
-    let slips = times.into_values().filter_map(find_unit_slip);
-    let Some(slip) = slips.min_by_key(|slip| slip.odd.line()) else { return Ok(()) };
-    let reference = format!("the same kernel takes on line {}", slip.typical.line());
-    let cause = format!("{}, or delete the row", slip.cause(&reference, "microseconds"));
-    Err(slip.odd.error_in(duration, cause))
+
+    fn conclude(self, path: &Path) -> Result<(), InputError> {
+        let Some(duration_name) = self.duration_name else { return Ok(()) };
+        if !self.has_rows {
+            return Err(InputError::new(path, "there are no rows below the header"));
+        }
+        if !self.has_inputs {
+            return Err(InputError::new(path, format!("no kernel has shapes: {SHAPES_HINT}")));
+        }
+        // Calls of one kernel on the same shapes take about the same time.
+        let slips = self.times.into_values().filter_map(find_unit_slip);
+        let Some(slip) = slips.min_by_key(|slip| slip.odd) else { return Ok(()) };
+        let reference = format!("the same kernel takes on line {}", slip.typical);
+        let cause = format!("{}, or delete the row", slip.cause(&reference, "microseconds"));
+        Err(InputError::new(path, cause).at_line(slip.odd).in_column(duration_name))
+    }
 }
 
 /// Empty where the column is absent, or the cell says `N/A`.

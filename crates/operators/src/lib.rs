@@ -23,14 +23,16 @@ mod load;
 mod operator;
 mod predictor;
 mod record;
+mod source;
 mod store;
 mod trace;
 mod work;
 
 pub use calls::Profile;
 pub use database::{Database, Imported};
-pub use files::{MAX_FILE_BYTES, find_profiles};
+pub use files::find_profiles;
 pub use operator::{AttentionShape, DataType, Operator, Tensor};
 pub use predictor::{Prediction, Predictor, Source};
 pub use record::{Environment, Record};
+pub use source::MAX_FILE_BYTES;
 pub use store::SCHEMA_VERSION;

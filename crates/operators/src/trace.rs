@@ -8,7 +8,7 @@ use profile_agent_core::io::{InputError, json_error};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::calls::{MAX_DURATION_US, Profile};
+use crate::calls::MAX_DURATION_US;
 use crate::operator::{DataType, MAX_ELEMENTS, Operator, Tensor};
 use crate::work::Work;
 
@@ -60,7 +60,8 @@ struct Call {
     duration_us: f64,
 }
 
-pub fn parse(path: &Path, text: &str) -> Result<Profile, InputError> {
+/// Visits each call with its microseconds, and returns the device's name.
+pub fn parse(path: &Path, text: &str, mut visit: impl FnMut(Operator, f64)) -> Result<String, InputError> {
     let refuse = |cause: &str| InputError::new(path, cause);
     if text.trim_start().starts_with('[') {
         return Err(refuse(
@@ -78,7 +79,8 @@ pub fn parse(path: &Path, text: &str) -> Result<Profile, InputError> {
         return Err(refuse("the trace has no operator with shapes: profile with record_shapes=True"));
     }
     let gpu_name = trace.devices.first().and_then(|device| device["name"].as_str()).unwrap_or("GPU");
-    Ok(Profile { device: if on_gpu { gpu_name } else { "cpu" }.into(), calls })
+    calls.into_iter().for_each(|(operator, duration_us)| visit(operator, duration_us));
+    Ok(if on_gpu { gpu_name } else { "cpu" }.into())
 }
 
 impl Trace<'_> {

@@ -35,7 +35,9 @@ fn device() -> Predictor {
     calls.push((Operator::new("FlashAttentionScore", &[query; 3], &[&[1, 8, 2048, 8], query], BF16), 250.0));
     let bench = Bench::new();
     let mut database = Database::create(&bench.path("ops.db")).unwrap();
-    database.import(&Profile { device: "made up".into(), calls }, &Environment::default()).unwrap();
+    let mut profile = Profile::default();
+    calls.into_iter().for_each(|(operator, duration_us)| profile.add(operator, duration_us));
+    database.import(&profile, &Environment::default()).unwrap();
     database.predictor(&Environment::default(), None).unwrap()
 }
 

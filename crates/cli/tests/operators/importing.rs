@@ -148,6 +148,10 @@ fn bad_files_are_named_and_leave_no_database() {
             format!("{HEADER}{PRODUCT},90\n{PRODUCT},0.09\n{PRODUCT},91\n"),
             "line 3, column Duration(us): this is 1000 times less",
         ),
+        (
+            format!("{HEADER}{}{PRODUCT},90000\n{PRODUCT},91\n", format!("{PRODUCT},90\n").repeat(5000)),
+            "line 5002, column Duration(us): this is 1000 times more",
+        ),
         (format!("{HEADER}{PRODUCT},90\n#{PRODUCT},7\n"), "line 3: \"#MatMulV3\" may start a comment"),
         (format!("{HEADER}\"{PRODUCT},90\n{PRODUCT},91\n"), "line 2: a quote"),
         (

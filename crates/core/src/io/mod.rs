@@ -3,6 +3,7 @@
 mod column_names;
 mod error;
 mod json;
+mod long_table;
 mod number;
 mod records;
 mod table;
@@ -12,6 +13,7 @@ mod write;
 
 pub use error::InputError;
 pub use json::{json_error, read_json};
+pub use long_table::LongTable;
 pub use number::{Numbers, grouped_number};
 pub use table::{Column, Row, Table};
 pub use text::{MAX_TEXT_BYTES, decode, guess_encoding, printable, printable_lines, read_text};

@@ -10,6 +10,8 @@ const COMMENT_MARKS: [&str; 2] = ["#", "//"];
 pub(super) struct Record {
     /// Where it starts, counted from 1.
     pub line: u64,
+    /// Where it starts in the text, with any blank lines before it.
+    pub offset: usize,
     pub cells: StringRecord,
     /// A quote in it is not closed where a cell ends, and so has taken in other cells or lines.
     pub has_open_quote: bool,
@@ -34,7 +36,8 @@ pub(super) fn records(text: &str, separator: u8) -> impl Iterator<Item = Record>
         if cells.iter().any(|cell| cell.trim().len() != cell.len()) {
             cells.trim();
         }
-        Some(Record { line, cells, has_open_quote: has_open_quote(written, char::from(separator)) })
+        let has_open_quote = has_open_quote(written, char::from(separator));
+        Some(Record { line, offset: start.byte() as usize, cells, has_open_quote })
     };
     std::iter::from_fn(next).filter(|record| !record.cells.as_slice().is_empty())
 }

@@ -40,6 +40,19 @@ struct NumberStyle {
     may_group: bool,
 }
 
+/// A column of numbers, and how its cells so far are written.
+pub(super) struct NumberColumn {
+    column: Column,
+    numbers: Numbers,
+    habits: Habits,
+}
+
+impl NumberColumn {
+    pub fn new((column, numbers): (Column, Numbers)) -> Self {
+        Self { column, numbers, habits: Habits::default() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Column(usize);
 
@@ -71,11 +84,6 @@ impl Table {
         Ok(table)
     }
 
-    /// Reads the table whose header holds the most of `names`.
-    pub fn parse_with_any(path: &Path, text: &str, names: &[&str]) -> Result<Self, InputError> {
-        Self::parse_by(path, text, |cells| count_names(cells, names))
-    }
-
     /// Reads a table whose header is the first row that `score` rates highest.
     pub fn parse_by(
         path: &Path,
@@ -89,22 +97,30 @@ impl Table {
 
     /// Says which columns hold numbers. They alone decide what a cell such as `2.140` means: a version
     /// such as `8.1` in another column proves nothing.
-    pub fn with_numbers(mut self, columns: impl IntoIterator<Item = (Column, Numbers)>) -> Self {
-        let mut learnt = Vec::new();
+    pub fn with_numbers(self, columns: impl IntoIterator<Item = (Column, Numbers)>) -> Self {
+        let mut columns: Vec<_> = columns.into_iter().map(NumberColumn::new).collect();
+        self.learn_habits(&mut columns);
+        self.with_habits(&columns)
+    }
+
+    pub(super) fn learn_habits(&self, columns: &mut [NumberColumn]) {
+        for NumberColumn { column, numbers, habits } in columns {
+            self.rows().for_each(|row| habits.learn(row.text(*column), *numbers));
+        }
+    }
+
+    pub(super) fn with_habits(mut self, columns: &[NumberColumn]) -> Self {
         let mut of_all = Habits::default();
         let mut of_whole_numbers = Habits::default();
-        for (column, numbers) in columns {
-            let mut habits = Habits::default();
-            self.rows().for_each(|row| habits.learn(row.text(column), numbers));
-            of_all = of_all.and(habits);
-            if numbers == Numbers::Whole {
-                of_whole_numbers = of_whole_numbers.and(habits);
+        for column in columns {
+            of_all = of_all.and(column.habits);
+            if column.numbers == Numbers::Whole {
+                of_whole_numbers = of_whole_numbers.and(column.habits);
             }
-            learnt.push((column, numbers, habits));
         }
         // Semicolons are what spreadsheets write where the comma is the decimal mark.
         let is_plain = self.separator != b';' && !of_all.has_commas;
-        for (column, numbers, own) in learnt {
+        for &NumberColumn { column, numbers, habits: own } in columns {
             let decimal_mark = if own.shows_a_mark() {
                 own.decimal_mark()
             } else if numbers == Numbers::Whole {
@@ -121,12 +137,21 @@ impl Table {
     }
 
     fn split(path: &Path, text: &str, score: impl Fn(&StringRecord) -> usize) -> Result<Self, InputError> {
-        let (separator, header) =
-            find_header(text, score).ok_or_else(|| InputError::new(path, "the file is empty"))?;
+        let (separator, header) = find_header(path, text, score)?;
+        Self::below(path, separator, &header, records(text, separator))
+    }
+
+    /// The table of those records that stand below the header.
+    pub(super) fn below(
+        path: &Path,
+        separator: u8,
+        header: &Record,
+        records: impl IntoIterator<Item = Record>,
+    ) -> Result<Self, InputError> {
         let mut names: Vec<String> = header.cells.iter().map(str::to_owned).collect();
         while names.pop_if(|name| name.is_empty()).is_some() {}
         let mut rows = Vec::new();
-        for record in records(text, separator) {
+        for record in records {
             let is_title = record.line < header.line;
             let takes_in_lines = record.cells.as_slice().contains('\n');
             if (record.has_open_quote && (!is_title || takes_in_lines))
@@ -150,7 +175,7 @@ impl Table {
         })
     }
 
-    fn check_rows(&self) -> Result<(), InputError> {
+    pub(super) fn check_rows(&self) -> Result<(), InputError> {
         let width = self.header.len();
         let marked = self.rows.iter().filter(|record| record.commented_text().is_some()).count();
         // Nobody comments out every row, so these are labels such as `#1` and `#2`.
@@ -225,6 +250,11 @@ impl Table {
         self.column_named_any(names)?.ok_or_else(missing)
     }
 
+    /// As the file spells it.
+    pub fn name_of(&self, column: Column) -> &str {
+        &self.header[column.0]
+    }
+
     /// Every column, with its name as the file spells it.
     pub fn columns(&self) -> impl Iterator<Item = (Column, &str)> {
         self.header.iter().enumerate().map(|(index, name)| (Column(index), name.as_str()))
@@ -236,13 +266,17 @@ impl Table {
     }
 }
 
-fn count_names(cells: &StringRecord, names: &[&str]) -> usize {
+pub(super) fn count_names(cells: &StringRecord, names: &[&str]) -> usize {
     let keys: Vec<_> = cells.iter().map(key).collect();
     names.iter().filter(|name| keys.contains(&key(name))).count()
 }
 
 /// The separator and the row that `score` rates highest. Of equals, the first that is not commented out wins.
-fn find_header(text: &str, score: impl Fn(&StringRecord) -> usize) -> Option<(u8, Record)> {
+pub(super) fn find_header(
+    path: &Path,
+    text: &str,
+    score: impl Fn(&StringRecord) -> usize,
+) -> Result<(u8, Record), InputError> {
     let mut best = None;
     let mut best_rating = None;
     // Building a reader takes longer than reading a small table, so separators that do not occur are not tried.
@@ -256,7 +290,7 @@ fn find_header(text: &str, score: impl Fn(&StringRecord) -> usize) -> Option<(u8
             }
         }
     }
-    best
+    best.ok_or_else(|| InputError::new(path, "the file is empty"))
 }
 
 impl<'a> Row<'a> {
@@ -341,7 +375,7 @@ impl<'a> Row<'a> {
     }
 
     pub fn error_in(&self, column: Column, cause: impl Display) -> InputError {
-        self.error(cause).in_column(&self.table.header[column.0])
+        self.error(cause).in_column(self.table.name_of(column))
     }
 
     fn unexpected(&self, column: Column, expected: &str) -> InputError {

@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, Read};
 use std::path::Path;
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::Encoding;
+use encoding_rs::{Decoder, Encoding};
 
 use super::error::InputError;
 use crate::units::format_bytes;
@@ -45,6 +45,51 @@ pub fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
 /// A file's bytes as text with `\n` line ends.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     let (text, _, _) = guess_encoding(bytes).decode(bytes);
+    tidy(&text)
+}
+
+/// What [`decode`] gives, a piece at a time.
+pub(super) struct TextPieces<R> {
+    bytes: R,
+    /// Chosen at the first piece that is not ASCII, since every encoding reads the earlier ones alike.
+    decoder: Option<Decoder>,
+    /// Returns that ended the last piece, and may belong to a line feed in the next.
+    returns: String,
+}
+
+impl<R: BufRead> TextPieces<R> {
+    pub fn new(bytes: R) -> Self {
+        Self { bytes, decoder: None, returns: String::new() }
+    }
+
+    /// Adds about `length` more bytes to `text`, and says whether those were the last.
+    pub fn append_to(&mut self, text: &mut String, length: usize) -> Result<bool, String> {
+        let unreadable = |error: std::io::Error| format!("cannot read: {error}");
+        let mut bytes = Vec::new();
+        (&mut self.bytes).take(length as u64).read_to_end(&mut bytes).map_err(unreadable)?;
+        // A character that is cut in two would mislead the guess.
+        (&mut self.bytes).take(length as u64).read_until(b'\n', &mut bytes).map_err(unreadable)?;
+        let is_last = self.bytes.fill_buf().map_err(unreadable)?.is_empty();
+        if self.decoder.is_none() && !bytes.is_ascii() {
+            self.decoder = Some(guess_encoding(&bytes).new_decoder());
+        }
+        let mut piece = std::mem::take(&mut self.returns);
+        match &mut self.decoder {
+            Some(decoder) => {
+                piece.reserve(decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
+                let _ = decoder.decode_to_string(&bytes, &mut piece, is_last);
+            }
+            None => piece.push_str(&String::from_utf8_lossy(&bytes)),
+        }
+        if !is_last {
+            self.returns = piece.split_off(piece.trim_end_matches('\r').len());
+        }
+        text.push_str(&tidy(&piece)?);
+        Ok(is_last)
+    }
+}
+
+fn tidy(text: &str) -> Result<String, &'static str> {
     if text.contains('\0') {
         return Err("not a text file: save it as UTF-8, and a workbook as CSV");
     }
