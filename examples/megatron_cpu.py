@@ -60,7 +60,7 @@ def install() -> None:
 
 
 def do_without_cuda() -> None:
-    """What any device but a GPU needs."""
+    """What any device but a GPU with Transformer Engine needs."""
     from megatron.core.transformer.moe import moe_utils
 
     _replace(torch.Tensor, type=_cuda_type_name)

@@ -1,4 +1,4 @@
-"""Megatron-Core's GPT, on CPU or NPUs. It takes Megatron-LM's flags, and knows nothing of profile-agent.
+"""Megatron-Core's GPT, on CPU, NPUs or GPUs. It takes Megatron-LM's flags, and knows nothing of profile-agent.
 
 torchrun --nproc-per-node 2 examples/megatron_gpt.py --pipeline-model-parallel-size 2
 """
@@ -69,7 +69,7 @@ def parse_options() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=float, default=0.0)
     parser.add_argument("--recompute-granularity", choices=["full", "selective"])
     parser.add_argument("--recompute-method", choices=["uniform", "block"])
-    parser.add_argument("--distributed-backend", choices=["gloo", "hccl"], default="gloo")
+    parser.add_argument("--distributed-backend", choices=["gloo", "hccl", "nccl"], default="gloo")
     return parser.parse_args()
 
 
@@ -77,10 +77,11 @@ def choose_device(options: argparse.Namespace) -> None:
     """Megatron is written for CUDA, so on any other device its calls are redirected."""
     if options.distributed_backend == "gloo":
         megatron_cpu.install()
-    else:
+        return
+    if options.distributed_backend == "hccl":
         importlib.import_module("torch_npu.contrib.transfer_to_npu")
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        megatron_cpu.do_without_cuda()
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    megatron_cpu.do_without_cuda()
 
 
 def configure(options: argparse.Namespace) -> Any:

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from conftest import cli, export
-from launching import torchrun
 
 SHORT = {"PROFILE_AGENT_MODULE_STEPS": 3, "PROFILE_AGENT_TIMED_STEPS": 2}
 MODEL = """
@@ -149,33 +148,3 @@ def test_the_advice_after_a_failure_works_at_the_first_try(job, place):
     shown = cli("show", training.out).stdout
     assert "It asked for" in shown and document["remedy"] in shown
     training.plain(**{**sizes, "BATCH": advised["mbs"], "RECOMPUTE": "inside" * advised["recompute"]})
-
-
-SHARDED = """
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    torch.distributed.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (2,))
-    for part in [*model.layers, model]:
-        fully_shard(part, mesh=mesh)
-    train(samples(6))
-    torch.distributed.destroy_process_group()
-"""
-
-
-def test_under_fsdp2_the_peak_at_another_batch_is_predicted(job):
-    training = job(MODEL, SHARDED)
-    for batch in (2, 8):
-        sizes = dict(BATCH=batch, WIDTH=256, INNER=2048, WORDS=2048, **SHORT)
-        cli("run", "-o", training.folder / str(batch), "--", *torchrun(2), training.script, **sizes)
-    rank = export(training.folder / "8")["ranks"][0]
-    assert rank["sharding"] == {"kind": "fsdp2", "shard_size": 2, "reshards": True}
-    proposal = json.loads(cli("next", training.folder / "2", "--json").stdout)
-    (larger,) = [one for one in proposal["candidates"] if (one["mbs"], one["recompute"]) == (8, 0)]
-    # gloo frees its buffers on another thread, so either peak may hold one more gathered layer by chance.
-    peak_mib, layer_mib = rank["peak_bytes"] / 2**20, 4
-    assert abs(larger["memory_mib"] - peak_mib) < 0.05 * peak_mib + layer_mib
-    within_job = json.loads((training.folder / "2/next.json").read_text())["next"]
-    for key in ("mbs", "recompute", "time_ms"):
-        assert within_job[key] == proposal["next"][key]

@@ -62,6 +62,11 @@ def test_a_solo_ranks_peak_is_that_of_the_real_rank(tmp_path, variables, layout)
     played = export(tmp_path / "solo")["ranks"][0]
     assert played["evidence"] == "solo" and played["modules"]["embedding"]["forward_ms"]["median"] > 0
     assert any(call["bytes"] > 1000 for call in played["collectives"])
+    # The rank plays only some micro-batches, and the example states no global batch.
+    assert played["global_batch_size"] == 8
+    left_out = 8 / played["layout"]["dp"] / played["micro_batches"]
+    passes_ms = played["step_ms"]["median"] - played["optimizer_ms"]["median"]
+    assert left_out > 1 and verdict["time_ms"] > 0.8 * left_out * passes_ms
 
 
 MIRRORED = """

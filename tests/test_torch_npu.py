@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ascend import MIB, NPU_PYTHON, NPU_WHEEL, compile_program, device, npu_variables, null_cann, records
-from conftest import LIBRARY, ROOT, agent_lines, execute, export
+from conftest import LIBRARY, ROOT, agent_lines, cli, execute, export
 
 PRELUDE = """
     import ctypes, json, sys, threading
@@ -423,3 +423,28 @@ def test_a_native_trainer_on_libtorch_npu_drains_the_task_queue(npu, tmp_path):
     assert npu(source) == [0] * 7
     assert (device(tmp_path / "out")["backend"], device(tmp_path / "out")["index"]) == ("torch-npu", 1)
     assert modules(tmp_path / "out")["a"]["forward_ms"]["min"] >= 40
+
+
+@pytest.mark.parametrize(("host_ms", "device_ms"), [(40, 0), (0, 40)])
+def test_the_devices_wait_for_the_host_is_told_from_its_work(npu, tmp_path, host_ms, device_ms):
+    source = f"""
+        import time
+
+        def block(x):
+            time.sleep({host_ms} / 1000)
+            cann.standin_launch(None, ctypes.c_long({device_ms} * 1000))
+            return x
+
+        model = model_of(block, idle)
+        profile_agent.attach(model, output="out", module_steps=4, timed_steps=3)
+        for step in range(7):
+            with profile_agent.step():
+                model(allocate(8))
+        print(0)
+    """
+    npu(source, CPU_AFFINITY_CONF=1)
+    (rank,) = export(tmp_path / "out")["ranks"]
+    share = rank["host_wait_ms"] / rank["step_ms"]["median"]
+    assert share == pytest.approx(host_ms / 40, abs=0.4)
+    lead = cli("show", tmp_path / "out").stdout.split("\n\n")[1]
+    assert ("TASK_QUEUE_ENABLE=2" in lead) == (host_ms > 0) and "CPU_AFFINITY_CONF" not in lead

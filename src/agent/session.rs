@@ -20,6 +20,8 @@ use crate::system::largest_file;
 /// Between windows, the trigger file is looked at no more often than this.
 const TRIGGER_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_MODULES: usize = 1 << 20;
+/// A thread's stack, and the captures that it reads.
+const ADDRESS_ROOM_FOR_PROPOSAL: u64 = 16 << 20;
 
 /// A window that is to open.
 struct Request {
@@ -250,7 +252,8 @@ impl Session {
             allocated_bytes: memory.allocated,
             message: message.chars().take(500).collect(),
         };
-        window.has_result = true;
+        // An allocation that fails in the agent aborts the job, so the proposal is then left to `next`.
+        window.has_result = address_room.is_none_or(|room| room >= ADDRESS_ROOM_FOR_PROPOSAL);
         window.recorder.record(Record::OutOfMemory(&failure))?;
         window.recorder.flush()
     }

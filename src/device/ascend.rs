@@ -60,8 +60,9 @@ pub fn chip_name(acl: &Loaded) -> Option<String> {
 
 /// The variables that change what an Ascend job's figures mean, where they are set.
 pub fn settings() -> BTreeMap<String, String> {
-    const VARIABLES: [&str; 7] = [
+    const VARIABLES: [&str; 8] = [
         "TASK_QUEUE_ENABLE",
+        "CPU_AFFINITY_CONF",
         "PER_STREAM_QUEUE",
         "ASCEND_LAUNCH_BLOCKING",
         "PYTORCH_NPU_ALLOC_CONF",

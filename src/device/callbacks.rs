@@ -39,6 +39,10 @@ impl Device for WithCallbacks {
         info
     }
 
+    fn has_queue(&self) -> bool {
+        self.callbacks.synchronize.is_some() || self.device.has_queue()
+    }
+
     fn synchronize(&mut self) -> DeviceResult<()> {
         let Some(function) = self.callbacks.synchronize else { return self.device.synchronize() };
         // SAFETY: the trainer keeps its callbacks and their data alive until pa_shutdown.

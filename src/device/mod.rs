@@ -43,6 +43,11 @@ pub struct Memory {
 pub trait Device: Send {
     fn info(&self) -> DeviceInfo;
 
+    /// Whether work is queued, and runs while the host goes on.
+    fn has_queue(&self) -> bool {
+        true
+    }
+
     /// Returns once all work queued so far has run.
     fn synchronize(&mut self) -> DeviceResult<()>;
 

@@ -201,7 +201,7 @@ fn now(call: &Invocation<'_>) -> PyResult<Object> {
     let now_ns = in_session(|session| {
         let Some(recorder) = session.recorder() else { return Ok(0) };
         if synchronize {
-            recorder.device().synchronize()?;
+            recorder.synchronize()?;
         }
         Ok(recorder.now_ns())
     });

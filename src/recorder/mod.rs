@@ -1,5 +1,6 @@
 //! The hot path: the open scopes of one window, and records out.
 
+mod pace;
 mod scope;
 mod step;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use profile_agent_core::capture::{Call, Module, ModuleKind, Pass, Record, Step, 
 
 use crate::device::{Device, DeviceError, EventId, Memory, erased};
 use crate::system::{monotonic_ns, this_thread};
+use pace::Pace;
 pub use scope::{Entry, Scope};
 use step::OpenStep;
 
@@ -62,11 +64,14 @@ pub struct Recorder {
     unresolved: Vec<Unresolved>,
     step: Option<OpenStep>,
     last_step: Option<Step>,
+    /// `None` where the host does the work itself, or modules are not synchronized.
+    pace: Option<Pace>,
 }
 
 impl Recorder {
     pub fn new(device: Box<dyn Device>, writer: Writer, timing: Timing) -> Self {
         Self {
+            pace: (device.has_queue() && timing == Timing::Sync).then(Pace::default),
             device,
             writer,
             timing,
@@ -94,13 +99,23 @@ impl Recorder {
         self.device.as_mut()
     }
 
+    /// Waits for the device, and learns from the wait whether it was ahead of the host.
+    #[inline(always)]
+    pub fn synchronize(&mut self) -> Outcome {
+        let Some(pace) = &mut self.pace else { return Ok(self.device.synchronize()?) };
+        let call_ns = monotonic_ns();
+        self.device.synchronize()?;
+        pace.note_synchronize(call_ns, monotonic_ns());
+        Ok(())
+    }
+
     #[inline]
     pub fn begin(&mut self, entry: Entry) -> Outcome {
         if self.scopes.len() >= MAX_OPEN_SCOPES {
             return Err(Fault::Misuse("1024 scopes are open: a begin lacks its end"));
         }
         if self.timing == Timing::Sync {
-            self.device.synchronize()?;
+            self.synchronize()?;
         }
         let memory = self.restart_peak()?;
         if entry.pass == Pass::Backward {
@@ -145,7 +160,7 @@ impl Recorder {
         };
         self.unresolved.push(Unresolved { call, serial, events, within });
         if self.unresolved.len() >= MAX_UNRESOLVED && self.scopes.is_empty() {
-            self.device.synchronize()?;
+            self.synchronize()?;
             self.resolve_events()?;
         }
         Ok(())
@@ -173,7 +188,7 @@ impl Recorder {
     #[inline(always)]
     fn read_at_end(&mut self) -> Outcome<(u64, Option<EventId>, Memory)> {
         if self.timing == Timing::Sync {
-            self.device.synchronize()?;
+            self.synchronize()?;
         }
         Ok((self.now_ns(), self.stamp()?, self.read_memory()?))
     }

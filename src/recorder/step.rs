@@ -2,6 +2,7 @@
 
 use profile_agent_core::capture::{Record, Step, StepKind, Tokens};
 
+use super::pace::Pace;
 use super::scope::Peaks;
 use super::{Fault, Outcome, Recorder};
 use crate::device::Memory;
@@ -34,15 +35,21 @@ impl Recorder {
     /// Begins a step, or begins the open one anew.
     pub fn step_begin(&mut self) -> Outcome {
         self.step = None;
-        self.device.synchronize()?;
+        self.synchronize()?;
         self.restart_peak()?;
+        // What the device did before belongs to no step.
+        self.pace.as_mut().map(Pace::take_busy_ns);
         self.step = Some(OpenStep { start_ns: self.now_ns(), ..OpenStep::default() });
         Ok(())
     }
 
     /// Ends the step and writes it out, with the clock stopped.
     pub fn step_end(&mut self, index: u64, kind: StepKind, skipped: bool) -> Outcome {
-        let step = Step { index, kind, skipped, ..self.measure_step()? };
+        let mut step = Step { index, kind, skipped, ..self.measure_step()? };
+        if kind == StepKind::Timed {
+            // It has too few synchronizes to tell.
+            step.device_busy_ns = None;
+        }
         self.write_step(step)
     }
 
@@ -54,6 +61,7 @@ impl Recorder {
             duration_ns: first.duration_ns + rest.duration_ns,
             optimizer_ns: [first.optimizer_ns, rest.optimizer_ns].into_iter().flatten().reduce(|a, b| a + b),
             data_wait_ns: [first.data_wait_ns, rest.data_wait_ns].into_iter().flatten().reduce(|a, b| a + b),
+            device_busy_ns: first.device_busy_ns.zip(rest.device_busy_ns).map(|(a, b)| a + b),
             tokens: [first.tokens, rest.tokens].into_iter().flatten().reduce(Tokens::and),
             peak_bytes: first.peak_bytes.max(rest.peak_bytes),
             passes_peak_bytes: first.passes_peak_bytes.max(rest.passes_peak_bytes),
@@ -68,7 +76,7 @@ impl Recorder {
 
     pub fn optimizer_begin(&mut self) -> Outcome {
         self.step.as_ref().ok_or(NO_STEP)?;
-        self.device.synchronize()?;
+        self.synchronize()?;
         self.restart_peak()?;
         let now_ns = self.now_ns();
         self.step.as_mut().ok_or(NO_STEP)?.optimizer_since_ns = Some(now_ns);
@@ -78,7 +86,7 @@ impl Recorder {
     pub fn optimizer_end(&mut self) -> Outcome {
         let since_ns = self.step.as_ref().ok_or(NO_STEP)?.optimizer_since_ns;
         let since_ns = since_ns.ok_or(Fault::Misuse("the optimizer has not begun"))?;
-        self.device.synchronize()?;
+        self.synchronize()?;
         let spent_ns = self.now_ns() - since_ns;
         self.restart_peak()?;
         let step = self.step.as_mut().ok_or(NO_STEP)?;
@@ -105,7 +113,7 @@ impl Recorder {
 
     fn measure_step(&mut self) -> Outcome<Step> {
         self.step.as_ref().ok_or(NO_STEP)?;
-        self.device.synchronize()?;
+        self.synchronize()?;
         let end_ns = self.now_ns();
         let memory = self.read_memory()?;
         let step = self.step.take().ok_or(NO_STEP)?;
@@ -117,6 +125,7 @@ impl Recorder {
             duration_ns: end_ns - step.start_ns,
             optimizer_ns: step.optimizer_ns,
             data_wait_ns: step.data_wait_ns,
+            device_busy_ns: self.pace.as_mut().map(Pace::take_busy_ns),
             tokens: step.tokens,
             allocated_bytes: memory.allocated,
             peak_bytes: step.peaks.allocated,

@@ -34,7 +34,7 @@ pub fn collective_begin(describe: impl FnOnce() -> Reply<Collective>) -> Reply<u
             return Err(Fault::Misuse("65536 collectives are open: a begin lacks its end"));
         }
         if timing == Timing::Sync {
-            recorder.device().synchronize()?;
+            recorder.synchronize()?;
         }
         let innermost = recorder.scopes().last().map(|scope| (scope.entry.module, scope.entry.pass));
         (collective.module, collective.pass) = innermost.unzip();
@@ -56,7 +56,7 @@ pub fn collective_end(ticket: u64) -> Reply {
         let Some(recorder) = recorder(session)? else { return Ok(Ok(())) };
         // Timing by events is chosen to avoid waiting, and a collective runs on a stream of its own.
         if timing == Timing::Sync {
-            recorder.device().synchronize()?;
+            recorder.synchronize()?;
             collective.duration_ns = Some(recorder.now_ns() - collective.start_ns);
         }
         recorder.record(Record::Collective(&collective)).map(Ok)

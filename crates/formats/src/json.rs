@@ -58,6 +58,7 @@ struct Rank<'a> {
     micro_batches: Option<u32>,
     step_ms: Option<Summary>,
     data_wait_ms: Option<Summary>,
+    host_wait_ms: Option<f64>,
     step_parts_ms: Option<BTreeMap<&'static str, f64>>,
     memory: Option<Holdings>,
     sharding: Option<&'a Sharding>,
@@ -97,6 +98,7 @@ impl<'a> Rank<'a> {
         let parts = capture.as_ref().and_then(StepView::typical).map(|view| view.breakdown().parts());
         Self {
             data_wait_ms: ms(rank.data_wait_ns),
+            host_wait_ms: rank.host_wait_ns().map(|ns| ns / NS_PER_MS),
             step_parts_ms: parts.map(|parts| parts.map(|(name, ns)| (name, ns / NS_PER_MS)).into()),
             memory: capture.as_ref().and_then(Holdings::of),
             sharding: rank.job.sharding.as_ref(),

@@ -58,6 +58,8 @@ pub enum Note {
     /// Samples are not padded, and nothing tells how long they are.
     SampleLengthAssumed(u32),
     SampleLengthUnused,
+    /// The captures are of a job under FSDP, and Megatron's layouts are priced.
+    FsdpUnpriced,
     NothingMeasured,
     OnlyRehearsed,
     /// What came of rehearsing candidates, where that is not in their figures.
@@ -103,6 +105,10 @@ pub enum Note {
 impl Display for Note {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
+            Self::FsdpUnpriced => out.write_str(
+                "the job runs under FSDP, which these formulas do not price: they are Megatron's, with whole weights \
+                 on each data-parallel rank. `next` plans the job under FSDP",
+            ),
             Self::Reading(text) | Self::Rehearsing(text) => out.write_str(text),
             Self::RehearsalChecked { layout, rehearsed_bytes, measured_bytes, assumed_margin_bytes, measured_margin_bytes } => {
                 write!(

@@ -1,5 +1,7 @@
 //! Why a run is slow or out of memory, and what to do about it. The terminal and the page say the same.
 
+use profile_agent_core::capture::DeviceInfo;
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::profile::timeline::Breakdown;
 use profile_agent_core::profile::{Holdings, RankProfile, Run};
 use profile_agent_core::units::{format_bytes, format_ns};
@@ -7,6 +9,8 @@ use profile_agent_planner::proposal::remedy;
 
 /// A smaller share of a step is not worth a change.
 pub const LEAST_SHARE: f64 = 0.05;
+/// The wait for the host is an estimate, and a smaller one could be its error.
+pub const LEAST_HOST_SHARE: f64 = 0.15;
 
 pub const DATA_REMEDY: &str = "Give the loader more workers (num_workers, --num-workers), or prepare the samples beforehand. A larger batch does not help.";
 pub const PIPELINE_REMEDY: &str = "More micro-batches a step, virtual stages or a more level split shorten it; profile-agent search weighs them.";
@@ -15,17 +19,51 @@ const RECOMPUTE_REMEDY: &str = "profile-agent next tells whether the job would f
 const COMMUNICATION_REMEDY: &str =
     "Overlap it with computing, or keep its groups within a node; profile-agent search weighs other layouts.";
 
+/// The share of a timed step in which the rank's device waits for the host, and that time.
+pub fn host_wait(rank: &RankProfile) -> Option<(f64, f64)> {
+    let ns = rank.host_wait_ns()?;
+    Some((ns / rank.best_step_ns()?, ns))
+}
+
+/// What would keep the device fed, without the settings that the job already has.
+pub fn host_remedy(device: &DeviceInfo) -> String {
+    let setting = |name: &str| device.settings.get(name).map(String::as_str);
+    let mut changes = Vec::new();
+    for blocking in ["ASCEND_LAUNCH_BLOCKING", "CUDA_LAUNCH_BLOCKING"] {
+        if setting(blocking) == Some("1") {
+            changes.push(format!("unset {blocking}"));
+        }
+    }
+    let is_npu = device.kind() == Some(DeviceKind::Npu);
+    if is_npu && setting("TASK_QUEUE_ENABLE") != Some("2") {
+        changes.push("export TASK_QUEUE_ENABLE=2".into());
+    }
+    if is_npu && setting("CPU_AFFINITY_CONF").is_none_or(|mode| mode == "0") {
+        changes.push("export CPU_AFFINITY_CONF=1".into());
+    }
+    changes.push("raise the micro-batch size".into());
+    changes.push(if is_npu { "use fused operators" } else { "use fused kernels or CUDA graphs" }.into());
+    format!("The host issues kernels more slowly than the device runs them. Try: {}.", changes.join("; "))
+}
+
 /// The part of a step that a change could save most of, with that change.
-pub fn largest_avoidable(parts: &Breakdown) -> Option<String> {
+pub fn largest_avoidable(parts: &Breakdown, rank: &RankProfile) -> Option<String> {
     let avoidable = [
         ("Waiting for data", parts.data, DATA_REMEDY),
         ("Recompute", parts.recompute, RECOMPUTE_REMEDY),
-        ("Communication that nothing hides", parts.communication, COMMUNICATION_REMEDY),
+        ("Exposed communication", parts.communication, COMMUNICATION_REMEDY),
         ("Waiting for the pipeline", parts.pipeline, PIPELINE_REMEDY),
         ("The optimizer", parts.optimizer, OPTIMIZER_REMEDY),
     ];
     let (what, ns, remedy) = avoidable.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
     let share = ns / parts.total();
+    if let Some((idle, ns)) = host_wait(rank).filter(|(idle, _)| *idle > share.max(LEAST_HOST_SHARE)) {
+        let remedy = host_remedy(&rank.header.device);
+        let (percent, time) = (100.0 * idle, format_ns(ns));
+        return Some(format!(
+            "The device waits for the host for about {percent:.0}% of a step ({time}). {remedy}"
+        ));
+    }
     (share >= LEAST_SHARE)
         .then(|| format!("{what} takes {:.0}% of a step ({}). {remedy}", 100.0 * share, format_ns(ns)))
 }

@@ -1,7 +1,6 @@
 //! The next run to make, and the predictions behind it.
 
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
-use profile_agent_planner::cost::Basis;
 use profile_agent_planner::proposal::{Candidate, Price, PricedSetting, Proposal};
 
 use crate::plan::{Answer, summary, yes_or_no};
@@ -60,25 +59,51 @@ fn weighed(proposal: &Proposal) -> Option<String> {
         }
     }
     if !settings.is_empty() {
-        return Some(settings_table(&settings));
+        let mut tables = vec![settings_table(&settings)];
+        tables.extend(shardings_table(&settings, &proposal.other_shardings));
+        return Some(tables.join("\n\n"));
     }
     let shortlist = proposal.shortlist().into_iter();
     let shown: Vec<_> = shortlist.filter_map(|place| proposal.candidates[place].priced().cloned()).collect();
     (!shown.is_empty()).then(|| summary(&shown, proposal.original.as_ref()))
 }
 
+const SETTING_COLUMNS: [&str; 7] = ["mbs", "recompute", "step", "samples/s", "peak memory", "fits", "basis"];
+
 fn settings_table(settings: &[&PricedSetting]) -> String {
-    let mut rows = table(&["mbs", "recompute", "step", "samples/s", "peak memory", "fits", "basis"], 0);
+    let mut rows = table(&SETTING_COLUMNS, 0);
     for setting in settings {
-        rows.add_row([
-            setting.layout.mbs.to_string(),
-            yes_or_no(setting.layout.recompute.is_whole()),
-            setting.time_ms.map_or("-".into(), |ms| format_ns(ms * NS_PER_MS)),
-            setting.samples_per_s.map_or("-".into(), |rate| format!("{rate:.1}")),
-            setting.memory_mib.map_or("-".into(), |mib| format_bytes(mib * MIB)),
-            yes_or_no(setting.fits),
-            setting.basis.unwrap_or(Basis::Extrapolated).to_string(),
-        ]);
+        rows.add_row(setting_cells(setting));
     }
     rows.to_string()
+}
+
+/// For each sharding, its fastest setting that fits, or else the one that needs least.
+fn shardings_table(own: &[&PricedSetting], others: &[PricedSetting]) -> Option<String> {
+    others.first()?;
+    let merit = |setting: &PricedSetting| match setting.fits {
+        true => setting.samples_per_s.unwrap_or(f64::from(setting.layout.mbs)),
+        false => -setting.memory_mib.unwrap_or(0.0),
+    };
+    let all: Vec<&PricedSetting> = own.iter().copied().chain(others).collect();
+    let mut rows = table(&[&["shard size", "reshards"][..], &SETTING_COLUMNS].concat(), 0);
+    for alike in all.chunk_by(|a, b| a.sharding == b.sharding) {
+        let best = alike.iter().rev().max_by(|a, b| merit(a).total_cmp(&merit(b)))?;
+        let sharding = best.sharding.as_ref()?;
+        let cells = [sharding.shard_size.to_string(), yes_or_no(sharding.reshards)];
+        rows.add_row(cells.into_iter().chain(setting_cells(best)));
+    }
+    Some(format!("The best of each sharding, with the job's own first:\n{rows}"))
+}
+
+fn setting_cells(setting: &PricedSetting) -> [String; 7] {
+    [
+        setting.layout.mbs.to_string(),
+        yes_or_no(setting.layout.recompute.is_whole()),
+        setting.time_ms.map_or("-".into(), |ms| format_ns(ms * NS_PER_MS)),
+        setting.samples_per_s.map_or("-".into(), |rate| format!("{rate:.1}")),
+        setting.memory_mib.map_or("-".into(), |mib| format_bytes(mib * MIB)),
+        yes_or_no(setting.fits),
+        setting.basis.map_or("not timed".into(), |basis| basis.to_string()),
+    ]
 }

@@ -71,6 +71,7 @@ pub fn show(run: &Run, only_rank: Option<u32>, with_shapes: bool) -> Result<Stri
             summary.time_table(),
             summary.memory_table(),
             steps(ranks),
+            step_summary::host(shown),
         ];
         parts.extend(sections.into_iter().flatten());
     }

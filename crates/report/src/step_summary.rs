@@ -1,5 +1,6 @@
 //! Where a rank's step goes and who holds its memory, for the terminal.
 
+use profile_agent_core::capture::EvidenceKind;
 use profile_agent_core::profile::timeline::{Breakdown, StepView};
 use profile_agent_core::profile::{Holdings, RankProfile, Run};
 use profile_agent_core::units::{format_bytes, format_ns};
@@ -26,7 +27,7 @@ impl StepSummary {
     /// What to do first: about a failure, else about the step's time.
     pub fn lead(&self, run: &Run, rank: &RankProfile) -> Option<String> {
         if rank.out_of_memory.is_none() {
-            return advice::largest_avoidable(self.parts.as_ref()?);
+            return advice::largest_avoidable(self.parts.as_ref()?, rank);
         }
         let sentences = advice::after_failure(run, rank, self.holdings.as_ref()).join(" ");
         Some(printable(format!("Rank {} ran out of memory. {sentences}", rank.header.rank).trim_end()))
@@ -81,16 +82,22 @@ pub fn tokens_per_device_per_s(run: &Run, step_ns: f64) -> Option<f64> {
 pub fn samples_a_step(run: &Run) -> Option<f64> {
     let (rank, layout) = (run.representative_rank(), run.layout());
     let counted = || Some(f64::from(rank.micro_batches?) * f64::from(layout.mbs) * f64::from(layout.dp));
-    rank.job.global_batch_size.map(f64::from).or_else(counted).filter(|samples| *samples > 0.0)
+    // A rank that plays alone cuts its steps short.
+    let stated = rank.job.global_batch_size.filter(|_| rank.header.evidence == EvidenceKind::Trial);
+    stated.map(f64::from).or_else(counted).filter(|samples| *samples > 0.0)
 }
 
 /// Such as `Batch: 2 micro-batches a step, 1200 tokens a second on each device.`
 pub fn batch(run: &Run) -> Option<String> {
     let rank = run.representative_rank();
-    let mut line = match rank.micro_batches? {
+    let played = rank.micro_batches?;
+    let mut line = match played {
         1 => "Batch: 1 micro-batch a step".to_owned(),
         count => format!("Batch: {count} micro-batches a step"),
     };
+    if let Some(whole) = run.micro_batches_of_job().filter(|whole| *whole > played) {
+        line += &format!(" (the whole job's step has {whole})");
+    }
     if let Some(rate) = rank.best_step_ns().and_then(|ns| tokens_per_device_per_s(run, ns)) {
         line += &format!(", {rate:.0} tokens a second on each device");
     }
@@ -101,4 +108,10 @@ pub fn batch(run: &Run) -> Option<String> {
         );
     }
     Some(line + ".")
+}
+
+/// Such as `Host: the device waits for it for about 3% of a timed step.`
+pub fn host(rank: &RankProfile) -> Option<String> {
+    let (share, _) = advice::host_wait(rank)?;
+    Some(format!("Host: the device waits for it for about {} of a timed step.", percent(share)))
 }

@@ -167,12 +167,10 @@ impl Script {
                 bail!(unknown.refusal());
             }
         }
-        let arguments = self.arguments();
-        let states_a_size = |(flag, value): (Flag, &str)| {
-            let is_of_layout = flag.role() == Role::Layout && flag != flag::GLOBAL_BATCH_SIZE;
-            (is_of_layout || flag == flag::NUM_LAYERS) && !value.is_empty()
-        };
-        if !arguments.flags().any(states_a_size) || self.last_use(flag::YAML_CFG).is_some() {
+        if let Some(unread) = self.unread_settings() {
+            bail!(unread);
+        }
+        if !self.has_layout_in_flags() {
             bail!(
                 "{}: {} does not take its layout from Megatron's flags here, so there is nothing to rewrite",
                 self.trace.name(self.launch.place),
@@ -180,6 +178,29 @@ impl Script {
             );
         }
         Ok(())
+    }
+
+    fn has_layout_in_flags(&self) -> bool {
+        let states_a_size = |(flag, value): (Flag, &str)| {
+            let is_of_layout = flag.role() == Role::Layout && flag != flag::GLOBAL_BATCH_SIZE;
+            (is_of_layout || flag == flag::NUM_LAYERS) && !value.is_empty()
+        };
+        self.arguments().flags().any(states_a_size) && self.last_use(flag::YAML_CFG).is_none()
+    }
+
+    /// Where the job's sizes are in a YAML file, as for MindSpeed-LLM's FSDP2 trainer: that, and what to do instead.
+    pub fn unread_settings(&self) -> Option<String> {
+        let is_yaml = |word: &String| [".yaml", ".yml"].iter().any(|end| word.to_lowercase().ends_with(end));
+        let file = self.launch.arguments.iter().map(|word| launch::shown(word)).find(is_yaml)?;
+        (!self.has_layout_in_flags()).then(|| {
+            format!(
+                "{}: {} takes its settings from {file}. YAML is neither read nor rewritten, so there is nothing to \
+                 rewrite or to price here. Use `rehearse --script` or `run`, then `next` on their output, and set what \
+                 it proposes in that file",
+                self.trace.name(self.launch.place),
+                launch::shown(&self.launch.program)
+            )
+        })
     }
 
     /// Writes a rewrite with this script's mode, but never over the script or a file that it reads.

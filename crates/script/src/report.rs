@@ -83,9 +83,9 @@ impl Script {
             trainers: self.trainers(),
             program: shown(&self.launch.program),
             dialect: self.dialect(),
-            layout: self.layout().ok(),
+            layout: self.layout().ok().filter(|_| self.unread_settings().is_none()),
             model: self.model(),
-            warnings: self.warnings(),
+            warnings: self.warnings().into_iter().chain(self.unread_settings()).collect(),
         }
     }
 

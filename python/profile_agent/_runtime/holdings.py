@@ -47,9 +47,16 @@ def of_optimizer(optimizer: Any, parameters: list[Any], device: torch.device) ->
 
 
 def sharding(root: nn.Module) -> dict[str, Any] | None:
-    """How the innermost part under FSDP is sharded. The outermost keeps its weights gathered in any case."""
-    found = (_fsdp2(module) or _fsdp(module) for module in reversed(list(tree.modules(root))))
-    return next(filter(None, found), None)
+    """How a layer is sharded under FSDP. The outermost unit keeps its weights gathered in any case."""
+    units = [unit for unit in (_fsdp2(module) or _fsdp(module) for module in tree.modules(root)) if unit]
+    if not units:
+        return None
+    # Experts may have a smaller group of their own.
+    largest_group = max(unit["shard_size"] for unit in units)
+    widest = [unit for unit in units if unit["shard_size"] == largest_group]
+    # The first and the last units are the embedding, the output layer and the like, which are often set apart.
+    layer = widest[len(widest) // 2]
+    return {**layer, "is_one_unit": len(units) == 1, "has_several_groups": len(widest) < len(units)}
 
 
 def _is_tensor(value: Any) -> bool:
@@ -65,7 +72,8 @@ def _fsdp2(module: Any) -> dict[str, Any] | None:
     if size is None:
         return None
     reshards = getattr(groups[0], "post_forward_mesh_info", None) is not None
-    return {"kind": "fsdp2", "shard_size": size, "reshards": reshards}
+    width = _gathered_width(module, getattr(groups[0], "mp_policy", None))
+    return {"kind": "fsdp2", "shard_size": size, "reshards": reshards, "gathered_width": width}
 
 
 def _fsdp(module: Any) -> dict[str, Any] | None:
@@ -73,4 +81,14 @@ def _fsdp(module: Any) -> dict[str, Any] | None:
         return None
     strategy = getattr(vars(module).get("sharding_strategy"), "name", "")
     size = 1 if strategy == "NO_SHARD" else vars(module).get("world_size", 1)
-    return {"kind": "fsdp", "shard_size": size, "reshards": strategy in ("FULL_SHARD", "HYBRID_SHARD")}
+    reshards = strategy in ("FULL_SHARD", "HYBRID_SHARD")
+    width = _gathered_width(module, vars(module).get("mixed_precision"))
+    return {"kind": "fsdp", "shard_size": size, "reshards": reshards, "gathered_width": width}
+
+
+def _gathered_width(module: Any, policy: Any) -> float | None:
+    gathered = getattr(policy, "param_dtype", None)
+    stored = next(iter(tree.parameters(module)), None)
+    if gathered is None or stored is None:
+        return None
+    return float(torch.finfo(gathered).bits / (8 * stored.element_size()))

@@ -26,6 +26,10 @@ impl Device for Cpu {
         DeviceInfo { backend: "cpu".into(), name, total_bytes: usable_memory(), ..DeviceInfo::default() }
     }
 
+    fn has_queue(&self) -> bool {
+        false
+    }
+
     fn synchronize(&mut self) -> DeviceResult<()> {
         Ok(())
     }

@@ -23,7 +23,8 @@ use crate::plan::{self, Bounds, Request};
 
 const EXAMPLE: &str =
     "A plain PyTorch loop states no model, so only its micro-batch size and recompute vary, and
---micro-batch-size names further sizes to predict.
+--micro-batch-size names further sizes to predict. Under FSDP, resharding and the size of the shard group
+vary too, and --nodes or --devices-per-node plan for another number of ranks.
 
 Examples:
   profile-agent next out --memory-limit 60GiB

@@ -71,6 +71,12 @@ fn read_files<'a>(request: &Request, captures: &'a Loaded) -> Result<(Sources<'a
             sources.links = tinker::read_links(path)?.or(sources.links);
         }
     }
+    if let Some(unread) = script.as_ref().and_then(Script::unread_settings) {
+        let has_other_source =
+            !request.profiles.is_empty() || request.model.is_some() || request.runs.is_some();
+        ensure!(has_other_source, unread);
+        sources.notes.push(Note::Reading(unread));
+    }
     if let Some(script) = &script {
         sources.notes.extend(request.inputs.overridden(script).into_iter().map(Note::Reading));
         sources.script = Some(script_job(script));

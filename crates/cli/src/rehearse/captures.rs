@@ -6,20 +6,35 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use null_cann::{Argument, Call, Report, Tensor};
-use profile_agent_core::capture::{Capture, Need, OperatorCalls, TensorShape, append_rehearsal};
+use profile_agent_core::capture::{Capture, Job, OperatorCalls, TensorShape, append_rehearsal};
 use profile_agent_core::io::{DATA_MODE, write_whole};
 
+use super::budget;
+use super::play::{MicroBatches, Outcome};
 use crate::operator_lists::operator_recordings;
 
 /// `play.py` starts this section of the report when the first step ends.
 const SECOND_STEP: &str = "after step 1";
 
-pub fn publish(capture: &Capture, need: Option<Need>, report: &Report, folder: &Path) -> Result<PathBuf> {
+pub fn publish(capture: &Capture, outcome: &Outcome, folder: &Path) -> Result<PathBuf> {
     let mut bytes = fs::read(&capture.path)?;
-    append_rehearsal(&mut bytes, need, &operators(report))?;
+    let job = whole_job(capture, outcome.state.micro_batches);
+    append_rehearsal(&mut bytes, &job, budget::need(outcome), &operators(&outcome.report))?;
     let path = folder.join(capture.path.file_name().context("a capture has no name")?);
     write_whole(&path, &bytes, DATA_MODE)?;
     Ok(path)
+}
+
+/// Where a job does not state its global batch, the agent counts it, from only the micro-batches that were played.
+fn whole_job(capture: &Capture, micro_batches: Option<MicroBatches>) -> Job {
+    let mut job = capture.job.clone();
+    if let Some((layout, count)) = job.layout.as_ref().zip(micro_batches) {
+        let samples_of = |micro_batches: u32| micro_batches.checked_mul(layout.mbs)?.checked_mul(layout.dp);
+        if job.global_batch_size == samples_of(count.played) {
+            job.global_batch_size = samples_of(count.whole);
+        }
+    }
+    job
 }
 
 /// Moves what the framework's profiler recorded in a play's folder, if anything.

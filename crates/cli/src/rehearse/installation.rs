@@ -29,6 +29,7 @@ const HOOKS: &[(&str, &str)] = python_files![
     "_rehearsal/driver.py",
     "_rehearsal/extensions.py",
     "_rehearsal/faults.py",
+    "_rehearsal/fsdp_trainer.py",
     "_rehearsal/host.py",
     "_rehearsal/layers.py",
     "_rehearsal/megatron.py",

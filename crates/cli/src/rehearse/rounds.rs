@@ -139,12 +139,7 @@ impl<'a> Rounds<'a> {
             outcome.capture.iter().for_each(|capture| verdict.adopt_device(&capture.header.device));
             captures::publish_operators(&outcome.folder, output)?;
             if let Some(capture) = outcome.capture.as_ref().filter(|_| self.request.depth != Depth::Build) {
-                verdict.captures.push(captures::publish(
-                    capture,
-                    budget::need(outcome),
-                    &outcome.report,
-                    output,
-                )?);
+                verdict.captures.push(captures::publish(capture, outcome, output)?);
             }
         }
         let ranks: Vec<u32> = played.iter().map(|one| one.outcome.rank).collect();

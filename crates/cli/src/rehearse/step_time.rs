@@ -1,6 +1,6 @@
 //! The whole job's step. Nothing in a rehearsal measures one, and a solo run measures only its compute.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use profile_agent_core::profile::{self, Run};
 use profile_agent_core::units::NS_PER_MS;
 use profile_agent_planner::cost::{self, Ground, SoloStep};
@@ -26,6 +26,8 @@ pub fn predict(request: &Request, verdict: &mut Verdict) {
 
 /// The captures tell what a script may leave open, such as the vocabulary.
 fn by_formulas(request: &Request, runs: &[Run]) -> Result<f64> {
+    let is_sharded = runs.iter().any(|run| run.representative_rank().job.sharding.is_some());
+    ensure!(!is_sharded, "the formulas do not price FSDP; `--on-device` times it");
     let script = match &request.subject {
         Subject::Script { script, .. } => Some(script_job(script)),
         Subject::Command { .. } => None,

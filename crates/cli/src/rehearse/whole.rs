@@ -86,7 +86,10 @@ pub(super) fn job(request: &Request, outputs: &Path) -> Result<Job> {
                 "--vocab-size has no effect, since the program takes none and names no tokenizer".into(),
             );
         }
-        if request.sample_length.is_some() {
+        // The hooks also make the samples of a trainer that is set up by a YAML file, if they know it.
+        let is_set_up_by_yaml =
+            matches!(&request.subject, Subject::Script { script, .. } if script.unread_settings().is_some());
+        if request.sample_length.is_some() && !is_set_up_by_yaml {
             job.notes.push("--sample-length has no effect, since the program makes its own samples".into());
         }
     }

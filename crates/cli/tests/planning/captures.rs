@@ -119,7 +119,7 @@ impl Captured {
         writer.flush().unwrap();
         if self.evidence != EvidenceKind::Trial {
             let mut bytes = fs::read(writer.path()).unwrap();
-            append_rehearsal(&mut bytes, Some(NEED), &[]).unwrap();
+            append_rehearsal(&mut bytes, &self.job(), Some(NEED), &[]).unwrap();
             fs::write(writer.path(), bytes).unwrap();
         }
     }

@@ -51,7 +51,7 @@ pub struct Job {
 }
 
 /// How a job under FSDP shares out its weights.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sharding {
     /// `fsdp` or `fsdp2`.
@@ -60,6 +60,22 @@ pub struct Sharding {
     pub shard_size: u32,
     /// A layer's gathered weights are freed after its forward pass, and gathered again for backward.
     pub reshards: bool,
+    /// Only the whole model is sharded, and not each layer by itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_one_unit: bool,
+    /// Some parts, such as experts, are sharded over a smaller group than the layers are.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_several_groups: bool,
+    /// Under mixed precision, the width of a gathered weight over that of a stored one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gathered_width: Option<f64>,
+}
+
+impl Sharding {
+    /// The whole weights of which a rank stores `shard_bytes`.
+    pub fn gathered_bytes(&self, shard_bytes: u64) -> f64 {
+        shard_bytes as f64 * f64::from(self.shard_size) * self.gathered_width.unwrap_or(1.0)
+    }
 }
 
 impl Job {

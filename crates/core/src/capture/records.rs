@@ -255,6 +255,9 @@ pub struct Step {
     /// The time that the training thread spent in a `DataLoader`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data_wait_ns: Option<u64>,
+    /// An estimate of the time in which the device had work. Only a synchronized module step has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_busy_ns: Option<u64>,
     /// Only a module step of a model that takes token ids has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<Tokens>,

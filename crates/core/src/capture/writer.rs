@@ -106,12 +106,14 @@ impl Writer {
     }
 }
 
-/// Adds what only the null driver saw to the bytes of a rehearsal's finished capture.
+/// Adds what only the rehearsal saw to the bytes of its finished capture.
 pub fn append_rehearsal(
     capture: &mut Vec<u8>,
+    job: &Job,
     need: Option<super::Need>,
     operators: &[OperatorCalls],
 ) -> io::Result<()> {
+    append_json(capture, kind::JOB, job)?;
     append_json(capture, kind::NEED, &need)?;
     append_json(capture, kind::OPERATORS, &operators)
 }

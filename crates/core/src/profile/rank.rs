@@ -111,6 +111,7 @@ impl RankProfile {
             step.duration_ns = 0;
             step.optimizer_ns = None;
             step.data_wait_ns = None;
+            step.device_busy_ns = None;
         }
     }
 
@@ -152,6 +153,17 @@ impl RankProfile {
     /// The median timed step; without one, the median module step, which synchronizing lengthens.
     pub fn best_step_ns(&self) -> Option<f64> {
         self.step_ns(StepKind::Timed).or_else(|| self.step_ns(StepKind::Module)).map(|ns| ns.median)
+    }
+
+    /// An estimate of how long the device idles in a timed step because the host has not yet issued its work.
+    /// Waiting for data is not in it.
+    pub fn host_wait_ns(&self) -> Option<f64> {
+        let module_steps = self.settled_steps(Some(StepKind::Module));
+        let busy_ns = median(module_steps.iter().filter_map(|step| Some(step.device_busy_ns? as f64)))?;
+        // With only the whole model hooked, one synchronize would stand for a whole pass.
+        self.blocks().find(|block| block.forward.calls > 0)?;
+        let data_ns = self.data_wait_ns.map_or(0.0, |ns| ns.median);
+        Some((self.step_ns(StepKind::Timed)?.median - data_ns - busy_ns).max(0.0))
     }
 
     pub fn optimizer_ns(&self) -> Option<Summary> {

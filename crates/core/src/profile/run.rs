@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::{ModuleProfile, PassProfile, RankProfile, communication, median};
-use crate::capture::{self, Capture, Error, Extent, ModuleKind, OutOfMemory};
+use crate::capture::{self, Capture, Error, EvidenceKind, Extent, ModuleKind, OutOfMemory};
 use crate::job::{Layout, ModelSizes, SizeValue};
 
 /// A rank or stage is slow when it computes this much longer than the median of its peers.
@@ -109,6 +109,18 @@ impl Run {
     /// Whether its times were measured, as a rehearsal's are not.
     pub fn is_timed(&self) -> bool {
         self.ranks.iter().all(|rank| rank.header.is_timed())
+    }
+
+    /// The micro-batches in a step of the whole job. A rank that plays alone may have run fewer.
+    pub fn micro_batches_of_job(&self) -> Option<u32> {
+        let rank = self.representative_rank();
+        if rank.header.evidence == EvidenceKind::Trial {
+            return rank.micro_batches;
+        }
+        let layout = self.layout();
+        let a_round = layout.dp.saturating_mul(layout.mbs);
+        let stated = rank.job.global_batch_size.and_then(|batch| batch.checked_div(a_round));
+        stated.or(rank.micro_batches)
     }
 
     pub fn layout(&self) -> Layout {
@@ -241,7 +253,9 @@ pub fn same_model(a: &Run, b: &Run) -> Result<(), String> {
     // A plain model states few sizes, but its parameters tell it apart.
     let sharding = |run: &Run| {
         let Layout { tp, pp, ep, vpp, num_layer_list, .. } = run.layout();
-        (tp, pp, ep, vpp, num_layer_list, run.representative_rank().job.stage, run.world_size())
+        let job = &run.representative_rank().job;
+        let shard_size = job.sharding.as_ref().map(|sharding| sharding.shard_size);
+        (tp, pp, ep, vpp, num_layer_list, job.stage, run.world_size(), shard_size)
     };
     let parameters =
         |run: &Run| run.representative_rank().of_kind(ModuleKind::Root).next()?.info.parameter_bytes;

@@ -27,7 +27,8 @@ pub use evidence::{Evidence, MeasuredRun};
 pub use from_runs::{block_profile, captured_hardware, evidence, ground_of, workload_of};
 pub use full::{FittedRun, PublishedRun, SpeedShifts, fit_speeds};
 pub use full::{
-    FullModel, FullStages, Pricing, kernels_needed, solo_step_ns, training_flops, typical_outside_bytes,
+    FullModel, FullStages, Pricing, ShardCluster, ShardTraffic, kernels_needed, solo_step_ns, training_flops,
+    typical_outside_bytes,
 };
 pub use ground::{Ground, RestsOn};
 pub use interface::{CostModel, Refusal, StageCosts};

@@ -59,17 +59,14 @@ pub enum Route {
 impl SoloStep {
     /// `None` where no rank finished a step after its first.
     pub fn of(run: &Run) -> Option<Self> {
-        let (layout, representative) = (run.layout(), run.representative_rank());
-        let played = representative.micro_batches.unwrap_or(1);
-        let a_round = layout.dp.saturating_mul(layout.mbs);
-        let stated = representative.job.global_batch_size.and_then(|batch| batch.checked_div(a_round));
+        let layout = run.layout();
         let known: Vec<(u32, SoloStage)> =
             run.ranks.iter().filter_map(|rank| Some((rank.job.stage, SoloStage::of(rank)?))).collect();
         let nearest = |stage: u32| known.iter().min_by_key(|(own, _)| own.abs_diff(stage));
         let stages: Option<Vec<_>> = (0..layout.pp).map(|stage| Some(nearest(stage)?.1.clone())).collect();
         Some(Self {
             devices_per_node: run.devices_per_node(),
-            micro_batches: stated.unwrap_or(played).max(1),
+            micro_batches: run.micro_batches_of_job().unwrap_or(1).max(1),
             stages: stages?,
             layout,
         })

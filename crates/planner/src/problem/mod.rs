@@ -71,6 +71,9 @@ impl Problem {
             notes.push(look_up_operators(database.as_ref(), sources, &workload, &mut evidence)?);
         }
         notes.extend(measured::choose_hardware(sources, &mut evidence));
+        if sources.captures.iter().any(|run| run.representative_rank().job.sharding.is_some()) {
+            notes.push(Note::FsdpUnpriced);
+        }
         rehearsed::time_solo_runs(&mut evidence);
         notes.extend(evidence.assumed_links(workload.cluster).into_iter().map(Note::LinksAssumed));
         let script_name = sources.script.as_ref().and_then(|script| script.name.clone());

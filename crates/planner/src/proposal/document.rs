@@ -1,5 +1,6 @@
 //! The document that `next --json` prints and the library writes as `next.json`.
 
+use profile_agent_core::capture::Sharding;
 use profile_agent_core::job::{Layout, ModelSizes, Workload};
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes, format_ns};
 use serde::Serialize;
@@ -41,6 +42,9 @@ pub struct Proposal {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub missing_operators: Vec<MissingOperator>,
     pub candidates: Vec<Candidate>,
+    /// Under FSDP, the same settings with every other sharding.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_shardings: Vec<PricedSetting>,
     /// Nothing was measured.
     pub first_answer: bool,
     /// The job whose layouts were weighed; `None` for a plain loop.
@@ -92,6 +96,8 @@ pub enum Price {
 pub struct PricedSetting {
     #[serde(flatten)]
     pub layout: Layout,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sharding: Option<Sharding>,
     pub global_batch_size: Option<u64>,
     pub time_ms: Option<f64>,
     pub memory_mib: Option<f64>,
@@ -162,6 +168,12 @@ impl From<Price> for Candidate {
     }
 }
 
+impl From<PricedSetting> for Candidate {
+    fn from(priced: PricedSetting) -> Self {
+        Price::Setting(Box::new(priced)).into()
+    }
+}
+
 impl Candidate {
     /// `None` for a plain loop.
     pub fn priced(&self) -> Option<&PricedLayout> {
@@ -207,6 +219,11 @@ impl Candidate {
             Price::Setting(priced) => {
                 let recompute = if priced.layout.recompute.is_whole() { "with" } else { "without" };
                 text += &format!("mbs {} {recompute} recompute", priced.layout.mbs);
+                if let Some(Sharding { shard_size, reshards, .. }) = &priced.sharding {
+                    let resharding = if *reshards { "on" } else { "off" };
+                    text +=
+                        &format!(", sharded over {shard_size} ranks with reshard_after_forward {resharding}");
+                }
             }
         }
         let mut figures = Vec::new();

@@ -1,11 +1,15 @@
 //! What to profile next, and what to train with: `next.json`, `next` and `next --candidates`.
 //!
 //! A job that states its model may take any layout. For a plain loop, only the micro-batch size and
-//! recompute vary.
+//! recompute vary, and under FSDP also its sharding.
 
 mod document;
 mod layouts;
+mod loop_job;
+mod loop_model;
 mod plain_loop;
+mod retreat;
+mod shardings;
 
 use profile_agent_core::job::Dimension;
 use profile_agent_core::profile::Run;
@@ -19,6 +23,10 @@ pub use layouts::propose_among_rows;
 
 /// `devices_at_hand` are those to profile on. Where they are fewer than the job's, the run is cut down.
 pub fn propose(sources: &Sources, space: &Space, devices_at_hand: Option<u32>) -> Result<Proposal, Refusal> {
+    // FSDP is none of Megatron's layouts, whatever sizes the job states.
+    if sources.captures.last().is_some_and(|run| loop_model::sharding_of(run).is_some()) {
+        return plain_loop::propose(sources, space);
+    }
     let may_be_a_loop = devices_at_hand.is_none() && !asks_for_layouts(sources, space);
     let Some(newest) = sources.captures.last().filter(|_| may_be_a_loop) else {
         return layouts::propose(sources, space, devices_at_hand);

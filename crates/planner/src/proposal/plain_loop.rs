@@ -1,4 +1,4 @@
-//! The proposal for a loop that states no model, so that only its micro-batch size and recompute can vary.
+//! The proposal for a loop that states no model, so that only its micro-batch size, recompute and sharding can vary.
 
 use std::collections::BTreeSet;
 
@@ -6,9 +6,14 @@ use profile_agent_core::job::{Dimension, Layout};
 use profile_agent_core::profile::{Run, same_model};
 use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes};
 
-use super::document::{Candidate, Price, PricedBlock, PricedSetting, Proposal};
-use crate::cost::blocks::{BlockModel, Failure, LoopSetting};
-use crate::cost::{Basis, Ground, Refusal, ground_of};
+use super::document::{Candidate, PricedBlock, PricedSetting, Proposal};
+use super::loop_job::LoopJob;
+use super::loop_model::{LoopModel, sharding_of};
+use super::retreat;
+use crate::cost::blocks::LoopSetting;
+use crate::cost::{Basis, Refusal, ShardCluster, captured_hardware};
+use crate::device::Hardware;
+use crate::note::Note;
 use crate::problem::Sources;
 use crate::search::Space;
 
@@ -16,8 +21,6 @@ use crate::search::Space;
 const REACH: u32 = 4;
 /// Where the global batch is known, every size under this one that divides it is offered.
 const SMALL_SIZES: u32 = 64;
-/// After a failure, a smaller size is looked for from here down at most.
-const LARGEST_RETREAT: u32 = 1 << 16;
 /// An unmeasured setting must leave this share of the limit free: the error that tests allow its memory.
 const MARGIN: f64 = 0.05;
 /// A smaller gain in throughput is not worth a run.
@@ -32,30 +35,40 @@ pub(super) fn propose(sources: &Sources, space: &Space) -> Result<Proposal, Refu
     }
     let asked_sizes = (space[Dimension::Mbs].listed().filter(|sizes| !sizes.contains(&0)))
         .ok_or_else(|| refusal("for a plain loop, --micro-batch-size takes sizes above 0, as in 4,8"))?;
-    let base = newest.layout();
-    let alike: Vec<&Run> =
-        runs.iter().filter(|run| without_setting(&run.layout()) == without_setting(&base)).collect();
-    let training = PlainLoop {
-        limit_bytes: sources.memory_limit_bytes(),
-        global_batch: sources.stated.global_batch_size.or(newest.representative_rank().job.global_batch_size),
-        micro_batches: alike
-            .iter()
-            .rev()
-            .find_map(|run| run.representative_rank().micro_batches)
-            .unwrap_or(1),
-        tokens_per_sample: newest.model().seq_length,
-        failed: failures(&alike),
-        base,
+    let hardware = sources.stated.device.clone().map(Hardware::Known).or_else(|| captured_hardware(runs));
+    let cluster = ShardCluster {
+        hardware: &hardware.unwrap_or_default(),
+        links: &sources.links,
+        ranks: ranks_to_plan_for(sources, newest),
+        devices_per_node: sources.stated.devices_per_node.unwrap_or(newest.devices_per_node()),
     };
-    let proposal = match LoopModel::fit(&alike) {
-        Some(model) => training.choose(&model, &asked_sizes)?,
-        None => Proposal { next: Some(training.retreat(&alike)?), ..Proposal::default() },
+    let mut notes = sources.notes.clone();
+    if sharding_of(newest).is_some_and(|sharding| sharding.has_several_groups) {
+        let cause = "parts of the model, such as its experts, are sharded over groups of their own";
+        if cluster.ranks != newest.layout().dp {
+            return Err(refusal(format!(
+                "{cause}, so it cannot be predicted on other ranks: rehearse it there"
+            )));
+        }
+        notes.push(Note::Reading(format!("{cause}, so only the micro-batch size and recompute are varied")));
+    }
+    let alike: Vec<&Run> =
+        runs.iter().filter(|run| without_setting(run) == without_setting(newest)).collect();
+    let training = LoopJob::new(sources, newest, &alike, cluster.ranks);
+    let proposal = match LoopModel::fit(&alike, training.sharding.clone(), &cluster) {
+        Some(own) => {
+            let others = training.other_shardings(cluster.devices_per_node).into_iter();
+            let others: Vec<_> =
+                others.filter_map(|other| LoopModel::fit(&alike, Some(other), &cluster)).collect();
+            training.choose(&own, &others, &asked_sizes)?
+        }
+        None => Proposal { next: Some(retreat::after_failures(&training)?), ..Proposal::default() },
     };
     let proposal = Proposal {
         memory_limit_mib: training.limit_bytes / MIB,
         partial: newest.stages().len() < training.base.pp as usize,
         runs: alike.iter().map(|run| run.id.clone()).collect(),
-        notes: sources.notes.clone(),
+        notes,
         ..proposal
     };
     Ok(proposal.summarized())
@@ -65,73 +78,29 @@ fn refusal(cause: impl Into<String>) -> Refusal {
     Refusal::Unknown(cause.into())
 }
 
-fn without_setting(layout: &Layout) -> Layout {
-    let mut rest = Layout { mbs: 1, ..layout.clone() };
+/// Only a job under FSDP is planned for another number of ranks.
+fn ranks_to_plan_for(sources: &Sources, newest: &Run) -> u32 {
+    let (stated, dp) = (&sources.stated, newest.layout().dp);
+    if sharding_of(newest).is_none() || stated.nodes.or(stated.devices_per_node).is_none() {
+        return dp;
+    }
+    let per_node = newest.devices_per_node().max(1);
+    let nodes = stated.nodes.unwrap_or(newest.world_size().div_ceil(per_node));
+    nodes.saturating_mul(stated.devices_per_node.unwrap_or(per_node)).max(1)
+}
+
+/// What runs must share to be learnt from together.
+fn without_setting(run: &Run) -> (Layout, bool) {
+    let is_sharded = sharding_of(run).is_some();
+    let mut rest = Layout { mbs: 1, ..run.layout() };
     rest.set(Dimension::Recompute, 0);
-    rest
+    if is_sharded {
+        rest.dp = 1;
+    }
+    (rest, is_sharded)
 }
 
-/// The settings whose newest run ran out of memory.
-fn failures(runs: &[&Run]) -> BTreeSet<LoopSetting> {
-    let mut failed = BTreeSet::new();
-    for run in runs.iter().filter(|run| run.layout().known_mbs().is_some()) {
-        let setting = LoopSetting::of(&run.layout());
-        if run.out_of_memory().is_some() {
-            failed.insert(setting);
-        } else if !run.representative_rank().steps.is_empty() {
-            failed.remove(&setting);
-        }
-    }
-    failed
-}
-
-/// Rehearsals count for memory, and only real runs for time.
-struct LoopModel {
-    memory: BlockModel,
-    time: Option<BlockModel>,
-}
-
-impl LoopModel {
-    fn fit(runs: &[&Run]) -> Option<Self> {
-        let (rehearsals, real): (Vec<&Run>, Vec<&Run>) =
-            runs.iter().partition(|run| ground_of(run) != Ground::Trial);
-        let time = BlockModel::fit(&real);
-        // A later run of a setting displaces an earlier one, and a real run is to displace a rehearsal.
-        Some(Self { memory: BlockModel::fit(&[rehearsals, real].concat())?, time })
-    }
-}
-
-struct PlainLoop {
-    base: Layout,
-    limit_bytes: f64,
-    /// Where it is known it stays. Otherwise the number of micro-batches stays.
-    global_batch: Option<u32>,
-    micro_batches: u32,
-    tokens_per_sample: Option<u32>,
-    failed: BTreeSet<LoopSetting>,
-}
-
-impl PlainLoop {
-    fn layout(&self, setting: LoopSetting) -> Layout {
-        let mut layout = Layout { mbs: setting.mbs, ..self.base.clone() };
-        layout.set(Dimension::Recompute, setting.recompute.into());
-        layout
-    }
-
-    /// `None` where the global batch cannot be cut into micro-batches of this size.
-    fn micro_batches(&self, mbs: u32) -> Option<u32> {
-        let Some(global) = self.global_batch else { return Some(self.micro_batches) };
-        let across_ranks = mbs.checked_mul(self.base.dp)?;
-        let count = global.checked_div(across_ranks).filter(|_| global % across_ranks == 0)?;
-        let suits_schedule = self.base.vpp <= 1 || count % self.base.pp.max(1) == 0;
-        (count > 0 && suits_schedule).then_some(count)
-    }
-
-    /// Whether this setting, or one that needs no more memory, ran out of it.
-    fn has_failed(&self, setting: LoopSetting) -> bool {
-        self.failed.iter().any(|failed| failed.mbs <= setting.mbs && (failed.recompute || !setting.recompute))
-    }
-
+impl LoopJob<'_> {
     fn sizes(&self, measured: &[LoopSetting], asked: &[u32]) -> Result<BTreeSet<u32>, Refusal> {
         let indivisible = |what: &str| {
             let global = self.global_batch.unwrap_or(0);
@@ -157,8 +126,8 @@ impl PlainLoop {
 
     fn price(&self, model: &LoopModel, setting: LoopSetting) -> Option<PricedSetting> {
         let micro_batches = self.micro_batches(setting.mbs)?;
-        let cost = model.memory.predict(setting, micro_batches);
-        let timed = model.time.as_ref().map(|time| time.predict(setting, micro_batches));
+        let cost = model.memory(setting, micro_batches);
+        let timed = model.time(setting, micro_batches);
         let step_ns = timed.as_ref().map(|timed| timed.step_ns);
         let margin = if cost.basis == Basis::Measured { 0.0 } else { MARGIN };
         let has_room = cost.peak_bytes().is_none_or(|bytes| bytes <= self.limit_bytes * (1.0 - margin));
@@ -171,35 +140,50 @@ impl PlainLoop {
             samples_per_s.zip(self.tokens_per_sample).map(|(rate, tokens)| rate * f64::from(tokens));
         Some(PricedSetting {
             layout,
+            sharding: model.sharding.clone(),
             global_batch_size: Some(samples as u64),
             time_ms: step_ns.map(|ns| ns / NS_PER_MS),
             memory_mib: cost.peak_bytes().map(|bytes| bytes / MIB),
             samples_per_s,
             tokens_per_device_per_s: tokens_per_s.map(|rate| rate / devices),
-            fits: has_room && !self.has_failed(setting),
+            fits: has_room && !self.has_failed(setting, model.sharding.as_ref()),
             basis: timed.map(|timed| timed.basis),
             stage_memory_mib: cost.stages.iter().map(|stage| Some(stage.peak_bytes? / MIB)).collect(),
         })
     }
 
     fn with_blocks(&self, model: &LoopModel, priced: &PricedSetting) -> Candidate {
-        let timed =
-            model.time.as_ref().map(|time| time.predict(LoopSetting::of(&priced.layout), self.micro_batches));
+        let timed = model.time(LoopSetting::of(&priced.layout), self.micro_batches);
         let stages = timed.map(|timed| timed.stages).unwrap_or_default();
         let blocks = stages.into_iter().flat_map(|stage| stage.blocks).map(PricedBlock::from);
-        Candidate { blocks: blocks.collect(), ..candidate(priced.clone()) }
+        Candidate { blocks: blocks.collect(), ..priced.clone().into() }
     }
 
-    fn choose(&self, model: &LoopModel, asked_sizes: &[u32]) -> Result<Proposal, Refusal> {
-        let measured = model.time.as_ref().map(BlockModel::measured).unwrap_or_default();
-        let sizes = self.sizes(&model.memory.measured(), asked_sizes)?;
-        let modes: &[bool] = if model.memory.has_layers() { &[false, true] } else { &[false] };
+    fn price_all(&self, model: &LoopModel, sizes: &BTreeSet<u32>) -> Vec<PricedSetting> {
+        let modes: &[bool] = if model.has_layers() { &[false, true] } else { &[false] };
         let mut weighed = Vec::new();
         for &recompute in modes {
             weighed.extend(sizes.iter().filter_map(|&mbs| self.price(model, LoopSetting { mbs, recompute })));
         }
-        let fastest = fastest_fitting(&weighed, |_| true);
-        let fastest_measured = fastest_fitting(&weighed, |priced| priced.basis == Some(Basis::Measured));
+        weighed
+    }
+
+    /// `model` is of the job's own sharding.
+    fn choose(
+        &self,
+        model: &LoopModel,
+        others: &[LoopModel],
+        asked_sizes: &[u32],
+    ) -> Result<Proposal, Refusal> {
+        let all_models = || others.iter().chain([model]);
+        let measured: Vec<_> = all_models().flat_map(LoopModel::timed_settings).collect();
+        let known: Vec<_> = all_models().flat_map(LoopModel::known_settings).collect();
+        let sizes = self.sizes(&known, asked_sizes)?;
+        let weighed = self.price_all(model, &sizes);
+        let resharded: Vec<_> = others.iter().flat_map(|other| self.price_all(other, &sizes)).collect();
+        let fastest = fastest_of_any_sharding(&weighed, &resharded, |_| true);
+        let fastest_measured =
+            fastest_of_any_sharding(&weighed, &resharded, |priced| priced.basis == Some(Basis::Measured));
         let next = fastest.and_then(|fastest| self.next_run(&weighed, &measured, fastest, fastest_measured));
         // A gain too small to be worth a run is too small to prefer a guess to a measurement.
         let best = if next.is_some() { fastest } else { fastest_measured.or(fastest) };
@@ -209,19 +193,20 @@ impl PlainLoop {
                 ..self.with_blocks(model, priced)
             }),
             best: best.map(|priced| self.with_blocks(model, priced)),
-            candidates: weighed.iter().cloned().map(candidate).collect(),
+            candidates: weighed.iter().cloned().map(Candidate::from).collect(),
+            other_shardings: resharded.clone(),
             ..Proposal::default()
         })
     }
 
     /// The setting to run and why, or `None` when no run is worth its cost.
-    fn next_run<'a>(
+    fn next_run<'p>(
         &self,
-        weighed: &'a [PricedSetting],
+        weighed: &'p [PricedSetting],
         measured: &[LoopSetting],
-        fastest: &'a PricedSetting,
+        fastest: &'p PricedSetting,
         fastest_measured: Option<&PricedSetting>,
-    ) -> Option<(&'a PricedSetting, String)> {
+    ) -> Option<(&'p PricedSetting, String)> {
         let limit = format_bytes(self.limit_bytes);
         if measured.is_empty() {
             return Some((
@@ -249,78 +234,22 @@ impl PlainLoop {
             format!("it should be {:.0}% faster than the best measured, and fit in {limit}", 100.0 * gain);
         (gain >= WORTHWHILE_GAIN).then_some((fastest, reason))
     }
-
-    /// The largest smaller micro-batch that a failure leaves room for. Recompute costs more time, and comes second.
-    fn remedy(&self, failed: LoopSetting, failure: &Failure) -> Result<Candidate, Refusal> {
-        let with = |recompute| {
-            (1..=failed.mbs.min(LARGEST_RETREAT)).rev().map(move |mbs| LoopSetting { mbs, recompute })
-        };
-        let is_open =
-            |setting: &LoopSetting| self.micro_batches(setting.mbs).is_some() && !self.has_failed(*setting);
-        let fitting = with(failed.recompute)
-            .chain(with(true))
-            .filter(is_open)
-            .find(|setting| failure.fits(*setting, self.limit_bytes));
-        let room = format_bytes(failure.capacity_bytes().min(self.limit_bytes));
-        let needed = format_bytes(failure.peak_bytes(failed));
-        let mut reason = format!(
-            "mbs {} ran out of memory: it needs about {needed}, and there was room for {room}",
-            failed.mbs
-        );
-        if fitting.is_none() {
-            reason += &format!(
-                ". No size should fit, even with recompute. Weights, gradients and optimizer state take about {}",
-                format_bytes(failure.fixed_bytes())
-            );
-        }
-        // The need is only an estimate, so the smallest size is still worth a try.
-        let smallest = || with(failed.recompute).rfind(is_open).or_else(|| with(true).rfind(is_open));
-        let setting =
-            fitting.or_else(smallest).ok_or_else(|| refusal(format!("{reason}: use more devices")))?;
-        let priced = PricedSetting {
-            layout: self.layout(setting),
-            memory_mib: Some(failure.peak_bytes(setting) / MIB),
-            fits: fitting.is_some(),
-            ..PricedSetting::default()
-        };
-        Ok(Candidate { reason: Some(reason), ..candidate(priced) })
-    }
-
-    /// With nothing but failures to go by, the next setting that needs less.
-    fn retreat(&self, runs: &[&Run]) -> Result<Candidate, Refusal> {
-        let Some(failed) = self.failed.first() else {
-            return Err(refusal(
-                "no run has both a finished step and a known micro-batch size (dimension 0 of the model's first \
-                 tensor input), so there is nothing to predict from",
-            ));
-        };
-        let of_that_setting = runs.iter().rev().filter(|run| LoopSetting::of(&run.layout()) == *failed);
-        if let Some(failure) = of_that_setting.flat_map(|run| &run.ranks).find_map(Failure::of) {
-            return self.remedy(*failed, &failure);
-        }
-        let half = (failed.mbs / 2).min(LARGEST_RETREAT);
-        let setting = match (1..=half).rev().find(|mbs| self.micro_batches(*mbs).is_some()) {
-            Some(mbs) => LoopSetting { mbs, ..*failed },
-            None => LoopSetting { recompute: true, ..*failed },
-        };
-        if self.has_failed(setting) {
-            return Err(refusal(format!(
-                "mbs {} ran out of memory even with recompute: use more devices",
-                failed.mbs
-            )));
-        }
-        let unpriced = PricedSetting { layout: self.layout(setting), fits: true, ..PricedSetting::default() };
-        let reason = format!("mbs {} ran out of memory before it finished a step", failed.mbs);
-        Ok(Candidate { reason: Some(reason), ..candidate(unpriced) })
-    }
-}
-
-fn candidate(priced: PricedSetting) -> Candidate {
-    Price::Setting(Box::new(priced)).into()
 }
 
 fn speed(priced: &PricedSetting) -> f64 {
     priced.samples_per_s.unwrap_or(0.0)
+}
+
+/// The job keeps its sharding, unless another is worth the change or nothing fits without one.
+fn fastest_of_any_sharding<'a>(
+    own: &'a [PricedSetting],
+    others: &'a [PricedSetting],
+    wanted: impl Fn(&PricedSetting) -> bool + Copy,
+) -> Option<&'a PricedSetting> {
+    match (fastest_fitting(own, wanted), fastest_fitting(others, wanted)) {
+        (Some(own), Some(other)) if speed(other) > (1.0 + WORTHWHILE_GAIN) * speed(own) => Some(other),
+        (own, other) => own.or(other),
+    }
 }
 
 /// Of equally fast ones, the first. Without times, a larger micro-batch counts as faster, and recompute as slower.

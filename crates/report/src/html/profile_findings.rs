@@ -17,6 +17,7 @@ pub fn of(run: &Run, data: &Data) -> Vec<Finding> {
     let found = [
         out_of_memory(run, data),
         data_wait(data),
+        host_wait(run),
         pipeline(data),
         slow_peer(run, data),
         peak(data),
@@ -50,6 +51,13 @@ fn data_wait(data: &Data) -> Option<Finding> {
     let share = data.share(|parts| parts.data).filter(|&share| share >= advice::LEAST_SHARE)?;
     let headline = format!("{} of a step is waiting for data", percent(share));
     Some(Finding::new(2.5 * share, headline, advice::DATA_REMEDY.into()))
+}
+
+fn host_wait(run: &Run) -> Option<Finding> {
+    let rank = run.representative_rank();
+    let (share, _) = advice::host_wait(rank).filter(|(share, _)| *share >= advice::LEAST_HOST_SHARE)?;
+    let headline = format!("The device waits for the host for about {} of a step", percent(share));
+    Some(Finding::new(2.0 * share, headline, advice::host_remedy(&rank.header.device)))
 }
 
 fn pipeline(data: &Data) -> Option<Finding> {

@@ -4,7 +4,8 @@ use profile_agent_core::capture::{ModuleKind, OutOfMemory, Pass};
 use profile_agent_core::profile::{ModuleProfile, RankProfile, median};
 
 use super::LoopSetting;
-use super::observation::{freeable, kept_bytes};
+use super::activations::Activations;
+use super::sharded::{self, ShardChange, ShardedBytes};
 
 /// A loss holds the logits, their softmax and the gradient of each, in fp32.
 const LOGITS_HELD_BY_LOSS: f64 = 4.0;
@@ -15,11 +16,13 @@ const OPTIMIZER_OVER_WEIGHTS: f64 = 3.0;
 /// So much of the room stays free, since all of this is an estimate.
 const MARGIN: f64 = 0.1;
 
+#[derive(Clone)]
 pub struct Failure {
     setting: LoopSetting,
     capacity_bytes: f64,
     /// Weights, gradients and optimizer state, also those that the step had yet to make.
     fixed_bytes: f64,
+    sharded: ShardedBytes,
     /// These are for the failed micro-batch size: what all blocks keep without recompute, and how much of
     /// that it frees.
     kept_bytes: f64,
@@ -48,6 +51,8 @@ impl Failure {
         let gradients = if has_buffers { 0.0 } else { trained };
         let optimizer = if rank.steps.is_empty() { OPTIMIZER_OVER_WEIGHTS * trained } else { 0.0 };
 
+        let activations = Activations::of(rank);
+        let kept_bytes = |block: &ModuleProfile| activations.kept_bytes(block);
         let layers = rank.blocks().filter(|block| block.kind().is_layer()).count() as f64;
         let of_a_layer = |figure: &dyn Fn(&ModuleProfile) -> f64| {
             median(called().filter(|block| block.kind().is_layer()).map(figure))
@@ -55,7 +60,7 @@ impl Failure {
         // Where not even one layer ran, what the failed one held and asked for is the least that each keeps.
         let so_far = (allocated - at_start).max(0.0) + requested;
         let (kept_by_layer, freed) = match of_a_layer(&kept_bytes) {
-            Some(kept) => (kept, of_a_layer(&freeable).unwrap_or(0.0)),
+            Some(kept) => (kept, of_a_layer(&|layer| activations.freeable_bytes(layer)).unwrap_or(0.0)),
             None => (BACKWARD_OVER_FORWARD * so_far, 0.0),
         };
         let others = called().filter(|block| !block.kind().is_layer() && block.kind() != ModuleKind::Tail);
@@ -68,7 +73,11 @@ impl Failure {
             } else {
                 f64::INFINITY
             }),
-            fixed_bytes: at_start + gradients + optimizer,
+            fixed_bytes: at_start + gradients + optimizer + sharded::gathered_at_peak(rank),
+            sharded: ShardedBytes {
+                shards: at_start + gradients + optimizer,
+                freed_by_resharding: sharded::gathered_layers(rank).sum(),
+            },
             kept_bytes: layers * kept_by_layer + others.map(kept_bytes).sum::<f64>(),
             freeable_bytes: layers * freed,
             layer_bytes: forward_peak.unwrap_or(kept_by_layer),
@@ -83,6 +92,11 @@ impl Failure {
             estimate.kept_bytes += missed.max(0.0);
         }
         Some(estimate)
+    }
+
+    /// The same need, had the run been sharded otherwise.
+    pub fn under(&self, change: ShardChange) -> Self {
+        Self { fixed_bytes: self.fixed_bytes + change.added_bytes(self.sharded), ..self.clone() }
     }
 
     pub fn peak_bytes(&self, setting: LoopSetting) -> f64 {

@@ -1,8 +1,9 @@
 //! Time and memory of a captured model at another micro-batch size or recompute setting.
 //!
-//! It needs no knowledge of the architecture, so it serves any PyTorch model. Everything else about
-//! the layout stays as it was captured.
+//! It needs no knowledge of the architecture, so it serves any PyTorch model. Memory is also predicted under
+//! another sharding. Everything else about the layout stays as it was captured.
 
+mod activations;
 mod curve;
 mod failure;
 mod observation;
@@ -16,7 +17,8 @@ use super::{Basis, BlockEstimate};
 use curve::MbsCurve;
 pub use failure::Failure;
 pub use observation::LoopSetting;
-use observation::{Moment, Observation};
+use observation::{Moment, MomentBytes, Observation};
+pub use sharded::ShardChange;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StageCost {
@@ -77,14 +79,15 @@ impl BlockModel {
         self.stages.iter().flat_map(BTreeMap::values).any(|seen| seen.has_layers)
     }
 
-    pub fn predict(&self, setting: LoopSetting, micro_batches: u32) -> StepCost {
+    pub fn predict(&self, setting: LoopSetting, micro_batches: u32, change: ShardChange) -> StepCost {
         let evidence: Vec<_> = self.stages.iter().map(|known| evidence(known, setting)).collect();
-        let stages: Vec<_> = evidence.iter().map(|seen| stage_cost(seen, setting)).collect();
+        let stages: Vec<_> = evidence.iter().map(|seen| stage_cost(seen, setting, change)).collect();
         // Module steps synchronize, and miss what happens between micro-batches. Whole timed steps
         // correct for both.
         let mut correction = MbsCurve::default();
         for seen in &evidence[0] {
-            let stages: Vec<_> = evidence.iter().map(|known| stage_cost(known, seen.setting)).collect();
+            let stages: Vec<_> =
+                evidence.iter().map(|known| stage_cost(known, seen.setting, change)).collect();
             let summed = self.step_ns(&stages, seen.micro_batches);
             correction.add(seen.setting.mbs, if summed > 0.0 { seen.step_ns / summed } else { 1.0 });
         }
@@ -112,8 +115,11 @@ fn observe(ranks: &[&RankProfile]) -> Option<Observation> {
     let fullest =
         ranks.iter().rev().filter(|rank| !rank.steps.is_empty()).max_by_key(|rank| rank.peak_bytes())?;
     let mut memory = Observation::of(fullest)?;
-    sharded::find_fixed_parts(fullest, &mut memory.levels);
+    sharded::explain(fullest, &mut memory.levels);
     let furthest = ranks.iter().rev().max_by_key(|rank| rank.steps.len())?;
+    if std::ptr::eq(*furthest, *fullest) {
+        return Some(memory);
+    }
     let mut seen = Observation::of(furthest)?;
     (seen.levels, seen.unexplained_bytes) = (memory.levels, memory.unexplained_bytes);
     Some(seen)
@@ -128,7 +134,7 @@ fn evidence(known: &BTreeMap<LoopSetting, Observation>, wanted: LoopSetting) -> 
     known.values().filter(|seen| alike(seen) || !(enough || has_twin(seen))).collect()
 }
 
-fn stage_cost(evidence: &[&Observation], setting: LoopSetting) -> StageCost {
+fn stage_cost(evidence: &[&Observation], setting: LoopSetting, change: ShardChange) -> StageCost {
     let LoopSetting { mbs, recompute } = setting;
     let curve = |value: &dyn Fn(&Observation) -> Option<f64>| {
         let mut curve = MbsCurve::default();
@@ -145,7 +151,7 @@ fn stage_cost(evidence: &[&Observation], setting: LoopSetting) -> StageCost {
     StageCost {
         micro_batch_ns: curve(&|seen| Some(seen.micro_batch_ns(recompute))).time(mbs),
         optimizer_ns: nearest.map_or(0.0, |seen| seen.optimizer_ns),
-        peak_bytes: nearest.and_then(|nearest| peak_bytes(evidence, nearest, setting)),
+        peak_bytes: nearest.and_then(|nearest| peak_bytes(evidence, nearest, setting, change)),
         blocks: blocks.collect(),
     }
 }
@@ -153,15 +159,22 @@ fn stage_cost(evidence: &[&Observation], setting: LoopSetting) -> StageCost {
 /// Memory at each moment of a step is linear in the micro-batch size, but which moment is the worst
 /// changes: the optimizer at small sizes, the end of forward at large ones. So each moment has its
 /// own line, and the peak is their maximum.
-fn peak_bytes(evidence: &[&Observation], nearest: &Observation, setting: LoopSetting) -> Option<f64> {
-    let mut lines: BTreeMap<&Moment, (MbsCurve, f64)> = BTreeMap::new();
+fn peak_bytes(
+    evidence: &[&Observation],
+    nearest: &Observation,
+    setting: LoopSetting,
+    change: ShardChange,
+) -> Option<f64> {
+    let mut lines: BTreeMap<&Moment, (MbsCurve, &MomentBytes)> = BTreeMap::new();
     for seen in evidence {
         for (moment, level) in &seen.levels {
-            let (curve, _) = lines.entry(moment).or_insert((MbsCurve::default(), level.fixed));
+            let (curve, _) = lines.entry(moment).or_insert((MbsCurve::default(), level));
             curve.add(seen.setting.mbs, level.under(setting.recompute));
         }
     }
-    let worst =
-        lines.values().filter_map(|(curve, fixed)| curve.size(setting.mbs, *fixed)).reduce(f64::max)?;
+    let at_setting = |(curve, level): &(MbsCurve, &MomentBytes)| {
+        Some(curve.size(setting.mbs, level.fixed)? + change.added_bytes(level.sharded))
+    };
+    let worst = lines.values().filter_map(at_setting).reduce(f64::max)?;
     Some(worst + nearest.unexplained_bytes)
 }

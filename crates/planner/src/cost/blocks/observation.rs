@@ -6,6 +6,8 @@ use profile_agent_core::capture::ModuleKind;
 use profile_agent_core::job::Layout;
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile};
 
+use super::activations::Activations;
+use super::sharded::ShardedBytes;
 use crate::cost::BlockEstimate;
 use crate::cost::from_runs::{allocator_peak_bytes, rank_outside_bytes};
 
@@ -39,6 +41,18 @@ pub(super) enum Moment {
     Passes,
 }
 
+impl Moment {
+    pub fn path(&self) -> Option<&String> {
+        match self {
+            Self::BeforeForward(path)
+            | Self::InForward(path)
+            | Self::BeforeBackward(path)
+            | Self::InBackward(path) => Some(path),
+            Self::Optimizer | Self::Passes => None,
+        }
+    }
+}
+
 /// Allocated bytes at a moment.
 pub(super) struct MomentBytes {
     /// With every activation kept, whether or not the run recomputed.
@@ -47,9 +61,14 @@ pub(super) struct MomentBytes {
     freeable: f64,
     /// The part that the micro-batch size does not change: weights, gradients, optimizer state.
     pub fixed: f64,
+    pub sharded: ShardedBytes,
 }
 
 impl MomentBytes {
+    fn new(kept: f64, freeable: f64, fixed: f64) -> Self {
+        Self { kept, freeable, fixed, sharded: ShardedBytes::default() }
+    }
+
     pub fn under(&self, recompute: bool) -> f64 {
         if recompute { self.kept - self.freeable } else { self.kept }
     }
@@ -150,18 +169,6 @@ fn footprint(rank: &RankProfile) -> Option<u64> {
     Some(allocator_peak_bytes(rank)?.saturating_add(rank_outside_bytes(rank).unwrap_or(0)))
 }
 
-/// What a block keeps for backward without recompute.
-pub(super) fn kept_bytes(block: &ModuleProfile) -> f64 {
-    let pass = block.keeping_pass();
-    let parts = if block.info.recomputes_inside { pass.calls / block.forward.calls.max(1) } else { 1 };
-    pass.change_bytes.map_or(0.0, |bytes| bytes.median * parts.max(1) as f64)
-}
-
-/// What recomputing a block frees: all that it keeps, but for its output.
-pub(super) fn freeable(block: &ModuleProfile) -> f64 {
-    if block.kind().is_layer() { (kept_bytes(block) - block.info.output_bytes()).max(0.0) } else { 0.0 }
-}
-
 fn bytes(level: Option<u64>) -> Option<f64> {
     level.map(|bytes| bytes as f64)
 }
@@ -204,10 +211,10 @@ fn levels(rank: &RankProfile, recomputed: bool, in_flight: f64) -> Vec<(Moment, 
     if levels.is_empty()
         && let Some(kept) = bytes(rank.highest(|step| step.passes_peak_bytes.or(step.peak_bytes)))
     {
-        levels.push((Moment::Passes, MomentBytes { kept, freeable: 0.0, fixed: lasting.between_steps }));
+        levels.push((Moment::Passes, MomentBytes::new(kept, 0.0, lasting.between_steps)));
     }
     if let Some(kept) = bytes(rank.highest(|step| step.optimizer_peak_bytes)) {
-        levels.push((Moment::Optimizer, MomentBytes { kept, freeable: 0.0, fixed: kept }));
+        levels.push((Moment::Optimizer, MomentBytes::new(kept, 0.0, kept)));
     }
     levels
 }
@@ -218,9 +225,10 @@ fn levels_in_passes(
     in_flight: f64,
     lasting: &LastingBytes,
 ) -> Vec<(Moment, MomentBytes)> {
+    let activations = Activations::of(rank);
     // In a run that recomputed only some layers, the setting frees nothing of the others.
     let freeable_of = |block: &ModuleProfile| {
-        if recomputed && !block.is_recomputed_whole() { 0.0 } else { freeable(block) }
+        if recomputed && !block.is_recomputed_whole() { 0.0 } else { activations.freeable_bytes(block) }
     };
     let freeable_in_all: f64 = rank.blocks().map(freeable_of).sum();
     let mut levels = Vec::new();
@@ -229,7 +237,7 @@ fn levels_in_passes(
         let freeable = freeable_so_far + (in_flight - 1.0) * freeable_in_all;
         // Under recompute the measured level lacks what the recomputed layers freed.
         let kept = if recomputed { measured + freeable } else { measured };
-        levels.push((moment, MomentBytes { kept, freeable, fixed }));
+        levels.push((moment, MomentBytes::new(kept, freeable, fixed)));
     };
 
     let mut freeable_so_far = 0.0;

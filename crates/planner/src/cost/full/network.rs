@@ -1,5 +1,6 @@
 //! The time of transfers and collectives, by the links that a group crosses.
 
+use profile_agent_core::device::DeviceKind;
 use profile_agent_core::units::NS_PER_US;
 
 use super::parameters::Speeds;
@@ -82,6 +83,16 @@ impl<'a> Network<'a> {
             measured: None,
         });
         Self { speeds, links, devices_per_node, node, fabric }
+    }
+
+    /// The share of an asynchronous collective that compute beside it hides.
+    pub fn hidden_share(&self, kind: DeviceKind) -> f64 {
+        match (&self.links.crowding, kind) {
+            (Some(measured), _) => measured.hidden_share,
+            // A collective takes its time from the cores that compute.
+            (None, DeviceKind::Cpu) => 0.0,
+            (None, _) => 1.0 - self.speeds.exposed_ns(1.0, 1.0),
+        }
     }
 
     /// The islands that a group's traffic sees: the fabric's once the group leaves its node.

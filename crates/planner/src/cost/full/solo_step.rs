@@ -1,7 +1,5 @@
 //! The whole job's step from a solo run: its real compute, its exchanges priced, and its pipeline played.
 
-use profile_agent_core::device::DeviceKind;
-
 use super::network::{Network, RankGroup};
 use super::parameters::Speeds;
 use crate::cost::folded::FoldedSchedule;
@@ -13,14 +11,10 @@ use crate::device::Hardware;
 /// `links` are what `bandwidth` measured. The device's description stands in for what they lack.
 pub fn solo_step_ns(solo: &SoloStep, links: &Links, hardware: &Hardware) -> f64 {
     let speeds = Speeds::prior(hardware).centre;
-    // On a CPU, a collective takes its time from the cores that compute.
-    let is_cpu = hardware.kind() == DeviceKind::Cpu;
-    let hidden_share = if is_cpu { 0.0 } else { 1.0 - speeds.exposed_ns(1.0, 1.0) };
+    let network = Network::new(&speeds, links, hardware, solo.devices_per_node);
+    let hidden_share = network.hidden_share(hardware.kind());
     let unmeasured = Crowding { slowdown: 1.0, waits: Vec::new(), hidden_share };
-    let timer = WorkTimer {
-        network: Network::new(&speeds, links, hardware, solo.devices_per_node),
-        crowding: links.crowding.as_ref().unwrap_or(&unmeasured),
-    };
+    let timer = WorkTimer { network, crowding: links.crowding.as_ref().unwrap_or(&unmeasured) };
 
     let stages = solo.stages.len();
     let depth = solo.stages.iter().map(|stage| stage.chunks.len()).min().unwrap_or(1);

@@ -9,7 +9,7 @@ def install() -> None:
     from . import bytecode
 
     bytecode.keep_in_cache()
-    from . import absent, extensions, host, megatron, mirror, peaks, peers, play, solo
+    from . import absent, extensions, fsdp_trainer, host, megatron, mirror, peaks, peers, play, solo
 
     # The preloaded library waits for a program to start before it installs its Python half. We need that
     # half now, because it watches imports for us.
@@ -29,6 +29,9 @@ def install() -> None:
     after("torch.utils.cpp_extension", extensions.lock_builds_safely)
     after("megatron.core.datasets.utils", megatron.skip_dataset_compiler)
     after("megatron.training.global_vars", megatron.settle_arguments)
+    after(f"{fsdp_trainer.PACKAGE}.utils.arguments", fsdp_trainer.settle_arguments)
+    after(f"{fsdp_trainer.PACKAGE}.data.tokenizer", fsdp_trainer.make_up_tokenizer)
+    after(f"{fsdp_trainer.PACKAGE}.data.data_factory", fsdp_trainer.make_up_samples)
     peers.on_meeting.append(megatron.shorten_steps)
     if solo.IS_SOLO:
         after("torch", mirror.answer_collectives)

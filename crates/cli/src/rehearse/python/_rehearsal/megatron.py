@@ -9,9 +9,6 @@ from typing import Any, Callable
 
 from . import layers, play, samples, vocabulary
 
-# The steps' worth of samples that a rehearsal may take beyond its measured steps.
-SPARE_STEPS = 2
-
 
 def skip_dataset_compiler() -> None:
     """Megatron would run `make` inside its own source tree."""
@@ -53,7 +50,7 @@ def _evaluates(arguments: Any) -> bool:
 
 
 def _shorten_training(arguments: Any, evaluates: bool) -> None:
-    planned_steps = play.measured_steps() + SPARE_STEPS
+    planned_steps = play.planned_steps()
     arguments.num_workers = 0
     # This tracker would want a folder beside the checkpoints.
     arguments.wandb_project = ""

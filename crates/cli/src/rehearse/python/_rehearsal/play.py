@@ -21,6 +21,8 @@ from . import driver, faults, peaks, solo
 FOLDER_VARIABLE = "PROFILE_AGENT_REHEARSAL"
 # Adam's moments appear as the first step ends, so the second is the first with the steady peak.
 LEAST_STEPS = 2
+# The steps' worth of samples that a rehearsal may take beyond its measured steps.
+SPARE_STEPS = 2
 # More optimizers than any job steps in one step.
 MOST_UPDATES_IN_A_STEP = 32
 # It is far above those in use, so every rank gets the same. Megatron names index files after their paths.
@@ -45,6 +47,10 @@ def instructions() -> dict[str, Any]:
 
 def measured_steps() -> int:
     return int(instructions()["steps"])
+
+
+def planned_steps() -> int:
+    return measured_steps() + SPARE_STEPS
 
 
 @functools.lru_cache(maxsize=None)

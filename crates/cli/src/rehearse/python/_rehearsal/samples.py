@@ -48,7 +48,13 @@ def _sample_length(arguments: Any) -> int:
         if given:
             play.note(f"--sample-length has no effect, since every sample has {full:,} tokens")
         return full
-    longest = given or _longest_sample(arguments.data_path)
+    return unpadded_length(full, arguments.data_path)
+
+
+def unpadded_length(full: int, data_paths: list[str] | None = None) -> int:
+    """The length to rehearse where samples keep their own. The verdict names it."""
+    given = play.instructions()["sample_length"]
+    longest = given or _longest_sample(data_paths)
     source = "given" if given else "dataset" if longest else "seq_length"
     length = min(longest or full, full)
     play.tell(sample_length={"tokens": length, "source": source})
@@ -76,16 +82,18 @@ def _longest_sample(data_paths: list[str] | None) -> int:
     return longest
 
 
-def _write_dataset(prefix: str, arguments: Any, length: int, end_token: int) -> None:
-    """Each sample is one document of the whole length, which is the most that packed attention can need."""
+def made_up_tokens(length: int, vocabulary_size: int, end_token: int) -> list[int]:
+    """One document of the whole length, which is the most that packed attention can need."""
     words = [
-        word
-        for word in range(2, min(vocabulary.SMALL_VOCABULARY, arguments.padded_vocab_size))
-        if word != end_token
+        word for word in range(2, min(vocabulary.SMALL_VOCABULARY, vocabulary_size)) if word != end_token
     ]
     # A real router would send equal tokens to the same experts.
     body = random.Random(0).choices(words, k=length - 1) if solo.IS_SOLO else words[:1] * (length - 1)
-    tokens = [*body, end_token]
+    return [*body, end_token]
+
+
+def _write_dataset(prefix: str, arguments: Any, length: int, end_token: int) -> None:
+    tokens = made_up_tokens(length, arguments.padded_vocab_size, end_token)
     labels = [PROMPT_LABEL, *tokens[1:]]
     if _has_pairs(arguments):
         fields = {"chosen_input_ids": tokens, "chosen_labels": labels}

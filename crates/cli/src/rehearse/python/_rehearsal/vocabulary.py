@@ -11,6 +11,7 @@ from typing import Any, Callable
 from . import play
 
 SPECIAL_TOKENS = ("<pad>", "<eos>")
+END_TOKEN = SPECIAL_TOKENS.index("<eos>")
 # Enough where the embedding's size is stated apart, and quick to load.
 SMALL_VOCABULARY = 256
 TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
@@ -56,7 +57,7 @@ def _make_up(arguments: Any, size: int, build_tokenizer: Callable[[Any], Any]) -
     if hasattr(arguments, "tokenizer_name_or_path"):
         # MindSpeed's fine-tuning pads through a Hugging Face tokenizer, and takes no other kind.
         arguments.tokenizer_type = "PretrainedFromHF"
-        arguments.tokenizer_name_or_path = _write_word_tokenizer(size)
+        arguments.tokenizer_name_or_path = write_word_tokenizer(size)
         return
     arguments.tokenizer_type = "NullTokenizer"
     arguments.vocab_size = size
@@ -64,7 +65,7 @@ def _make_up(arguments: Any, size: int, build_tokenizer: Callable[[Any], Any]) -
     arguments.vocab_size -= build_tokenizer(copy.copy(arguments)).vocab_size - size
 
 
-def _write_word_tokenizer(size: int) -> str:
+def write_word_tokenizer(size: int) -> str:
     pad, end = SPECIAL_TOKENS
     words = [*SPECIAL_TOKENS, *(f"word{number}" for number in range(len(SPECIAL_TOKENS), size))]
     model = {"type": "WordLevel", "vocab": {word: at for at, word in enumerate(words)}, "unk_token": pad}
