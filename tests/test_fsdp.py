@@ -113,11 +113,18 @@ def test_two_real_ranks_propose_what_next_does_and_slow_links_end_resharding(job
     assert "runs under FSDP" in simulated.stderr
 
 
+# The limit is on addresses, so gloo's threads get no arenas of their own, and a freed tensor is unmapped.
+FRUGAL_MALLOC = """
+    import ctypes
+    M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)
+"""
+
+
 def test_after_running_out_of_memory_the_advice_works(job):
-    training = job(MODEL, SHARDED, LIMITED)
-    sizes = dict(BATCH=16, LENGTH=256, WIDTH=64, INNER=4096, DEPTH=8, MALLOC_MMAP_THRESHOLD_=65536)
-    # Each of gloo's threads would otherwise map an arena, and use up the limit.
-    sizes.update(MALLOC_ARENA_MAX=1)
+    training = job(FRUGAL_MALLOC, MODEL, SHARDED, LIMITED)
+    sizes = dict(BATCH=16, LENGTH=256, WIDTH=64, INNER=4096, DEPTH=8)
     launch = [*torchrun(2), training.script]
     assert cli("run", "-o", training.out, "--", *launch, status=None, **sizes).returncode
     advised = ask_next(training.out)["next"]

@@ -244,8 +244,9 @@ impl Session {
             Some(DeviceKind::Cpu) => [free, address_room].into_iter().flatten().min(),
             _ => free,
         };
+        let within_reach = memory.reserved.or(memory.allocated).zip(room).map(|(held, room)| held + room);
         let failure = OutOfMemory {
-            capacity_bytes: memory.reserved.or(memory.allocated).zip(room).map(|(held, room)| held + room),
+            capacity_bytes: within_reach.into_iter().chain(OutOfMemory::allowed_bytes(message)).min(),
             step: self.step,
             module: module.or_else(|| window.recorder.in_optimizer().then(|| "<optimizer>".into())),
             pass: innermost.map(|entry| entry.pass),

@@ -161,6 +161,14 @@ def test_operators_are_recorded_with_their_kernels_times(tmp_path):
     rows = ask("ops", "list", *database)["results"]
     (trace,) = tmp_path.glob("operators-*/*.json")
     events = json.loads(trace.read_text())["traceEvents"]
-    kernels_us = sum(event["dur"] for event in events if event.get("cat") == "kernel")
-    assert sum(row["calls"] * row["duration_us"] for row in rows) == pytest.approx(kernels_us, rel=0.03)
+    launchers = {event["args"]["External id"]: event for event in events if event.get("cat") == "cpu_op"}
+    kernels_us = 0
+    for kernel in (event for event in events if event.get("cat") == "kernel"):
+        launcher = launchers[kernel["args"]["External id"]]
+        # The trace has no shapes for a long list of tensors, as in the optimizer's `_foreach` calls.
+        if any(launcher["args"].get("Input Dims", [])):
+            kernels_us += kernel["dur"]
+        else:
+            print(f"left out: {launcher['name']}, {kernel['dur']} us")
+    assert sum(row["calls"] * row["duration_us"] for row in rows) == pytest.approx(kernels_us, rel=0.001)
     assert {row["environment"]["device"] for row in rows} == {export(tmp_path)["ranks"][0]["device"]["name"]}

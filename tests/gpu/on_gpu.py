@@ -15,7 +15,8 @@ SHORT = ["--module-steps", 3, "--timed-steps", 3]
 
 
 def ask(*words, **options):
-    return json.loads(cli(*words, "--json", PATH=PATH, **options).stdout)
+    own = words.index("--") if "--" in words else len(words)
+    return json.loads(cli(*words[:own], "--json", *words[own:], PATH=PATH, **options).stdout)
 
 
 def run_gpt(folder, flags, *options, status=0):

@@ -36,13 +36,12 @@ VARIANTS = [
     (8, 3, True, 8, True),
     (8, 1, False, 8, True),
     (8, 1, True, 8, False),
-    (8, 1, True, 4, True),
     (32, 2, True, 32, True),
 ]
 
 
-def rehearse(folder, recipe, overrides=(), *options, devices=8, status=0):
-    if status == 0:
+def rehearse(folder, recipe, overrides=(), *options, devices=8, status=0, has_config=True):
+    if has_config:
         (folder / "config.json").write_text(json.dumps(QWEN3_8B))
     words = [
         RECIPES / f"{recipe}_qwen3_8b_4k_fsdp2_A2.yaml",
@@ -70,7 +69,8 @@ def recipe(tmp_path_factory):
 
 def test_the_capture_describes_the_job(recipe):
     (rank,) = export(recipe)["ranks"]
-    assert rank["sharding"] == {"kind": "fsdp2", "shard_size": 8, "reshards": True, "gathered_width": 0.5}
+    sharding = {"kind": "fsdp2", "shard_size": 8, "reshards": True, "gathered_width": 0.5}
+    assert rank["sharding"] == {**sharding, "ends_are_units": True, "needs_all_ranks": True}
     assert (rank["layout"]["mbs"], rank["layout"]["recompute"], rank["model"]["seq_length"]) == (1, 1, 4096)
     # An eighth of 8.19 billion weights in fp32.
     assert rank["parameter_bytes"] == 8_190_735_360 // 8 * 4
@@ -98,6 +98,12 @@ def test_the_need_of_another_setting_is_predicted(
     assert peak == pytest.approx(stage["peak_mib"], rel=0.05)
 
 
+def test_a_smaller_group_is_refused_by_the_trainer_and_so_not_proposed(recipe, tmp_path):
+    assert rehearse(tmp_path, "pretrain", ["--parallel.fsdp_size", 4], status=1)["starts"] is False
+    others = json.loads(cli("next", recipe, "--json").stdout)["other_shardings"]
+    assert {one["sharding"]["shard_size"] for one in others} == {8}
+
+
 def test_fine_tuning_holds_for_the_length_that_is_given(tmp_path):
     verdict = rehearse(tmp_path, "tune", (), "--sample-length", 512)
     assert (verdict["fits"], verdict["sample_length"]) == (True, 512)
@@ -105,5 +111,5 @@ def test_fine_tuning_holds_for_the_length_that_is_given(tmp_path):
 
 
 def test_without_the_models_configuration_there_is_no_verdict(tmp_path):
-    verdict = rehearse(tmp_path, "pretrain", status=1)
+    verdict = rehearse(tmp_path, "pretrain", status=1, has_config=False)
     assert verdict["starts"] is None and f"the config.json in {tmp_path}" in verdict["error"]

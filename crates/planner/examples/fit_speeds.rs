@@ -59,7 +59,7 @@ impl Row {
     fn is_usable(&self) -> bool {
         let is_sound = self.suspect.is_none() && self.superseded_by.is_none();
         let arguments = self.arguments();
-        let is_padded = arguments.traits().sample_lengths != SampleLengths::Varying;
+        let is_padded = arguments.sample_lengths() != SampleLengths::Varying;
         is_sound && is_padded && self.step_ms.is_some() && arguments.model().vocab_size.is_some()
     }
 

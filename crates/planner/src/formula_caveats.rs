@@ -12,7 +12,7 @@ pub(crate) fn formula_caveats(job: &Workload, evidence: &Evidence) -> Vec<Note> 
     if !parts.is_empty() && evidence.profile.sets.is_empty() {
         notes.push(Note::UnfamiliarArchitecture(parts));
     }
-    match (job.model.sample_length, job.arguments.traits().sample_lengths) {
+    match (job.model.sample_length, job.arguments.sample_lengths()) {
         (None, SampleLengths::Varying) => notes.extend(job.model.seq_length.map(Note::SampleLengthAssumed)),
         (Some(_), SampleLengths::Fixed) => notes.push(Note::SampleLengthUnused),
         _ => {}

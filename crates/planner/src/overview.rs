@@ -20,6 +20,8 @@ const FASTEST_DETAILED: usize = 30;
 /// Layouts over the limit are looked for up to this many times it.
 const LARGER_LIMIT: f64 = 1.5;
 const OVER_LIMIT_SHOWN: usize = 200;
+/// That search may stop at so many results. It finds further ones on its way, and those are shown too.
+const OVER_LIMIT_SOUGHT: usize = 40;
 const OVER_LIMIT_DETAILED: usize = 5;
 /// A search under the larger limit also finds those that fit, so this many of its results are looked through.
 const OVER_LIMIT_EXAMINED: usize = 10 * OVER_LIMIT_SHOWN;
@@ -135,10 +137,10 @@ impl Planner {
     /// The fastest layouts that more memory would allow, and then the smallest that does not fit.
     fn over_limit(&self, space: &Space) -> Result<Vec<Estimate>, Refusal> {
         let limit_bytes = self.problem.limit_bytes;
-        let mut outcome = self.search_within(space, LARGER_LIMIT * limit_bytes, OVER_LIMIT_SHOWN)?;
+        let mut outcome = self.search_within(space, LARGER_LIMIT * limit_bytes, OVER_LIMIT_SOUGHT)?;
         if let Some(closest) = &outcome.closest {
             let needed_bytes = self.estimate(&closest.layout)?.needed_bytes();
-            outcome = self.search_within(space, LARGER_LIMIT * needed_bytes, OVER_LIMIT_SHOWN)?;
+            outcome = self.search_within(space, LARGER_LIMIT * needed_bytes, OVER_LIMIT_SOUGHT)?;
         }
         let if_over =
             |found: &Found| self.estimate(&found.layout).ok().filter(|over| !over.fits(limit_bytes));

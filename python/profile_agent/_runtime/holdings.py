@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Iterable
 
 import torch
@@ -56,7 +57,15 @@ def sharding(root: nn.Module) -> dict[str, Any] | None:
     widest = [unit for unit in units if unit["shard_size"] == largest_group]
     # The first and the last units are the embedding, the output layer and the like, which are often set apart.
     layer = widest[len(widest) // 2]
-    return {**layer, "is_one_unit": len(units) == 1, "has_several_groups": len(widest) < len(units)}
+    embeddings = (module for module in tree.modules(root) if issubclass(type(module), nn.Embedding))
+    return {
+        **layer,
+        "is_one_unit": len(units) == 1,
+        "has_several_groups": len(widest) < len(units),
+        "ends_are_units": any(map(_fsdp2, embeddings)),
+        # MindSpeed-LLM's trainer refuses a group of any other size.
+        "needs_all_ranks": "mindspeed_llm.fsdp2" in sys.modules,
+    }
 
 
 def _is_tensor(value: Any) -> bool:

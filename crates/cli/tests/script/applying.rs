@@ -235,7 +235,12 @@ fn what_is_illegal_or_unsure_is_refused() {
             layout(1, 1),
             "fixes the pipeline stages".into(),
         ),
-        ("torchrun train_fsdp.py model.yaml".into(), layout(1, 1), "nothing to rewrite".into()),
+        ("torchrun train.py --epochs 3".into(), layout(1, 1), "nothing to rewrite".into()),
+        (
+            "torchrun train_fsdp2.py model.YAML".into(),
+            layout(1, 1),
+            "takes its settings from model.YAML. YAML is neither read nor rewritten".into(),
+        ),
     ] {
         let error = Folder::new().apply(text, &wanted).unwrap_err().to_string();
         assert!(error.contains(&message), "{error}");

@@ -148,11 +148,11 @@ fn the_expert_layers_follow_each_way_of_naming_them() {
         ("--num-layers 8 --noop-layers 0,7 --first-k-dense-replace 2", "011111"),
         ("--deepspeed", "010101"),
     ] {
-        let layers = arguments(flags).expert_layers(6);
-        let found: String = layers.iter().map(|&has_experts| if has_experts { '1' } else { '0' }).collect();
+        let layers = arguments(flags).layer_plans(6, true);
+        let found: String = layers.iter().map(|layer| if layer.has_experts { '1' } else { '0' }).collect();
         assert_eq!(found, expected, "{flags}");
     }
-    assert_eq!(arguments(&format!("--moe-layer-freq {}", "(".repeat(100_000))).expert_layers(1), [true]);
+    assert!(arguments(&format!("--moe-layer-freq {}", "(".repeat(100_000))).layer_plans(1, true)[0].has_experts);
 }
 
 #[test]

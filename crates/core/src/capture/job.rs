@@ -66,6 +66,12 @@ pub struct Sharding {
     /// Some parts, such as experts, are sharded over a smaller group than the layers are.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_several_groups: bool,
+    /// The embedding and the output layer are sharded by themselves, as the layers are.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ends_are_units: bool,
+    /// The trainer allows no other group than all its ranks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_all_ranks: bool,
     /// Under mixed precision, the width of a gathered weight over that of a stored one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gathered_width: Option<f64>,

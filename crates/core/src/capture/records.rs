@@ -349,9 +349,21 @@ impl OutOfMemory {
     pub fn requested_bytes(&self) -> Option<u64> {
         let (_, rest) = self.message.split_once("ried to allocate ")?;
         let mut words = rest.split_whitespace();
-        let number: f64 = words.next()?.parse().ok()?;
-        let unit = words.next()?.trim_end_matches(|letter: char| !letter.is_alphabetic());
-        let power = ["bytes", "KiB", "MiB", "GiB", "TiB"].iter().position(|known| *known == unit)?;
-        Some((number * 1024_f64.powi(power as i32)) as u64)
+        stated_bytes(words.next()?, words.next()?)
     }
+
+    /// The cap of `set_per_process_memory_fraction`, which the allocator states as `6.00 GiB allowed;`.
+    pub fn allowed_bytes(message: &str) -> Option<u64> {
+        let (before, _) = message.split_once(" allowed;")?;
+        let mut words = before.split_whitespace().rev();
+        let unit = words.next()?;
+        stated_bytes(words.next()?, unit)
+    }
+}
+
+/// A size as PyTorch's allocators word it.
+fn stated_bytes(number: &str, unit: &str) -> Option<u64> {
+    let unit = unit.trim_end_matches(|letter: char| !letter.is_alphabetic());
+    let power = ["bytes", "KiB", "MiB", "GiB", "TiB"].iter().position(|known| *known == unit)?;
+    Some((number.parse::<f64>().ok()? * 1024_f64.powi(power as i32)) as u64)
 }

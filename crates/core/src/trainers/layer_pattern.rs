@@ -11,15 +11,15 @@ const MAX_NESTING: u32 = 32;
 
 impl Arguments {
     /// The trainer's number for each real layer. It numbers the no-op layers too, which a cut-down model has lost.
-    pub(super) fn layer_numbers(&self, layers: u32) -> impl Iterator<Item = u32> {
+    pub(super) fn layer_numbers(&self, layers: u32) -> Vec<u32> {
         let stages = self.stages().ok().filter(|stages| stages.layers == Some(layers));
-        let no_op = stages.map(|stages| stages.noop).unwrap_or_default();
-        (0..).filter(move |number| !no_op.contains(number)).take(layers as usize)
+        let mut no_op = stages.into_iter().flat_map(|stages| stages.noop).peekable();
+        (0..).filter(|number| no_op.next_if_eq(number).is_none()).take(layers as usize).collect()
     }
 
-    /// For each of a mixture's real layers, whether it has experts.
-    pub fn expert_layers(&self, layers: u32) -> Vec<bool> {
-        let numbers = self.layer_numbers(layers);
+    /// For each of a mixture's layers with these numbers, whether it has experts.
+    pub(super) fn expert_layers(&self, numbers: &[u32]) -> Vec<bool> {
+        let numbers = numbers.iter().copied();
         if self.trainers() == Trainers::DEEPSPEED {
             let interval = self.value_or_default(flag::EXPERT_INTERVAL).and_then(|text| text.parse().ok());
             return numbers.map(|number| (number + 1) % interval.unwrap_or(1).max(1) == 0).collect();

@@ -25,16 +25,16 @@ pub enum MixerKind {
 impl Arguments {
     /// A plan for each real layer. Only a mixture has layers with experts.
     pub fn layer_plans(&self, layers: u32, is_mixture: bool) -> Vec<LayerPlan> {
-        let traits = self.traits();
-        let experts = if is_mixture { self.expert_layers(layers) } else { vec![false; layers as usize] };
-        let letters = self.hybrid_letters(layers, traits.token_mixer);
+        let (token_mixer, sliding_window) = (self.token_mixer(), self.sliding_window());
+        let numbers = self.layer_numbers(layers);
+        let experts = if is_mixture { self.expert_layers(&numbers) } else { vec![false; numbers.len()] };
+        let letters = self.hybrid_letters(layers, token_mixer);
         let linear = self.periodic_layers(&[flag::FULL_ATTENTION_INTERVAL, flag::LINEAR_ATTENTION_FREQ]);
         let windowed = self.windowed_layers();
         let plan = |(number, has_experts): (u32, bool)| {
-            let attention =
-                MixerKind::Attention { window: traits.sliding_window.filter(|_| windowed.has(number)) };
+            let attention = MixerKind::Attention { window: sliding_window.filter(|_| windowed.has(number)) };
             let alone = |mixer| LayerPlan { mixer, has_mlp: false, has_experts: false };
-            let mixer = match traits.token_mixer {
+            let mixer = match token_mixer {
                 Some(TokenMixer::SparseAttention) => MixerKind::Sparse,
                 Some(TokenMixer::LinearAttention) if linear.has(number) => MixerKind::Linear,
                 _ => attention,
@@ -49,7 +49,7 @@ impl Arguments {
                 Some(_) => alone(attention),
             }
         };
-        self.layer_numbers(layers).zip(experts).map(plan).collect()
+        numbers.into_iter().zip(experts).map(plan).collect()
     }
 
     /// A letter for each layer of a hybrid model, as in Megatron's patterns. Empty for any other model.

@@ -188,7 +188,7 @@ impl Arguments {
         RecomputeMethod::Uniform { group: group.unwrap_or(1).max(1) }
     }
 
-    pub(super) fn activation(&self) -> Activation {
+    pub fn activation(&self) -> Activation {
         if self.has_any(&[flag::GEGLU, flag::GELU_TANH, flag::QUICK_GEGLU]) {
             Activation::GeGlu
         } else if self.has(flag::SWIGLU) {
@@ -223,7 +223,7 @@ impl Arguments {
         }
     }
 
-    fn token_mixer(&self) -> Option<TokenMixer> {
+    pub(super) fn token_mixer(&self) -> Option<TokenMixer> {
         let variant = self.value(flag::EXPERIMENTAL_ATTENTION_VARIANT);
         let pattern = self.value(flag::HYBRID_LAYER_PATTERN).or(self.value(flag::HYBRID_OVERRIDE_PATTERN));
         let pattern_has = |letter| pattern.is_some_and(|pattern| pattern.contains(letter));
@@ -244,7 +244,7 @@ impl Arguments {
         }
     }
 
-    fn sliding_window(&self) -> Option<u32> {
+    pub(super) fn sliding_window(&self) -> Option<u32> {
         // Megatron's `--window-size` is a pair, of the tokens before and after the query.
         let pair = self.value(flag::WINDOW_SIZE).map(|pair| pair.trim_start_matches(['(', '[']));
         let before = pair.and_then(|pair| pair.split(',').next()?.trim().parse().ok());
@@ -252,7 +252,7 @@ impl Arguments {
         flags.into_iter().find_map(|flag| self.count(flag)).or(before)
     }
 
-    fn sample_lengths(&self) -> SampleLengths {
+    pub fn sample_lengths(&self) -> SampleLengths {
         if self.has_any(&[flag::NO_PAD_TO_SEQ_LENGTHS, flag::VARIABLE_SEQ_LENGTHS]) {
             SampleLengths::Varying
         } else if self.has_any(&[flag::RESET_ATTENTION_MASK, flag::DATALOADER_INTER_DOCUMENT_MASKING]) {

@@ -107,7 +107,7 @@ fn sizes(run: &Run) -> ModelSizes {
         sizes.seq_length = sizes.seq_length.or(tokens.and_then(|tokens| tokens.try_into().ok()));
         sizes.dtype = sizes.dtype.or_else(|| dtype.ends_with("32").then(|| "fp32".to_owned()));
     }
-    if run.representative_rank().job.arguments().traits().sample_lengths == SampleLengths::Varying {
+    if run.representative_rank().job.arguments().sample_lengths() == SampleLengths::Varying {
         sizes.sample_length = captured_sample_length(run);
     }
     sizes

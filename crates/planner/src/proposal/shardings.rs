@@ -13,7 +13,7 @@ pub(super) fn others(own: &Sharding, ranks: u32, devices_per_node: u32) -> Vec<S
     let powers = (0..u32::BITS).map(|power| 1_u32 << power);
     let mut sizes: Vec<u32> =
         powers.flat_map(|power| [power, power.saturating_mul(devices_per_node)]).collect();
-    sizes.retain(|size| *size > 1 && ranks.is_multiple_of(*size));
+    sizes.retain(|size| *size > 1 && ranks.is_multiple_of(*size) && !own.needs_all_ranks);
     sizes.extend([ranks, own.shard_size]);
     sizes.sort_unstable();
     sizes.dedup();

@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use profile_agent_core::job::{Layout, Workload};
 use profile_agent_core::trainers::Rulebook;
 
+use super::full::search_under_each;
 use super::re_profile::re_profiles;
-use super::{ReProfile, Space, choose_run, search_full};
+use super::{ReProfile, Space, choose_run};
 use crate::cost::{CostModel, Estimate, FullModel, Refusal};
 
 /// The fastest layouts that are weighed, under each share of the memory limit. The search fills the
@@ -66,12 +67,9 @@ pub fn advise(
         if excluded.failed.is_empty() { WEIGHED + excluded.covered.len() } else { WEIGHED_AFTER_FAILURE };
     let mut layouts = BTreeSet::new();
     let mut closest = None;
-    for share in SHARES_OF_LIMIT {
-        let outcome = search_full(model, workload, space, share * limit_bytes, top)?;
-        if outcome.results.is_empty() {
-            closest = outcome.closest.filter(|_| layouts.is_empty());
-            break;
-        }
+    let limits_bytes = SHARES_OF_LIMIT.map(|share| share * limit_bytes);
+    for outcome in search_under_each(model, workload, space, &limits_bytes, top)? {
+        closest = closest.or(outcome.closest);
         layouts.extend(outcome.results.iter().take(top).map(|found| workload.usual_form(&found.layout)));
     }
     let rules = Rulebook::of(workload);

@@ -31,13 +31,33 @@ pub fn search_full(
     limit_bytes: f64,
     top: usize,
 ) -> Result<SearchOutcome, Refusal> {
+    Ok(search_under_each(model, workload, space, &[limit_bytes], top)?.remove(0))
+}
+
+/// [`search_full`] under falling limits, until nothing fits. The searches share their prices.
+pub(super) fn search_under_each(
+    model: &FullModel,
+    workload: &Workload,
+    space: &Space,
+    limits_bytes: &[f64],
+    top: usize,
+) -> Result<Vec<SearchOutcome>, Refusal> {
     let (rules, jobs) = (Rulebook::of(workload), Arena::new());
     let menu = space.searches_switches.then(|| Menu::new(&rules, platform(model), &space.switches));
     let candidates = Candidates::new(model, Scope::new(workload, &rules, space)?, &jobs);
-    let search = Search::new(&candidates, menu.as_ref(), limit_bytes);
-    let results = search.fastest(Wanted { top, finalists: FINALISTS, slowest_ns: f64::INFINITY })?;
-    let closest = if results.is_empty() { search.closest()? } else { None };
-    Ok(SearchOutcome::new(results, || closest))
+    let mut outcomes = Vec::new();
+    for &limit_bytes in limits_bytes {
+        let search = Search::new(&candidates, menu.as_ref(), limit_bytes);
+        let results = search.fastest(Wanted { top, finalists: FINALISTS, slowest_ns: f64::INFINITY })?;
+        if results.is_empty() {
+            // The closest layout matters only where nothing fits under any of the limits.
+            let closest = if outcomes.is_empty() { search.closest()? } else { None };
+            outcomes.push(SearchOutcome::new(results, || closest));
+            break;
+        }
+        outcomes.push(SearchOutcome::new(results, || None));
+    }
+    Ok(outcomes)
 }
 
 pub(super) fn platform(model: &FullModel) -> Platform {

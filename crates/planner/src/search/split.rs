@@ -32,10 +32,12 @@ impl Goal {
 
     /// None where the stage cannot take those layers.
     fn cost(self, costs: &impl StageCosts, stage: u32, layers: Range<u32>) -> Option<f64> {
-        let bytes = costs.memory_bytes(stage, layers.clone());
         match self {
-            Self::Fastest { room_bytes } => (bytes < room_bytes).then(|| costs.time_ns(stage, layers)),
-            Self::Smallest => Some(bytes),
+            Self::Fastest { room_bytes } => {
+                let fits = room_bytes.is_infinite() || costs.memory_bytes(stage, layers.clone()) < room_bytes;
+                fits.then(|| costs.time_ns(stage, layers))
+            }
+            Self::Smallest => Some(costs.memory_bytes(stage, layers)),
         }
     }
 

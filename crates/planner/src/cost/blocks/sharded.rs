@@ -78,6 +78,8 @@ pub(super) fn explain(rank: &RankProfile, levels: &mut [(Moment, MomentBytes)]) 
             held.last_layer = sharding.gathered_bytes(block.info.parameter_bytes.unwrap_or(0));
             held.gathered += held.last_layer;
             held.in_last_backward = activation_gradients(block, kept(block), held.last_layer);
+        } else if sharding.ends_are_units && matches!(block.kind(), ModuleKind::Head | ModuleKind::Tail) {
+            held.gathered += sharding.gathered_bytes(block.info.parameter_bytes.unwrap_or(0));
         }
         sums.push(held);
         places.insert(&block.info.path, place);

@@ -135,7 +135,7 @@ impl Architecture {
         });
         let plans = Layers::from_each(arguments.layer_plans(layers, experts.is_some()));
         let kinds = plans.map(|plans| plans.map(|_, &plan| LayerKind::of(plan, arguments, hidden)));
-        let is_packed = arguments.traits().sample_lengths == SampleLengths::Packed;
+        let is_packed = arguments.sample_lengths() == SampleLengths::Packed;
         Ok(Self {
             layers,
             kinds: kinds.ok_or_else(|| unknown("number of layers"))?,

@@ -152,7 +152,7 @@ impl RecomputedModules {
 fn gate_tensors(arguments: &Arguments, is_mindspeed: bool) -> f64 {
     let is_unfused_swiglu =
         arguments.has(flag::NO_BIAS_SWIGLU_FUSION) && !arguments.has(flag::USE_FUSED_SWIGLU);
-    match arguments.traits().activation {
+    match arguments.activation() {
         // MindSpeed-LLM writes this one out, and keeps the tanh and a factor too.
         Activation::GeGlu if arguments.has(flag::GELU_TANH) => 3.0,
         Activation::GeGlu if is_mindspeed => 1.0,

@@ -20,7 +20,7 @@ import sys
 import threading
 from typing import Any, Iterator
 
-from . import play
+from . import play, solo
 
 POLL_SECONDS = 0.05
 RANK_VARIABLES = {"RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK"}
@@ -46,8 +46,8 @@ def main() -> None:
             error = raised
     gc.enable()
     gc.collect()
-    is_shareable = not readers and not _has_started_anything()
-    if not is_shareable:
+    is_shareable = not readers and not _has_started_anything() and not _may_have_opened_a_driver()
+    if readers:
         print(f"profile-agent: each rank imports for itself; the rank was read by {readers}", file=sys.stderr)
 
     _serve(requests)
@@ -108,6 +108,12 @@ def _has_started_anything() -> bool:
     has_device = torch is not None and hasattr(torch, "npu") and torch.npu.is_initialized()
     has_groups = torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
     return bool(has_device or has_groups or threading.active_count() > 1)
+
+
+def _may_have_opened_a_driver() -> bool:
+    """Merely asking whether there is a GPU opens its driver, and a forked child can then never use it."""
+    torch = sys.modules.get("torch")
+    return solo.IS_SOLO and torch is not None and (hasattr(torch, "npu") or torch.cuda.is_available())
 
 
 def _serve(requests: Any) -> None:
