@@ -8,7 +8,7 @@
 #include "profile_agent.h"
 #include "standin.h"
 
-enum { BATCHES = 201, CALLS = 5000 };
+enum { BATCHES = 201, CALLS = 5000, CALLS_IN_A_SHORT_STEP = 2000 };
 
 static double cpu_ns(void) {
   struct timespec now;
@@ -25,7 +25,7 @@ static double median(double *samples) {
   return samples[BATCHES / 2];
 }
 
-static void measure(const char *name, pa_module module, const char *goal) {
+static void measure(const char *name, pa_module module, int calls, const char *goal) {
   double clocks[BATCHES], pairs[BATCHES], start, clock_ns, pair_ns;
   struct timespec now;
   int batch, call, failures = 0;
@@ -35,11 +35,11 @@ static void measure(const char *name, pa_module module, const char *goal) {
     clocks[batch] = (cpu_ns() - start) / CALLS;
     failures |= pa_step_begin();
     start = cpu_ns();
-    for (call = 0; call < CALLS; ++call) {
+    for (call = 0; call < calls; ++call) {
       failures |= pa_forward_begin(module);
       failures |= pa_forward_end(module);
     }
-    pairs[batch] = (cpu_ns() - start) / CALLS;
+    pairs[batch] = (cpu_ns() - start) / calls;
     failures |= pa_step_end();
   }
   if (failures) {
@@ -75,16 +75,17 @@ int main(void) {
   pa_callbacks callbacks = {0};
   pa_module module = start("cpu", NULL);
   printf("%-34s %8s %9s %7s  %s\n", "", "pair, ns", "clock, ns", "ratio", "goal");
-  measure("measuring", module, "5 at most");
-  measure("window closed", module, "under 1");
+  measure("measuring", module, CALLS, "4 at most");
+  measure("window closed", module, CALLS, "under 1");
+  measure("measuring, 2,000 pairs a step", start("cpu", NULL), CALLS_IN_A_SHORT_STEP, "4 at most");
 
   callbacks.user_data = &bytes;
   callbacks.read_memory = read_memory;
   callbacks.reset_peak = reset_peak;
-  measure("measuring, with counter callbacks", start("cpu", &callbacks), "");
+  measure("measuring, with counter callbacks", start("cpu", &callbacks), CALLS, "");
 
   aclInit(NULL);
   aclrtSetDevice(0);
-  measure("measuring, on the stand-in ACL", start("acl", NULL), "");
+  measure("measuring, on the stand-in ACL", start("acl", NULL), CALLS, "");
   return pa_shutdown();
 }

@@ -1,4 +1,4 @@
-"""Megatron-Core's GPT, on CPU, NPUs or GPUs. It takes Megatron-LM's flags, and knows nothing of profile-agent.
+"""Megatron-Core's GPT, on CPU, NPUs or GPUs. It takes Megatron-LM's flags and knows nothing of profile-agent.
 
 torchrun --nproc-per-node 2 examples/megatron_gpt.py --pipeline-model-parallel-size 2
 """

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from ascend import NPU_PYTHON, npu_variables
+from ascend import NPU_PYTHON, npu_variables, null_cann
 from conftest import cli
 
 # It refuses a micro-batch of 8, and otherwise needs 9,000 MiB for each sequence.
@@ -120,3 +120,41 @@ def test_an_edited_trainer_is_rehearsed_anew_and_a_layout_that_is_too_large_is_d
     document = ask("search", "--rehearse", 1, "--json")
     assert outcomes(document)[0] == (1, "fits", False)
     assert [(result["mbs"], result["rehearsed"]) for result in document["results"]] == [(1, True)]
+
+
+# CANN's profiler needs a device, so this one reports the trainer's product in its place, in a solo run alone.
+PROFILER = """
+import os
+
+class Profiler:
+    def __init__(self, on_trace_ready, **unused):
+        self.folder = on_trace_ready
+
+    def start(self):
+        pass
+
+    def stop(self):
+        if os.environ.get("PROFILE_AGENT_EVIDENCE") == "solo":
+            with open(f"{self.folder}/kernel_details.csv", "w") as table:
+                print("Type,Input Shapes,Input Data Types,Output Shapes,Duration(us)", file=table)
+                print('MatMulV2,"1024,1024;1024,1024",DT_BF16;DT_BF16,"1024,1024",15', file=table)
+
+torch_npu.profiler.profile, torch_npu.profiler.tensorboard_trace_handler = Profiler, str
+"""
+
+
+def test_tune_measures_the_operators_that_a_rehearsal_lists_and_the_database_lacks(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER.replace("while True:", f"{PROFILER}\nwhile True:"))
+    (tmp_path / "train.sh").write_text(SCRIPT)
+    wheel = npu_variables()["PYTHONPATH"]
+    variables = {
+        **null_cann(tmp_path / "cann", "--torch-npu", wheel / "torch_npu"),
+        "PYTHONPATH": wheel,
+        "PATH": f"{NPU_PYTHON.parent}:{os.environ['PATH']}",
+        "PROFILE_AGENT_CACHE": tmp_path / "cache",
+    }
+    words = f"--script train.sh -o tuned --device 910b2 {BOUNDS.replace('1,2,8', '1')} --profile-devices 1"
+    done = cli("tune", *words.split(), "--budget=1", "--record-operators=ops.db", cwd=tmp_path, **variables)
+    assert "the database lacks 2 operators that matter" in done.stderr
+    stored = json.loads(cli("ops", "list", "--db", "ops.db", "--json", cwd=tmp_path).stdout)["results"]
+    assert [row["duration_us"] for row in stored] == [15]

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 import pytest
-from installation import FOLDERS, VARIABLES, write_script
 
 from conftest import cli, export
+from installation import FOLDERS, VARIABLES, write_script
 
 if not os.environ.get("TEST_MINDSPEED_FSDP"):
     pytest.skip("TEST_MINDSPEED_FSDP names no checkout", allow_module_level=True)

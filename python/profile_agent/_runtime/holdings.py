@@ -55,7 +55,7 @@ def sharding(root: nn.Module) -> dict[str, Any] | None:
     # Experts may have a smaller group of their own.
     largest_group = max(unit["shard_size"] for unit in units)
     widest = [unit for unit in units if unit["shard_size"] == largest_group]
-    # The first and the last units are the embedding, the output layer and the like, which are often set apart.
+    # The first and the last units are the embedding and the output layer, which are often set apart.
     layer = widest[len(widest) // 2]
     embeddings = (module for module in tree.modules(root) if issubclass(type(module), nn.Embedding))
     return {

@@ -99,7 +99,7 @@ impl fmt::Display for Event<'_> {
                 "the database lacks {count} operators that matter in {}, so the stages that call them get a solo run",
                 layout.flags()
             ),
-            Self::OperatorsRecorded(count) => write!(out, "recorded {count} new operators"),
+            Self::OperatorsRecorded(count) => write!(out, "new operators in the database: {count}"),
             Self::MeasuringLinks => write!(out, "measuring the links between this node's devices"),
             Self::Trouble(cause) => write!(out, "{}", cause_of(cause)),
             Self::Remark(text) => write!(out, "{}", printable(text)),

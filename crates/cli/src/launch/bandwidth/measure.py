@@ -30,8 +30,9 @@ BACKENDS = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
 ROUNDS = 3
 ROUND_SECONDS = 0.03
 MAX_CALLS = 100
-# The tokens and the width of a block of compute, which then takes about a millisecond.
-BLOCK_SIZES = {"cpu": (128, 512), "npu": (4096, 4096), "cuda": (4096, 4096)}
+# The tokens and the width of a block of compute, which then takes a millisecond or two; and how many blocks
+# have weights of their own. A model's weights do not stay in the cache, so neither may these.
+BLOCK_SIZES = {"cpu": (128, 512, 48), "npu": (4096, 4096, 8), "cuda": (4096, 4096, 8)}
 # The blocks between two collectives.
 STRETCHES = (1, 4, 16)
 MAX_BLOCKS = 256
@@ -170,21 +171,21 @@ class Crowding:
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        tokens, width = BLOCK_SIZES[rank.kind]
+        tokens, width, count = BLOCK_SIZES[rank.kind]
         dtype = torch.float32 if rank.kind == "cpu" else torch.bfloat16
         self.hidden = torch.ones(tokens, width, dtype=dtype, device=rank.kind)
         self.weights = [
-            torch.full((width, width), 1 / width, dtype=dtype, device=rank.kind) for _ in range(8)
+            torch.full((width, width), 1 / width, dtype=dtype, device=rank.kind) for _ in range(count)
         ]
+        self.gradients = [torch.zeros_like(weights) for weights in self.weights]
         self.message = torch.zeros(tokens, width, device=rank.kind)
         self.turn = 0
 
     def compute(self, blocks: int) -> None:
         for _ in range(blocks):
-            self.turn += 1
-            torch.nn.functional.gelu(self.hidden @ self.weights[self.turn % len(self.weights)]).add_(
-                self.hidden
-            )
+            self.turn = (self.turn + 1) % len(self.weights)
+            output = torch.nn.functional.gelu(self.hidden @ self.weights[self.turn]).add_(self.hidden)
+            self.gradients[self.turn].add_(self.hidden.t() @ output)
 
     def seconds(self, work: Callable[[], object], calls: int) -> float:
         """This rank's own time for a call, after all ranks have lined up."""
@@ -227,7 +228,8 @@ class Crowding:
             beside = functools.partial(self.meet_during, STRETCHES[1])
             loops["beside"].append(self.mean(self.seconds(beside, blocks // STRETCHES[1])))
 
-        usual = {name: statistics.median(times) for name, times in loops.items()}
+        # A step adds up all its delays, the rare long ones too.
+        usual = {name: statistics.fmean(times) for name, times in loops.items()}
         waits = []
         for stretch in STRETCHES:
             compute = stretch * usual["together"]
