@@ -152,7 +152,9 @@ fn the_expert_layers_follow_each_way_of_naming_them() {
         let found: String = layers.iter().map(|layer| if layer.has_experts { '1' } else { '0' }).collect();
         assert_eq!(found, expected, "{flags}");
     }
-    assert!(arguments(&format!("--moe-layer-freq {}", "(".repeat(100_000))).layer_plans(1, true)[0].has_experts);
+    assert!(
+        arguments(&format!("--moe-layer-freq {}", "(".repeat(100_000))).layer_plans(1, true)[0].has_experts
+    );
 }
 
 #[test]

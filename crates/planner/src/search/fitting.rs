@@ -8,6 +8,7 @@ use profile_agent_core::job::{Dimension, Layout, Recompute};
 
 use super::candidates::{Candidate, Candidates, Weighed};
 use super::split::{Goal, best_of, splits_with_equal_middle};
+use super::walk::BOUND_SLACK;
 use crate::cost::{StageCosts, stage_ranges};
 
 /// How often the room for a split is narrowed before the layout is given up.
@@ -28,6 +29,8 @@ pub(super) struct Variants<'a> {
     pub all: Vec<Weighed<'a>>,
     /// One has the fastest split and recomputes no layer, so more memory would gain nothing.
     pub has_room: bool,
+    /// None was sought, since it would be too slow even with all the memory that it could use.
+    pub is_too_slow: bool,
 }
 
 impl<'s, 'a> Fitter<'s, 'a> {
@@ -67,7 +70,8 @@ impl<'s, 'a> Fitter<'s, 'a> {
     }
 
     /// A layout recomputes only where that makes it fit or frees its split, and then as few layers as will do.
-    pub fn variants(&self, base: &Candidate<'a>) -> Variants<'a> {
+    /// Those that must be slower than `to_beat_ns` may be left out.
+    pub fn variants(&self, base: &Candidate<'a>, to_beat_ns: f64) -> Variants<'a> {
         let mut variants = Variants::default();
         if self.is_hopeless(base) {
             return variants;
@@ -75,6 +79,12 @@ impl<'s, 'a> Fitter<'s, 'a> {
         let Some(level) = self.split(base, Goal::Fastest { room_bytes: f64::INFINITY }) else {
             return variants;
         };
+        if to_beat_ns.is_finite() && level.layout.recompute == Recompute::Off {
+            variants.is_too_slow = BOUND_SLACK * level.pricing.bound_ns(&level.layout) > to_beat_ns;
+            if variants.is_too_slow {
+                return variants;
+            }
+        }
         for &recompute in self.light_recomputes() {
             let light = self.recomputing(&base.layout, recompute);
             let Some(fitting) = light.and_then(|light| self.fitting(&light)) else { continue };

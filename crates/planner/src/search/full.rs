@@ -139,7 +139,7 @@ impl<'s, 'a> Search<'s, 'a> {
                 }
                 return Ok(times);
             }
-            for variant in self.fitter.variants(&self.candidates.price(&draft)?).all {
+            for variant in self.fitter.variants(&self.candidates.price(&draft)?, to_beat_ns).all {
                 if variant.may_reach(to_beat_ns) && offer(&variant.estimate.layout) {
                     let result = variant.timed();
                     times.push(result.step_ns);

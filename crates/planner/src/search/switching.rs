@@ -65,17 +65,18 @@ impl<'a> Switcher<'_, 'a> {
         let mut best = None;
         let mut starts = Vec::new();
         for base in levels {
-            let variants = self.variants(&base);
-            let has_room = variants.has_room;
+            let variants = self.variants(&base, to_beat_ns);
+            // Each further level saves memory at a cost in time.
+            let is_last = variants.has_room || variants.is_too_slow;
             starts.extend((!variants.all.is_empty()).then(|| base.clone()));
             keep_best(&mut best, &base, variants, to_beat_ns);
-            if has_room {
+            if is_last {
                 break;
             }
         }
         // This makes sure that the search does no worse than one that keeps the job's switches.
         if let Some(own) = own.filter(|_| starts.is_empty() || draft.lost_switches().next().is_none()) {
-            let variants = self.variants(&own);
+            let variants = self.variants(&own, to_beat_ns);
             starts.extend((!variants.all.is_empty()).then(|| own.clone()));
             keep_best(&mut best, &own, variants, to_beat_ns);
         }
@@ -117,7 +118,7 @@ impl<'a> Switcher<'_, 'a> {
     fn outcome(&self, base: &Layout, tried: &mut Tried) -> Option<Outcome> {
         let try_out = || {
             let mut best = None;
-            keep_best(&mut best, base, self.variants(base), f64::INFINITY);
+            keep_best(&mut best, base, self.variants(base, f64::INFINITY), f64::INFINITY);
             best
         };
         tried.entry(base.clone()).or_insert_with(try_out).clone()
@@ -151,8 +152,8 @@ impl<'a> Switcher<'_, 'a> {
         self.fitter.candidates.settle(layout)
     }
 
-    fn variants(&self, base: &Layout) -> Variants<'a> {
-        self.settle(base).map(|candidate| self.fitter.variants(&candidate)).unwrap_or_default()
+    fn variants(&self, base: &Layout, to_beat_ns: f64) -> Variants<'a> {
+        self.settle(base).map(|candidate| self.fitter.variants(&candidate, to_beat_ns)).unwrap_or_default()
     }
 }
 

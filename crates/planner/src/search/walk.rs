@@ -10,7 +10,7 @@ use crate::cost::{BlockShape, FullModel, Pricing, Refusal};
 
 /// A level pipeline is not quite the fastest one: with few micro-batches, a stage's load is partly
 /// hidden, and measured runs correct recomputing layouts differently.
-const BOUND_SLACK: f64 = 0.85;
+pub(super) const BOUND_SLACK: f64 = 0.85;
 /// A climb goes on from at least so many of the fastest grids.
 const LEAST_CLIMBERS: usize = 12;
 /// A grid this much slower than is wanted may still have a neighbour that is fast enough.
