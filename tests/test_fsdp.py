@@ -74,6 +74,13 @@ def test_the_peak_of_another_setting_is_predicted(
     assert predicted == pytest.approx(play(tmp_path, ranks, **settings), rel=0.05)
 
 
+def test_a_peak_that_the_weights_gradients_make_does_not_grow_with_the_batch(tmp_path):
+    narrow = dict(WIDTH=512, INNER=1024, DEPTH=4, WORDS=512)
+    play(tmp_path, **narrow)
+    predicted = predicted_mib(ask_next(tmp_path / "out"), 8, 0, 4, True)
+    assert predicted == pytest.approx(play(tmp_path, BATCH=8, **narrow), rel=0.05)
+
+
 def test_weights_that_are_gathered_in_half_precision_count_half(captured, tmp_path):
     play(tmp_path, MIXED=1)
     assert export(tmp_path / "out")["ranks"][0]["sharding"]["gathered_width"] == 0.5

@@ -106,7 +106,13 @@ def test_a_megatron_report_opens_folds_and_accounts_for_its_peak(visit, pipeline
     expect(page.locator("#ranks tbody tr")).to_have_count(2)
     expect(page.locator("#collectives")).to_contain_text("recv")
 
-    details = json.loads(page.locator("#data").text_content())["details"]
+    data = json.loads(page.locator("#data").text_content())
+    assert page.locator("#modules .legend").inner_text().split() == ["forward", "backward"]
+    parts = data["ranks"][0]["parts"]
+    computing_ns = parts["forward"] + parts["backward"] + parts["recompute"]
+    assert page.evaluate("computing(data.ranks[0])") == pytest.approx(computing_ns)
+
+    details = data["details"]
     for rank in export(pipeline)["ranks"]:
         memory = details[str(rank["rank"])]["memory"]
         peak = rank["step_records"][memory["step"]]["peak_bytes"]

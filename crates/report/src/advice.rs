@@ -15,9 +15,14 @@ pub const LEAST_HOST_SHARE: f64 = 0.15;
 pub const DATA_REMEDY: &str = "Give the loader more workers (num_workers, --num-workers), or prepare the samples beforehand. A larger batch does not help.";
 pub const PIPELINE_REMEDY: &str = "More micro-batches a step, virtual stages or a more level split shorten it; profile-agent search weighs them.";
 pub const OPTIMIZER_REMEDY: &str = "It costs the same whatever the batch. A fused or distributed optimizer, or more micro-batches a step, would lower its share.";
-const RECOMPUTE_REMEDY: &str = "profile-agent next tells whether the job would fit with less of it.";
-const COMMUNICATION_REMEDY: &str =
-    "Overlap it with computing, or keep its groups within a node; profile-agent search weighs other layouts.";
+pub const RECOMPUTE_REMEDY: &str = "profile-agent next tells whether the job would fit with less of it.";
+
+pub fn communication_remedy(rank: &RankProfile) -> &'static str {
+    if rank.job.sharding.is_some() {
+        return "A larger micro-batch, no resharding or a smaller shard group lowers it; profile-agent next weighs them.";
+    }
+    "Overlap it with computing, or keep its groups within a node; profile-agent search weighs other layouts."
+}
 
 /// The share of a timed step in which the rank's device waits for the host, and that time.
 pub fn host_wait(rank: &RankProfile) -> Option<(f64, f64)> {
@@ -51,7 +56,7 @@ pub fn largest_avoidable(parts: &Breakdown, rank: &RankProfile) -> Option<String
     let avoidable = [
         ("Waiting for data", parts.data, DATA_REMEDY),
         ("Recompute", parts.recompute, RECOMPUTE_REMEDY),
-        ("Exposed communication", parts.communication, COMMUNICATION_REMEDY),
+        ("Exposed communication", parts.communication, communication_remedy(rank)),
         ("Waiting for the pipeline", parts.pipeline, PIPELINE_REMEDY),
         ("The optimizer", parts.optimizer, OPTIMIZER_REMEDY),
     ];

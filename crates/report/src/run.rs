@@ -102,7 +102,7 @@ pub fn layout(layout: &Layout) -> String {
     if words.is_empty() { "one device".into() } else { words.join(", ") }
 }
 
-fn sharding(rank: &RankProfile) -> String {
+pub(crate) fn sharding(rank: &RankProfile) -> String {
     let Some(sharding) = &rank.job.sharding else { return String::new() };
     format!(", {} over {} ranks", printable(&sharding.kind.to_uppercase()), sharding.shard_size)
 }

@@ -1,8 +1,10 @@
 // The report of one run.
 
 const PARTS = [["data", "pink"], ["forward", "blue"], ["backward", "orange"], ["recompute", "purple"], ["communication", "teal"], ["pipeline", "slate"], ["optimizer", "yellow"], ["other", "grey"]];
+/** A module's passes, in the order of its `step_ns`. */
+const PASSES = PARTS.filter(([name]) => ["forward", "backward", "recompute"].includes(name));
 const HOLDERS = {
-  parameters: "slate", "trained weights": "slate", "frozen weights": "grey", gradients: "orange", "optimizer state": "yellow", "lasting state": "yellow",
+  parameters: "slate", "trained weights": "slate", "frozen weights": "grey", gradients: "orange", "optimizer state": "yellow", "lasting state": "green",
   activations: "blue", "logits and loss": "purple", "gathered shards and buffers": "teal", "other tensors": "teal", "working memory": "pink",
 };
 const colourOf = Object.fromEntries(PARTS);
@@ -79,7 +81,7 @@ function showModules() {
     ...timed(
       { name: "Time a step", cell: (node) => time(sum(node.passes)) },
       { name: "Share", cell: (node) => percent(sum(node.passes) / sum(tree.passes)) },
-      { name: "", width: "18%", cell: (node) => bar(node.passes.map((ns, pass) => [ns, PARTS[pass][1]]), largest(orders.time)) },
+      { name: "", width: "18%", cell: (node) => bar(node.passes.map((ns, pass) => [ns, PASSES[pass][1]]), largest(orders.time)) },
       { name: "Forward", cell: (node) => time(node.forward) },
       { name: "Backward", cell: (node) => time(node.backward) },
     ),
@@ -96,10 +98,10 @@ function showModules() {
     filter("Find a module", (text) => { wanted = text; toggled.clear(); redraw(); }),
     menu("Order", [["model", "In model order"], ...timed(["time", "Slowest first"]), ["memory", "Largest first"]], (key) => { order = key; redraw(); }),
     data.ranks.length > 1 && menu("Ranks", [["all", "All ranks"], ...detailedRanks], choose));
-  replace(body, data.modules.length ? [rows, timed(legend(PARTS.slice(0, tree.passes[2] ? 3 : 2)))] : html("p", {}, "No module was measured."));
+  replace(body, data.modules.length ? [rows, timed(legend(PASSES.slice(0, tree.passes[2] ? 3 : 2)))] : html("p", {}, "No module was measured."));
 }
 
-function memoryChart({ points, peak, passes, length_ns: length }) {
+function memoryChart({ points, peak, passes, length_ns: length }, moment) {
   const hasLimit = data.limit_bytes && data.limit_bytes < 2 * peak[1];
   return chart("Allocated memory over one step", 290, (width, canvas) => {
     const x = scale(0, Math.max(length, points[points.length - 1][0]), 62, width - 20, { format: time });
@@ -121,17 +123,17 @@ function memoryChart({ points, peak, passes, length_ns: length }) {
       hasLimit && [line(x.from, y(data.limit_bytes), x.to, y(data.limit_bytes), "limit"),
         label(isLate ? x.from + 4 : x.to, y(data.limit_bytes) - 5, `limit ${size(data.limit_bytes)}`, isLate ? "start" : "end", "warning")],
       svg("circle", { cx: x(peak[0]), cy: y(peak[1]), r: 4, fill: paint("red") }),
-      label(x(peak[0]), y(peak[1]) - 9, `peak ${size(peak[1])}`, isLate ? "end" : "start", "strong"), dot,
+      label(x(peak[0]), y(peak[1]) - 9, `${moment} ${size(peak[1])}`, isLate ? "end" : "start", "strong"), dot,
     ];
   });
 }
 
-function liveList({ live, peak }) {
+function liveList({ live, peak }, moment) {
   const holder = ({ name, bytes, remark, modules }) =>
     html("div", { class: "holder" }, html("b", {}, size(bytes)), swatch(HOLDERS[name]), name, html("small", {}, remark),
       modules.length > 0 && html("details", {}, html("summary", {}, "by module"),
         html("ul", {}, modules.map(([path, bytes]) => html("li", {}, html("span", {}, size(bytes)), path)))));
-  return html("div", {}, html("h3", {}, "Live at the peak"),
+  return html("div", {}, html("h3", {}, `Live at the ${moment}`),
     bar(live.map(({ name, bytes }) => [bytes, HOLDERS[name]]), peak[1], "thick"), live.map(holder));
 }
 
@@ -142,8 +144,9 @@ function showMemory() {
     ranks.value = number;
     if (!memory) return replace(body, html("p", {}, "Memory was not measured within a step."));
     const title = memory.step == null ? "The step in which the job ended" : `Step ${memory.step}`;
+    const moment = memory.peak[2] === "at the failure" ? "failure" : "peak";
     const passes = PARTS.filter(([name]) => memory.passes.some((band) => band[2] === name));
-    replace(body, html("div", { class: "pair wide" }, html("div", {}, html("h3", {}, title), memoryChart(memory), legend(passes)), liveList(memory)));
+    replace(body, html("div", { class: "pair wide" }, html("div", {}, html("h3", {}, title), memoryChart(memory, moment), legend(passes)), liveList(memory, moment)));
   };
   const ranks = menu("Rank", detailedRanks.map(([number, name]) => [number, +number === data.fullest ? `${name} (fullest)` : name]), show);
   const body = section("memory", "Memory", "Allocated memory over the fullest module step. A call's peak is drawn halfway through the call.",
@@ -153,7 +156,7 @@ function showMemory() {
 }
 
 const partsOf = (rank) => PARTS.map(([name]) => rank.parts?.[name] ?? 0);
-const computing = (rank) => rank.parts && sum(partsOf(rank).slice(0, 3));
+const computing = (rank) => rank.parts && sum(PASSES.map(([name]) => rank.parts[name]));
 
 /** One column a rank, so that a thousand fit side by side. */
 function rankColumns(title, height, valuesOf, colours, format, limit) {
@@ -200,6 +203,7 @@ function showRanks(showMemoryOf) {
     ...timed(
       figure("Step", (rank) => rank.step_ns, time),
       { name: "A module step", left: true, width: "32%", cell: (rank) => bar(partsOf(rank).map((ns, part) => [ns, PARTS[part][1]]), longest) },
+      figure("Data", (rank) => rank.parts?.data, time),
       figure("Computing", computing, time),
       figure("Communication", (rank) => rank.parts?.communication, time),
       figure("Optimizer", (rank) => rank.parts?.optimizer, time),

@@ -72,9 +72,10 @@ pub fn profile_report(run: &Run, also_detailed: &dyn Fn(u32) -> bool) -> Result<
         kind: "profile",
         title: format!("{} of run {}", if run.is_timed() { "Profile" } else { "Rehearsed memory" }, run.id),
         subtitle: format!(
-            "{} on {device} · {} · {}",
+            "{} on {device} · {}{} · {}",
             count(run.world_size() as usize, "rank"),
             words::layout(&run.layout()),
+            words::sharding(held_most),
             words::started(run)
         ),
         findings,

@@ -20,10 +20,11 @@ pub fn of(run: &Run, data: &Data) -> Vec<Finding> {
         host_wait(run),
         pipeline(data),
         slow_peer(run, data),
-        peak(data),
+        // What is held at a failure lacks the request, so advice that follows from it alone could be wrong.
+        peak(data).filter(|_| run.out_of_memory().is_none()),
         growth(run),
         heaviest_modules(data),
-        communication(data),
+        communication(run, data),
         recompute(data),
         optimizer(data),
         outside(data),
@@ -94,8 +95,8 @@ fn peak(data: &Data) -> Option<Finding> {
     let (_, bytes, place) = &memory.peak;
     let largest = memory.holdings.largest()?;
     let (bytes, rank) = (*bytes as f64, data.fullest);
-    let whose = if data.ranks.len() > 1 { format!("Rank {rank} holds") } else { "The job holds".into() };
-    let detail = format!("{whose} {} {place}.", format_bytes(bytes));
+    let whose = if data.ranks.len() > 1 { format!("Rank {rank}'s") } else { "The".into() };
+    let detail = format!("{whose} peak of {} comes {place}.", format_bytes(bytes));
     let share =
         format!("{} of the memory peak is {}", percent(largest.bytes as f64 / bytes), largest.kind.name());
     Some(match data.limit_bytes.map(|limit| bytes / limit as f64).filter(|&full| full >= NEARLY_FULL) {
@@ -170,7 +171,7 @@ fn heaviest_modules(data: &Data) -> Option<Finding> {
     Some(Finding::new(0.25, headline, detail))
 }
 
-fn communication(data: &Data) -> Option<Finding> {
+fn communication(run: &Run, data: &Data) -> Option<Finding> {
     let share = data.share(|parts| parts.communication).filter(|&share| share > 0.0)?;
     let (longest, ns) = data.collectives.first().and_then(|row| Some((row, row.ns?)))?;
     let mut detail = format!(
@@ -185,7 +186,7 @@ fn communication(data: &Data) -> Option<Finding> {
     Some(Finding::new(
         2.0 * share,
         format!("{} of a step goes to communication", percent(share)),
-        detail + ".",
+        format!("{detail}. {}", advice::communication_remedy(run.representative_rank())),
     ))
 }
 
@@ -196,7 +197,7 @@ fn recompute(data: &Data) -> Option<Finding> {
     let free = free
         .map(|bytes| format!("{} stay free at the peak. ", format_bytes(bytes as f64)))
         .unwrap_or_default();
-    let detail = format!("{free}profile-agent search tells whether fewer recomputed layers would fit.");
+    let detail = free + advice::RECOMPUTE_REMEDY;
     Some(Finding::new(2.0 * share, format!("Recompute takes {} of a step", percent(share)), detail))
 }
 

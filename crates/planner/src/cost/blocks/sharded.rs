@@ -14,6 +14,9 @@ const FURTHER_LOGITS_IN_LOSS: f64 = 2.0;
 /// As a block's backward ends under resharding, the next layer is gathered and the one after it is on its way.
 const LAYERS_GATHERED_AHEAD: f64 = 2.0;
 
+/// Small tensors, such as norms' statistics, blur a comparison of sizes by up to this factor.
+const ROUGHLY: f64 = 1.1;
+
 /// From the sharding that was captured to another.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ShardChange {
@@ -120,13 +123,19 @@ pub(super) fn explain(rank: &RankProfile, levels: &mut [(Moment, MomentBytes)]) 
     }
 }
 
-/// A layer's backward pass makes gradients of its activations and of its weights. One batch size cannot tell
-/// them apart, so what the pass takes is shared out by the sizes of the two.
+/// A layer's backward pass makes gradients of its activations and of its weights. Where the latter do not explain
+/// what the pass takes, that is shared out by the sizes of the two, since one batch size cannot tell them apart.
 fn activation_gradients(layer: &ModuleProfile, activations: f64, weights: f64) -> f64 {
     let levels = layer.backward.level_within.zip(layer.backward.level_at_entry);
     let taken = levels.map_or(0, |(highest, at_entry)| highest.saturating_sub(at_entry)) as f64;
     let recomputed = if layer.is_recomputed_whole() { activations } else { 0.0 };
-    (taken - recomputed).max(0.0) * activations / (activations + weights).max(1.0)
+    let taken = (taken - recomputed).max(0.0);
+    // As the pass ends, the activations are gone, and the weights' gradients are copied to be reduced into a shard.
+    let at_end = 2.0 * weights + layer.info.parameter_bytes.unwrap_or(0) as f64 - activations;
+    if taken <= ROUGHLY * at_end {
+        return 0.0;
+    }
+    taken * activations / (activations + weights).max(1.0)
 }
 
 /// What the loss took and gave back before the last block's backward, where that stands out from its forward.
