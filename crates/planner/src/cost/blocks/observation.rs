@@ -7,7 +7,7 @@ use profile_agent_core::job::Layout;
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile};
 
 use super::activations::Activations;
-use super::sharded::ShardedBytes;
+use super::sharded::{ShardedBytes, add_highest_step};
 use crate::cost::BlockEstimate;
 use crate::cost::from_runs::{allocator_peak_bytes, rank_outside_bytes};
 
@@ -112,7 +112,8 @@ impl Observation {
         let from_step = (step_ns - optimizer_ns).max(0.0) / f64::from(micro_batches);
         let passes_ns = [from_roots, from_blocks].into_iter().find(|ns| *ns > 0.0).unwrap_or(from_step);
         let in_flight = layout.pp.saturating_sub(rank.job.stage).clamp(1, micro_batches);
-        let levels = levels(rank, setting.recompute, f64::from(in_flight));
+        let mut levels = levels(rank, setting.recompute, f64::from(in_flight));
+        add_highest_step(rank, setting.recompute, &mut levels);
         let worst = levels.iter().map(|(_, level)| level.under(setting.recompute)).fold(0.0, f64::max);
         let blocks: Vec<_> = rank.blocks().filter(|block| block.forward.calls > 0).map(block_cost).collect();
         Some(Self {

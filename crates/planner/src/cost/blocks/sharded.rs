@@ -60,6 +60,18 @@ struct Held {
     in_last_backward: f64,
 }
 
+/// A collective's buffer now and then lives a little longer, so a timed step may peak above every module step.
+/// That is likeliest where they peak, and says nothing of the other moments.
+pub(super) fn add_highest_step(rank: &RankProfile, recomputed: bool, levels: &mut [(Moment, MomentBytes)]) {
+    let Some(peak_bytes) = rank.peak_bytes().filter(|_| rank.job.sharding.is_some()) else { return };
+    let in_passes = levels.iter_mut().filter(|(moment, _)| moment.path().is_some()).map(|(_, level)| level);
+    let highest = in_passes.rev().max_by(|a, b| a.under(recomputed).total_cmp(&b.under(recomputed)));
+    let in_optimizer = rank.highest(|step| step.optimizer_peak_bytes);
+    if let Some(level) = highest.filter(|_| in_optimizer < Some(peak_bytes)) {
+        level.kept += (peak_bytes as f64 - level.under(recomputed)).max(0.0);
+    }
+}
+
 /// Finds each moment's sharded parts, and raises its fixed part to all that the activations leave unexplained.
 pub(super) fn explain(rank: &RankProfile, levels: &mut [(Moment, MomentBytes)]) {
     let Some(sharding) = &rank.job.sharding else { return };
@@ -126,8 +138,7 @@ pub(super) fn explain(rank: &RankProfile, levels: &mut [(Moment, MomentBytes)]) 
 /// A layer's backward pass makes gradients of its activations and of its weights. Where the latter do not explain
 /// what the pass takes, that is shared out by the sizes of the two, since one batch size cannot tell them apart.
 fn activation_gradients(layer: &ModuleProfile, activations: f64, weights: f64) -> f64 {
-    let levels = layer.backward.level_within.zip(layer.backward.level_at_entry);
-    let taken = levels.map_or(0, |(highest, at_entry)| highest.saturating_sub(at_entry)) as f64;
+    let taken = layer.backward.peak_bytes.map_or(0.0, |bytes| bytes.median);
     let recomputed = if layer.is_recomputed_whole() { activations } else { 0.0 };
     let taken = (taken - recomputed).max(0.0);
     // As the pass ends, the activations are gone, and the weights' gradients are copied to be reduced into a shard.
