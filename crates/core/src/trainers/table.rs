@@ -1,6 +1,7 @@
 //! The table of flags. `flags.txt` holds its rows, and `build.rs` compiles them.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use crate::job::{Dimension, Trainer, Trainers};
 
@@ -140,8 +141,15 @@ impl Flag {
 
     /// All names of this flag, the usual one first.
     pub fn names(self) -> impl Iterator<Item = Self> {
+        // Pricing asks for defaults by the thousand, and would otherwise go through the whole table for each.
+        static OTHER_NAMES: LazyLock<Vec<Flag>> = LazyLock::new(|| {
+            let mut others: Vec<Flag> = Flag::all().filter(|flag| flag.usual() != *flag).collect();
+            others.sort_by_key(|flag| flag.usual().0);
+            others
+        });
         let usual = self.usual();
-        let others = Self::all().filter(move |&other| other != usual && other.usual() == usual);
+        let first = OTHER_NAMES.partition_point(|other| other.usual().0 < usual.0);
+        let others = OTHER_NAMES[first..].iter().copied().take_while(move |other| other.usual() == usual);
         [usual].into_iter().chain(others)
     }
 
