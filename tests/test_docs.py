@@ -70,6 +70,22 @@ def test_the_commands_run(page, shell):
         shell(command)
 
 
+def test_predictions_are_shown_as_they_are_printed():
+    """Output that needs no run is the same on every machine. A line `...` stands for lines left out."""
+    planning = r"(?:devices|script show|simulate|search|next)\b[^\n]*"
+    examples = rf"^```console\n\$ profile-agent ({planning})\n(.*?)^```"
+    checked = 0
+    for page in PAGES:
+        for command, shown in re.findall(examples, page.read_text(), re.MULTILINE | re.DOTALL):
+            if command == "devices" or ("examples/train_70b.sh" in command and "--rehearse" not in command):
+                done = cli(*command.split(), cwd=ROOT)
+                printed = {"...", *done.stdout.splitlines(), *done.stderr.splitlines()}
+                stale = [line for line in shown.splitlines() if line and line not in printed]
+                assert stale == [], f"{page.name}: {command}"
+                checked += 1
+    assert checked > 5
+
+
 def test_the_other_commands_have_their_options():
     lines = [line for page in PAGES for line in commands(page, "text|console")]
     lines += [code for page in PAGES for code in re.findall(r"`(profile-agent [^`]*)`", page.read_text())]
