@@ -102,10 +102,12 @@ function showModules() {
 }
 
 function memoryChart({ points, peak, passes, length_ns: length }, moment) {
-  const hasLimit = data.limit_bytes && data.limit_bytes < 2 * peak[1];
+  // A failure need not come at the step's highest point.
+  const highest = Math.max(peak[1], most(points.map(([, bytes]) => bytes)));
+  const hasLimit = data.limit_bytes && data.limit_bytes < 2 * highest;
   return chart("Allocated memory over one step", 290, (width, canvas) => {
     const x = scale(0, Math.max(length, points[points.length - 1][0]), 62, width - 20, { format: time });
-    const y = scale(0, 1.12 * Math.max(peak[1], hasLimit ? data.limit_bytes : 0), 250, 6, { format: size });
+    const y = scale(0, 1.12 * Math.max(highest, hasLimit ? data.limit_bytes : 0), 250, 6, { format: size });
     const corners = points.map(([ns, bytes]) => `${x(ns).toFixed(1)} ${y(bytes).toFixed(1)}`).join("L");
     const dot = svg("circle", { r: 0, fill: paint("text") });
     withTip(canvas, (event) => {

@@ -5,7 +5,8 @@ use profile_agent_core::profile::{ModuleProfile, RankProfile, median};
 
 use super::LoopSetting;
 use super::activations::Activations;
-use super::sharded::{self, ShardChange, ShardedBytes};
+use super::moment::ShardedBytes;
+use super::sharded::{self, ShardChange};
 
 /// A loss holds the logits, their softmax and the gradient of each, in fp32.
 const LOGITS_HELD_BY_LOSS: f64 = 4.0;

@@ -6,6 +6,7 @@
 mod activations;
 mod curve;
 mod failure;
+mod moment;
 mod observation;
 mod sharded;
 
@@ -16,8 +17,9 @@ use profile_agent_core::profile::{RankProfile, Run};
 use super::{Basis, BlockEstimate};
 use curve::MbsCurve;
 pub use failure::Failure;
+use moment::{Moment, MomentBytes};
 pub use observation::LoopSetting;
-use observation::{Moment, MomentBytes, Observation};
+use observation::Observation;
 pub use sharded::ShardChange;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,8 @@ use profile_agent_core::job::Layout;
 use profile_agent_core::profile::{ModuleProfile, PassProfile, RankProfile};
 
 use super::activations::Activations;
-use super::sharded::{ShardedBytes, add_highest_step};
+use super::moment::{Moment, MomentBytes};
+use super::sharded::add_highest_step;
 use crate::cost::BlockEstimate;
 use crate::cost::from_runs::{allocator_peak_bytes, rank_outside_bytes};
 
@@ -26,51 +27,6 @@ impl LoopSetting {
     /// `None` where the capture does not tell its micro-batch size.
     pub(super) fn known(layout: &Layout) -> Option<Self> {
         layout.known_mbs().map(|_| Self::of(layout))
-    }
-}
-
-/// A point in a step, named alike in every run. Those in the passes have their module's path.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Moment {
-    BeforeForward(String),
-    InForward(String),
-    BeforeBackward(String),
-    InBackward(String),
-    Optimizer,
-    /// Stands in where no module was measured.
-    Passes,
-}
-
-impl Moment {
-    pub fn path(&self) -> Option<&String> {
-        match self {
-            Self::BeforeForward(path)
-            | Self::InForward(path)
-            | Self::BeforeBackward(path)
-            | Self::InBackward(path) => Some(path),
-            Self::Optimizer | Self::Passes => None,
-        }
-    }
-}
-
-/// Allocated bytes at a moment.
-pub(super) struct MomentBytes {
-    /// With every activation kept, whether or not the run recomputed.
-    pub kept: f64,
-    /// How much of that recompute frees.
-    freeable: f64,
-    /// The part that the micro-batch size does not change: weights, gradients, optimizer state.
-    pub fixed: f64,
-    pub sharded: ShardedBytes,
-}
-
-impl MomentBytes {
-    fn new(kept: f64, freeable: f64, fixed: f64) -> Self {
-        Self { kept, freeable, fixed, sharded: ShardedBytes::default() }
-    }
-
-    pub fn under(&self, recompute: bool) -> f64 {
-        if recompute { self.kept - self.freeable } else { self.kept }
     }
 }
 

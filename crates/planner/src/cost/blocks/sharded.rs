@@ -7,7 +7,7 @@ use profile_agent_core::capture::{ModuleKind, Sharding};
 use profile_agent_core::profile::{ModuleProfile, RankProfile};
 
 use super::activations::Activations;
-use super::observation::{Moment, MomentBytes};
+use super::moment::{Moment, MomentBytes, ShardedBytes};
 
 /// The plainest loss adds the softmax and a gradient to the logits.
 const FURTHER_LOGITS_IN_LOSS: f64 = 2.0;
@@ -39,14 +39,6 @@ impl ShardChange {
     pub(super) fn added_bytes(&self, parts: ShardedBytes) -> f64 {
         (self.shard_ratio - 1.0) * parts.shards + self.gathered_sign * parts.freed_by_resharding
     }
-}
-
-/// The parts of a moment's memory that depend on the sharding.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct ShardedBytes {
-    /// This rank's shards of the weights, the gradients and the optimizer's state.
-    pub shards: f64,
-    pub freed_by_resharding: f64,
 }
 
 /// What the blocks up to some point of the forward pass hold.
