@@ -78,7 +78,7 @@ def test_predictions_are_shown_as_they_are_printed():
     for page in PAGES:
         for command, shown in re.findall(examples, page.read_text(), re.MULTILINE | re.DOTALL):
             if command == "devices" or ("examples/train_70b.sh" in command and "--rehearse" not in command):
-                done = cli(*command.split(), cwd=ROOT)
+                done = cli(*command.split(), cwd=ROOT, COLUMNS=1000)
                 printed = {"...", *done.stdout.splitlines(), *done.stderr.splitlines()}
                 stale = [line for line in shown.splitlines() if line and line not in printed]
                 assert stale == [], f"{page.name}: {command}"
