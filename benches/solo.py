@@ -1,8 +1,9 @@
 """The step time that solo runs and `bandwidth` predict, beside real two-rank runs of the Megatron example.
 
-    python benches/solo.py [REPEATS]
+    python benches/solo.py [REPEATS [FLAG...]]
 
-In each repeat, a layout has its solo run and its real run in turn, so that a drift touches both.
+In each repeat, a layout has its solo run and its real run in turn, so that a drift touches both. The flags
+go to the example, and can give it other sizes.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ LAYOUTS = {
     "sp": "--tensor-model-parallel-size 2 --sequence-parallel",
     "pp": "--pipeline-model-parallel-size 2",
 }
-STEPS = ["--module-steps", "2", "--timed-steps", "4"]
+STEPS = ["--module-steps", "2", "--timed-steps", "6"]
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 ENVIRONMENT = {**os.environ, "PATH": PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -59,7 +60,8 @@ def one_repeat(folder: Path, flags: str, links: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 5
+    repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 10
+    sizes = " ".join(sys.argv[2:])
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in LAYOUTS}
     with tempfile.TemporaryDirectory() as name:
         ENVIRONMENT["PROFILE_AGENT_CACHE"] = f"{name}/cache"
@@ -70,7 +72,8 @@ def main() -> None:
             ]
             print(f"repeat {repeat}: {json.dumps(crowding)}", file=sys.stderr)
             for layout, flags in LAYOUTS.items():
-                times[layout].append(one_repeat(Path(name, f"{layout}-{repeat}"), flags, links))
+                folder = Path(name, f"{layout}-{repeat}")
+                times[layout].append(one_repeat(folder, f"{sizes} {flags}", links))
                 print(f"  {layout}: predicted, real: {times[layout][-1]}", file=sys.stderr, flush=True)
 
     print("layout  predicted ms  real ms   error  standard error of the real mean")

@@ -34,9 +34,8 @@ def check_tinker_file(path, curve):
 
 
 def test_one_node_needs_no_launcher(tmp_path):
-    done = cli(
-        "bandwidth", "-o", tmp_path, "--max-size", 2, "--python", sys.executable, "--backend=gloo", "--json"
-    )
+    short = ["--max-size", 2, "--crowding-seconds", 1]
+    done = cli("bandwidth", "-o", tmp_path, *short, "--python", sys.executable, "--backend=gloo", "--json")
     document = json.loads(done.stdout)
     assert document == json.loads((tmp_path / "bandwidth.json").read_text())
     assert forms(document) == [(operation, 2, 2) for operation in ["p2p", *COLLECTIVES]]
@@ -45,7 +44,8 @@ def test_one_node_needs_no_launcher(tmp_path):
         # No loopback moves a terabyte a second, as an operation that did nothing would seem to.
         assert 0 < curve["points"][-1]["gb_per_s"] < 1000
     stretches = [wait["compute_seconds"] for wait in document["crowding"]["waits"]]
-    assert stretches == pytest.approx([stretches[0] * blocks for blocks in (1, 4, 16)]) and stretches[0] > 0
+    assert stretches == pytest.approx([stretches[0] * blocks for blocks in (1, 4, 16, 64, 256)])
+    assert stretches[0] > 0
     check_tinker_file(tmp_path / "p2p_intra_node.csv", document["curves"][0])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bandwidth.json", "p2p_intra_node.csv"]
 
@@ -61,6 +61,7 @@ def test_two_launchers_are_two_nodes_even_of_unequal_size(tmp_path):
             tmp_path / str(rank),
             "--max-size",
             1,
+            "--crowding-seconds=0",
             "--backend=gloo",
             "--",
             *launcher,
@@ -70,7 +71,7 @@ def test_two_launchers_are_two_nodes_even_of_unequal_size(tmp_path):
 
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(node, range(2))
-    assert first == second and first["nodes"] == 2
+    assert first == second and first["nodes"] == 2 and "crowding" not in first
     assert forms(first) == [(operation, 2, 1) for operation in ["p2p", *COLLECTIVES]]
     check_tinker_file(tmp_path / "1" / "p2p_inter_node.csv", first["curves"][0])
 

@@ -29,6 +29,9 @@ pub struct BandwidthOptions {
     /// The largest message, in MiB or with a unit [default: 1024, on CPU 64]
     #[arg(long, value_name = "MIB", value_parser = largest_message)]
     max_size: Option<u64>,
+    /// How long to measure how the ranks slow each other down, which solo runs need; 0 leaves it out
+    #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u32).range(..=3600))]
+    crowding_seconds: u32,
     /// `auto` takes HCCL with NPUs, NCCL with GPUs, and else gloo
     #[arg(long, default_value = "auto", value_parser = ["auto", "hccl", "nccl", "gloo"])]
     backend: String,
@@ -59,6 +62,7 @@ pub fn run(arguments: BandwidthOptions) -> Result<ExitCode> {
         python: &arguments.python,
         backend: &arguments.backend,
         max_bytes: arguments.max_size,
+        crowding_seconds: arguments.crowding_seconds,
     })?;
     let written = measurement.write(&arguments.output)?;
     written.iter().for_each(|path| output::note(format_args!("wrote {}", path.display())));
@@ -106,7 +110,7 @@ fn crowding(measurement: &Measurement) -> String {
     };
     format!(
         "\n\nCompute takes {:.2} times as long when every rank computes, and hides {:.0}% of a collective beside it.\n\
-         The wait for the slowest rank is {} of compute.",
+         Beside its transfer, a collective costs {} of compute.",
         crowding.slowdown,
         100.0 * crowding.hidden_share,
         crowding.waits.iter().map(wait).collect::<Vec<_>>().join(", ")

@@ -108,7 +108,14 @@ fn links(folder: &Path, devices: u32) -> Links {
         ensure!(devices > 1, "that takes two devices");
         report(Event::MeasuringLinks);
         let python = Path::new("python3");
-        let request = bandwidth::Request { folder, launcher: &[], python, backend: "auto", max_bytes: None };
+        let request = bandwidth::Request {
+            folder,
+            launcher: &[],
+            python,
+            backend: "auto",
+            max_bytes: None,
+            crowding_seconds: 0,
+        };
         bandwidth::measure(&request)?.write(folder)?;
         Ok(folder.to_owned())
     };

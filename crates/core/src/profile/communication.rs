@@ -19,6 +19,8 @@ pub struct Communication {
     /// For each call, the shortest time among the ranks that took part: the last to arrive waits
     /// for nobody. `None` unless all their captures were read.
     pub transfer_ns: Option<Summary>,
+    /// The mean time that the rank worked before such a call, since the call before it or its step's start.
+    pub worked_before_ns: f64,
     samples: Vec<(Meeting, u64)>,
 }
 
@@ -34,6 +36,7 @@ pub(super) fn summarize(capture: &Capture, is_warm: impl Fn(usize) -> bool) -> V
     let mut turns = HashMap::new();
     let mut places = HashMap::new();
     let mut groups: Vec<Communication> = Vec::new();
+    let mut resumed_ns = 0;
     for (step, call) in &capture.collectives {
         let ends = call.peer.map(|peer| match call.kind.as_str() {
             "send" => (capture.header.rank, peer),
@@ -53,16 +56,22 @@ pub(super) fn summarize(capture: &Capture, is_warm: impl Fn(usize) -> bool) -> V
                 calls: 0,
                 ns: None,
                 transfer_ns: None,
+                worked_before_ns: 0.0,
                 samples: Vec::new(),
             });
             groups.len() - 1
         });
         groups[place].calls += 1;
+        let step_start_ns = capture.steps.get(*step).map_or(0, |step| step.start_ns);
+        groups[place].worked_before_ns += call.start_ns.saturating_sub(resumed_ns.max(step_start_ns)) as f64;
+        let blocked_ns = call.duration_ns.filter(|_| !call.asynchronous).unwrap_or(0);
+        resumed_ns = call.start_ns.saturating_add(blocked_ns);
         if let Some(ns) = call.duration_ns.filter(|_| is_warm(*step) || !only_warm) {
             groups[place].samples.push((meeting, ns));
         }
     }
     for group in &mut groups {
+        group.worked_before_ns /= group.calls as f64;
         group.ns = Summary::of(group.samples.iter().map(|(_, ns)| *ns as f64));
     }
     groups

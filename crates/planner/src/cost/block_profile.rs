@@ -104,7 +104,7 @@ pub struct CollectiveCurve {
 pub struct Crowding {
     /// A rank's compute takes this many times as long when all of them compute.
     pub slowdown: f64,
-    /// Stretches of compute in nanoseconds, rising, each with the wait for the slowest rank that follows it.
+    /// Stretches of compute in nanoseconds, rising, each with what a meeting after it costs beside its transfer.
     pub waits: Vec<(f64, f64)>,
     /// The share of a collective that compute beside it hides.
     pub hidden_share: f64,

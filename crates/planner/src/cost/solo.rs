@@ -38,6 +38,8 @@ pub struct SoloExchange {
     pub route: Route,
     pub bytes: f64,
     pub count: f64,
+    /// The work between the exchange before it and this one. Only its ratio to that of the others counts.
+    pub worked_before_ns: f64,
     /// The compute that runs beside it. It is zero for one that the rank waits for at once.
     pub cover_ns: f64,
 }
@@ -141,7 +143,8 @@ impl SoloWork {
         };
         // An accelerator does not tell when it has waited, so such an exchange has its whole pass to hide in.
         let cover_ns = if is_covered { until_awaited_ns.unwrap_or(self.compute_ns) } else { 0.0 };
-        self.exchanges.push(SoloExchange { route, bytes: example.bytes as f64, count, cover_ns });
+        let (bytes, worked_before_ns) = (example.bytes as f64, calls.worked_before_ns.max(1.0));
+        self.exchanges.push(SoloExchange { route, bytes, count, worked_before_ns, cover_ns });
     }
 }
 

@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
 """One rank of `profile-agent bandwidth`: times transfers and collectives through torch.distributed.
 
-usage: measure.py RESULT MAX_BYTES BACKEND, or measure.py --count for the ranks that this node has room for.
+usage: measure.py RESULT MAX_BYTES BACKEND CROWDING_SECONDS
+   or: measure.py --count, for the ranks that this node has room for.
 """
 
 from __future__ import annotations
 
-import collections
 import datetime
 import functools
 import importlib
@@ -34,10 +34,12 @@ MAX_CALLS = 100
 # have weights of their own. A model's weights do not stay in the cache, so neither may these.
 BLOCK_SIZES = {"cpu": (128, 512, 48), "npu": (4096, 4096, 8), "cuda": (4096, 4096, 8)}
 # The blocks between two collectives.
-STRETCHES = (1, 4, 16)
-MAX_BLOCKS = 256
-CROWDING_ROUNDS = 7
-CROWDING_SECONDS = 0.03
+STRETCHES = (1, 4, 16, 64, 256)
+OVERLAPPED_STRETCH = 4
+# The blocks that each kind of loop runs in a round.
+LOOP_BLOCKS = STRETCHES[-1]
+# The collectives that a loop runs at most, so that short stretches do not use up the time.
+LOOP_MEETINGS = 48
 TIMEOUT = datetime.timedelta(minutes=5)
 
 
@@ -188,8 +190,8 @@ class Crowding:
             self.gradients[self.turn].add_(self.hidden.t() @ output)
 
     def seconds(self, work: Callable[[], object], calls: int) -> float:
-        """This rank's own time for a call, after all ranks have lined up."""
-        self.rank.slowest(0.0)
+        """This rank's own time for a call."""
+        self.rank.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             work()
@@ -210,36 +212,55 @@ class Crowding:
         self.compute(blocks)
         work.wait()
 
-    def measure(self) -> dict[str, Any]:
+    def undisturbed(self, is_working: bool) -> float:
+        """A block's time on the ranks that work, and 0 on the others.
+
+        A processor that has just waited computes more slowly for a while. A solo run never waits, so this is
+        timed only after a run-up. The loops with collectives then show all that waiting costs.
+        """
+        if not is_working:
+            return 0.0
+        self.compute(LOOP_BLOCKS)
+        return self.seconds(lambda: self.compute(1), LOOP_BLOCKS)
+
+    def meeting(self, meet: Callable[[int], None], stretch: int) -> float:
+        calls = min(LOOP_MEETINGS, LOOP_BLOCKS // max(stretch, 1))
+        return self.mean(self.seconds(functools.partial(meet, stretch), calls))
+
+    def one_round(self, turn: int) -> dict[str, float]:
+        loops = {
+            "alone": self.rank.slowest(self.undisturbed(self.rank.rank == turn % self.rank.size)),
+            "together": self.mean(self.undisturbed(True)),
+            "message": self.meeting(self.meet_after, 0),
+            "beside": self.meeting(self.meet_during, OVERLAPPED_STRETCH),
+        }
+        for stretch in STRETCHES:
+            loops[f"after {stretch}"] = self.meeting(self.meet_after, stretch)
+        return loops
+
+    def measure(self, seconds: float) -> dict[str, Any]:
         """The kinds of loop take turns, so that a drift of the machine's speed touches all alike."""
+        if self.rank.rank == 0:
+            print("profile-agent: how the ranks slow each other down", file=sys.stderr, flush=True)
         self.meet_after(2)
-        block = self.rank.slowest(self.seconds(lambda: self.compute(1), 4))
-        blocks = min(MAX_BLOCKS, max(STRETCHES[-1], math.ceil(CROWDING_SECONDS / block)))
-        loops: dict[str, list[float]] = collections.defaultdict(list)
-        for turn in range(CROWDING_ROUNDS):
-            is_working = self.rank.rank == turn % self.rank.size
-            alone = self.seconds(functools.partial(self.compute, int(is_working)), blocks)
-            loops["alone"].append(self.rank.slowest(alone))
-            loops["together"].append(self.mean(self.seconds(lambda: self.compute(1), blocks)))
-            loops["message"].append(self.mean(self.seconds(lambda: self.meet_after(0), blocks // 4)))
-            for stretch in STRETCHES:
-                meeting = functools.partial(self.meet_after, stretch)
-                loops[f"after {stretch}"].append(self.mean(self.seconds(meeting, blocks // stretch)))
-            beside = functools.partial(self.meet_during, STRETCHES[1])
-            loops["beside"].append(self.mean(self.seconds(beside, blocks // STRETCHES[1])))
+        start = time.perf_counter()
+        rounds = [self.one_round(0)]
+        while self.rank.slowest(time.perf_counter() - start) < seconds:
+            rounds.append(self.one_round(len(rounds)))
 
         # A step adds up all its delays, the rare long ones too.
-        usual = {name: statistics.fmean(times) for name, times in loops.items()}
+        usual = {name: statistics.fmean(loops[name] for loops in rounds) for name in rounds[0]}
+        block = max(usual["together"], usual["alone"])
         waits = []
         for stretch in STRETCHES:
-            compute = stretch * usual["together"]
-            wait = usual[f"after {stretch}"] - compute - usual["message"]
-            waits.append({"compute_seconds": compute, "wait_seconds": max(wait, 0.0)})
-        saved = usual[f"after {STRETCHES[1]}"] - usual["beside"]
+            wait = usual[f"after {stretch}"] - stretch * block - usual["message"]
+            waits.append({"compute_seconds": stretch * block, "wait_seconds": max(wait, 0.0)})
+        blocking = usual[f"after {OVERLAPPED_STRETCH}"]
+        cost = max(blocking - OVERLAPPED_STRETCH * block, usual["message"])
         return {
-            "slowdown": max(usual["together"] / usual["alone"], 1.0),
+            "slowdown": block / usual["alone"],
             "waits": waits,
-            "hidden_share": min(max(saved / usual["message"], 0.0), 1.0),
+            "hidden_share": min(max((blocking - usual["beside"]) / cost, 0.0), 1.0),
         }
 
 
@@ -251,7 +272,7 @@ def runs_of(ranks: list[int], length: int) -> list[list[int]]:
     return [ranks[start : start + length] for start in range(0, len(ranks) - length + 1, length)]
 
 
-def measure(rank: Rank, most: int) -> dict[str, Any]:
+def measure(rank: Rank, most: int, crowding_seconds: float) -> dict[str, Any]:
     nodes = rank.nodes()
     width = min(len(node) for node in nodes)
     collectives = ["all_reduce", "all_gather", "all_to_all"]
@@ -277,7 +298,7 @@ def measure(rank: Rank, most: int) -> dict[str, Any]:
         "nodes": len(nodes),
         "ranks_per_node": width,
         "curves": curves,
-        "crowding": Crowding(rank).measure(),
+        "crowding": Crowding(rank).measure(crowding_seconds) if crowding_seconds else None,
         "writes": any(node[0] == rank.rank for node in nodes),
     }
 
@@ -289,9 +310,9 @@ def main() -> None:
         kind = find_accelerator()
         print(2 if kind == "cpu" else getattr(torch, kind).device_count())
         return
-    path, most, backend = arguments
+    path, most, backend, crowding_seconds = arguments
     rank = Rank(backend)
-    result = measure(rank, int(most) or DEFAULT_MAX_BYTES[rank.kind])
+    result = measure(rank, int(most) or DEFAULT_MAX_BYTES[rank.kind], float(crowding_seconds))
     # One rank of each node writes, since the nodes need not share the folder.
     if result.pop("writes"):
         with open(f"{path}.{rank.rank}", "w", encoding="utf-8") as file:

@@ -24,6 +24,8 @@ pub struct Request<'a> {
     pub backend: &'a str,
     /// None suits the device.
     pub max_bytes: Option<u64>,
+    /// How long to measure how the ranks slow each other down. Zero leaves that out.
+    pub crowding_seconds: u32,
 }
 
 pub fn measure(request: &Request) -> Result<Measurement> {
@@ -42,6 +44,7 @@ pub fn measure(request: &Request) -> Result<Measurement> {
         }
     };
     command.arg(&program).arg(&result).arg(request.max_bytes.unwrap_or(0).to_string()).arg(request.backend);
+    command.arg(request.crowding_seconds.to_string());
     let name = command.get_program().display().to_string();
     let status = run(&mut command).with_context(|| format!("cannot run {name}"))?;
     ensure!(status.success(), "{name} ended with {status}; nothing was written");

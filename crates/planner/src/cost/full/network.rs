@@ -193,6 +193,11 @@ impl<'a> Network<'a> {
     }
 }
 
+/// What is left of an exchange of `ns` beside `cover_ns` of compute, which hides that share of what it overlaps.
+pub(super) fn exposed_ns(ns: f64, cover_ns: f64, hidden_share: f64) -> f64 {
+    ns - hidden_share * ns.min(cover_ns)
+}
+
 /// Times are interpolated between the measured sizes. A smaller message takes the smallest one's
 /// time less its bytes at full speed, which leaves the latency.
 fn measured_ns(measured: &Bandwidths, bytes: f64) -> f64 {

@@ -3,7 +3,7 @@
 use profile_agent_core::capture::Sharding;
 use profile_agent_core::profile::RankProfile;
 
-use super::network::{Network, RankGroup};
+use super::network::{Network, RankGroup, exposed_ns};
 use super::parameters::Speeds;
 use crate::cost::{CollectiveKind, Links};
 use crate::device::Hardware;
@@ -43,7 +43,7 @@ impl ShardTraffic {
 
     /// What is left of them beside so much compute.
     pub fn exposed_ns(&self, compute_ns: f64) -> f64 {
-        self.ns - self.hidden_share * self.ns.min(compute_ns)
+        exposed_ns(self.ns, compute_ns, self.hidden_share)
     }
 }
 
