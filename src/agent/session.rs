@@ -36,8 +36,8 @@ struct Window {
     capture: PathBuf,
     first_timed_step: u64,
     end_step: u64,
-    /// There is something to base a proposal on.
-    has_result: bool,
+    /// There is something to base a proposal on, and room to make it.
+    may_propose: bool,
 }
 
 pub struct Session {
@@ -143,7 +143,7 @@ impl Session {
         recorder.flush()?;
         let first_timed_step = self.step.saturating_add(request.module_steps);
         let end_step = first_timed_step.saturating_add(request.timed_steps);
-        self.window = Some(Window { recorder, capture, first_timed_step, end_step, has_result: false });
+        self.window = Some(Window { recorder, capture, first_timed_step, end_step, may_propose: false });
         Ok(())
     }
 
@@ -219,7 +219,7 @@ impl Session {
         }
         self.step += 1;
         if let Some(window) = &mut self.window {
-            window.has_result |= recorded.is_ok();
+            window.may_propose |= recorded.is_ok();
             if self.step >= window.end_step {
                 window.recorder.record(Record::Closed)?;
                 self.close_window()?;
@@ -254,7 +254,7 @@ impl Session {
             message: message.chars().take(500).collect(),
         };
         // An allocation that fails in the agent aborts the job, so the proposal is then left to `next`.
-        window.has_result = address_room.is_none_or(|room| room >= ADDRESS_ROOM_FOR_PROPOSAL);
+        window.may_propose = address_room.is_none_or(|room| room >= ADDRESS_ROOM_FOR_PROPOSAL);
         window.recorder.record(Record::OutOfMemory(&failure))?;
         window.recorder.flush()
     }
@@ -284,14 +284,14 @@ impl Session {
     }
 
     fn close_window(&mut self) -> Outcome {
-        let Some(Window { mut recorder, capture, has_result, .. }) = self.window.take() else {
+        let Some(Window { mut recorder, capture, may_propose, .. }) = self.window.take() else {
             return Ok(());
         };
         recorder.flush()?;
         drop(recorder);
         let first_measuring_rank = self.settings.ranks.iter().map(|range| *range.start()).min().unwrap_or(0);
         let is_trial = self.identity.evidence == EvidenceKind::Trial;
-        let publishes = has_result && self.identity.rank == first_measuring_rank && is_trial;
+        let publishes = may_propose && self.identity.rank == first_measuring_rank && is_trial;
         self.proposal = publishes.then(|| PendingProposal::start(self.folder.clone(), capture.clone(), true));
         self.last_capture = Some(capture);
         Ok(())

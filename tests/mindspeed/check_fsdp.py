@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from test_fsdp import predicted_mib
 
 from conftest import cli, export
 from installation import FOLDERS, VARIABLES, write_script
@@ -85,12 +86,7 @@ def test_the_need_of_another_setting_is_predicted(
     overrides += ["--parallel.fsdp_size", shard_size, "--parallel.reshard_after_forward", reshards]
     stage = rehearse(tmp_path, "pretrain", overrides, devices=ranks)["stages"][0]
     proposal = json.loads(cli("next", recipe, "--nodes", ranks // 8, "--json").stdout)
-    (predicted,) = [
-        one["memory_mib"]
-        for one in proposal["candidates"] + proposal["other_shardings"]
-        if (one["mbs"], one["recompute"]) == (mbs, recompute)
-        and (one["sharding"]["shard_size"], one["sharding"]["reshards"]) == (shard_size, reshards)
-    ]
+    predicted = predicted_mib(proposal, mbs, recompute, shard_size, reshards)
     (captured,) = export(recipe)["ranks"]
     beyond_peak = (sum(captured["need"].values()) - captured["peak_bytes"]) / 2**20
     peak = predicted - beyond_peak

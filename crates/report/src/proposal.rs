@@ -81,14 +81,12 @@ fn settings_table(settings: &[&PricedSetting]) -> String {
 /// For each sharding, its fastest setting that fits, or else the one that needs least.
 fn shardings_table(own: &[&PricedSetting], others: &[PricedSetting]) -> Option<String> {
     others.first()?;
-    let merit = |setting: &PricedSetting| match setting.fits {
-        true => setting.samples_per_s.unwrap_or(f64::from(setting.layout.mbs)),
-        false => -setting.memory_mib.unwrap_or(0.0),
-    };
+    let memory_mib = |setting: &PricedSetting| setting.memory_mib.unwrap_or(0.0);
     let all: Vec<&PricedSetting> = own.iter().copied().chain(others).collect();
     let mut rows = table(&[&["shard size", "reshards"][..], &SETTING_COLUMNS].concat(), 0);
     for alike in all.chunk_by(|a, b| a.sharding == b.sharding) {
-        let best = alike.iter().rev().max_by(|a, b| merit(a).total_cmp(&merit(b)))?;
+        let leanest = || alike.iter().copied().min_by(|a, b| memory_mib(a).total_cmp(&memory_mib(b)));
+        let best = PricedSetting::fastest_fitting(alike.iter().copied()).or_else(leanest)?;
         let sharding = best.sharding.as_ref()?;
         let cells = [sharding.shard_size.to_string(), yes_or_no(sharding.reshards)];
         rows.add_row(cells.into_iter().chain(setting_cells(best)));

@@ -146,7 +146,7 @@ function showMemory() {
     ranks.value = number;
     if (!memory) return replace(body, html("p", {}, "Memory was not measured within a step."));
     const title = memory.step == null ? "The step in which the job ended" : `Step ${memory.step}`;
-    const moment = memory.peak[2] === "at the failure" ? "failure" : "peak";
+    const moment = memory.is_failure ? "failure" : "peak";
     const passes = PARTS.filter(([name]) => memory.passes.some((band) => band[2] === name));
     replace(body, html("div", { class: "pair wide" }, html("div", {}, html("h3", {}, title), memoryChart(memory, moment), legend(passes)), liveList(memory, moment)));
   };

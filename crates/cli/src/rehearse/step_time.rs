@@ -26,7 +26,7 @@ pub fn predict(request: &Request, verdict: &mut Verdict) {
 
 /// The captures tell what a script may leave open, such as the vocabulary.
 fn by_formulas(request: &Request, runs: &[Run]) -> Result<f64> {
-    let is_sharded = runs.iter().any(|run| run.representative_rank().job.sharding.is_some());
+    let is_sharded = runs.iter().any(|run| run.sharding().is_some());
     ensure!(!is_sharded, "the formulas do not price FSDP; `--on-device` times it");
     let script = match &request.subject {
         Subject::Script { script, .. } => Some(script_job(script)),

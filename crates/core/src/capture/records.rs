@@ -364,6 +364,7 @@ impl OutOfMemory {
 /// A size as PyTorch's allocators word it.
 fn stated_bytes(number: &str, unit: &str) -> Option<u64> {
     let unit = unit.trim_end_matches(|letter: char| !letter.is_alphabetic());
-    let power = ["bytes", "KiB", "MiB", "GiB", "TiB"].iter().position(|known| *known == unit)?;
-    Some((number.parse::<f64>().ok()? * 1024_f64.powi(power as i32)) as u64)
+    let unit = if unit == "bytes" { "B" } else { unit };
+    // A bare number would be read as MiB.
+    crate::units::parse_size(&format!("{number}{unit}")).ok().filter(|_| !unit.is_empty())
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::{ModuleProfile, PassProfile, RankProfile, communication, median};
-use crate::capture::{self, Capture, Error, EvidenceKind, Extent, ModuleKind, OutOfMemory};
+use crate::capture::{self, Capture, Error, EvidenceKind, Extent, ModuleKind, OutOfMemory, Sharding};
 use crate::job::{Layout, ModelSizes, SizeValue};
 
 /// A rank or stage is slow when it computes this much longer than the median of its peers.
@@ -125,6 +125,11 @@ impl Run {
 
     pub fn layout(&self) -> Layout {
         self.representative_rank().layout()
+    }
+
+    /// `None` for a job that is not under FSDP.
+    pub fn sharding(&self) -> Option<&Sharding> {
+        self.representative_rank().job.sharding.as_ref()
     }
 
     pub fn model(&self) -> &ModelSizes {
@@ -253,9 +258,8 @@ pub fn same_model(a: &Run, b: &Run) -> Result<(), String> {
     // A plain model states few sizes, but its parameters tell it apart.
     let sharding = |run: &Run| {
         let Layout { tp, pp, ep, vpp, num_layer_list, .. } = run.layout();
-        let job = &run.representative_rank().job;
-        let shard_size = job.sharding.as_ref().map(|sharding| sharding.shard_size);
-        (tp, pp, ep, vpp, num_layer_list, job.stage, run.world_size(), shard_size)
+        let shard_size = run.sharding().map(|sharding| sharding.shard_size);
+        (tp, pp, ep, vpp, num_layer_list, run.representative_rank().job.stage, run.world_size(), shard_size)
     };
     let parameters =
         |run: &Run| run.representative_rank().of_kind(ModuleKind::Root).next()?.info.parameter_bytes;

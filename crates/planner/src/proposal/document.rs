@@ -108,6 +108,18 @@ pub struct PricedSetting {
     pub stage_memory_mib: Vec<Option<f64>>,
 }
 
+impl PricedSetting {
+    /// Of equally fast ones, the first. Without times, a larger micro-batch counts as faster, and recompute as slower.
+    pub fn fastest_fitting<'a>(settings: impl Iterator<Item = &'a Self>) -> Option<&'a Self> {
+        let is_faster = |one: &Self, other: &Self| match one.time_ms {
+            Some(_) => one.samples_per_s > other.samples_per_s,
+            None => one.layout.recompute == other.layout.recompute && one.layout.mbs > other.layout.mbs,
+        };
+        let fitting = settings.filter(|setting| setting.fits);
+        fitting.reduce(|best, other| if is_faster(other, best) { other } else { best })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct PricedBlock {
     pub path: String,

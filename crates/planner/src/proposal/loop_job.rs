@@ -4,7 +4,6 @@ use profile_agent_core::capture::Sharding;
 use profile_agent_core::job::{Dimension, Layout};
 use profile_agent_core::profile::Run;
 
-use super::loop_model::sharding_of;
 use super::shardings;
 use crate::cost::blocks::LoopSetting;
 use crate::problem::Sources;
@@ -26,7 +25,7 @@ impl<'a> LoopJob<'a> {
     pub fn new(sources: &Sources, newest: &Run, alike: &[&'a Run], ranks: u32) -> Self {
         let captured = newest.layout();
         Self {
-            sharding: sharding_of(newest).map(|own| shardings::on_ranks(own, captured.dp, ranks)),
+            sharding: newest.sharding().map(|own| shardings::on_ranks(own, captured.dp, ranks)),
             base: Layout { dp: ranks, ..captured },
             limit_bytes: sources.memory_limit_bytes(),
             global_batch: sources
@@ -76,14 +75,14 @@ impl<'a> LoopJob<'a> {
         self.failed.iter().any(|run| {
             let failed = LoopSetting::of(&run.layout());
             let is_no_larger = failed.mbs <= setting.mbs && (failed.recompute || !setting.recompute);
-            is_no_larger && shardings::needs_no_more(sharding_of(run), sharding)
+            is_no_larger && shardings::needs_no_more(run.sharding(), sharding)
         })
     }
 }
 
 /// The runs that ran out of memory, unless a later one of their setting did not.
 fn failures<'a>(runs: &[&'a Run]) -> Vec<&'a Run> {
-    let setting = |run: &'a Run| (LoopSetting::of(&run.layout()), sharding_of(run));
+    let setting = |run: &'a Run| (LoopSetting::of(&run.layout()), run.sharding());
     let mut failed = Vec::new();
     for &run in runs.iter().filter(|run| run.layout().known_mbs().is_some()) {
         if run.out_of_memory().is_some() {

@@ -29,10 +29,6 @@ struct Translation {
     wanted: ShardTraffic,
 }
 
-pub(super) fn sharding_of(run: &Run) -> Option<&Sharding> {
-    run.representative_rank().job.sharding.as_ref()
-}
-
 impl LoopModel {
     /// `None` where no run finished a step.
     pub fn fit(runs: &[&Run], sharding: Option<Sharding>, cluster: &ShardCluster<'_>) -> Option<Self> {
@@ -73,15 +69,15 @@ impl Fitted {
             return Some(Self { model: BlockModel::fit(runs)?, translation: None });
         };
         let distance = |run: &Run| {
-            let own = sharding_of(run)?;
+            let own = run.sharding()?;
             let ranks_apart = run.layout().dp.abs_diff(cluster.ranks);
             Some((own.reshards != wanted.reshards, own.shard_size.abs_diff(wanted.shard_size), ranks_apart))
         };
         let has_finished =
             |run: &&&Run| run.out_of_memory().is_none() && !run.representative_rank().steps.is_empty();
         let nearest = runs.iter().rev().filter(has_finished).min_by_key(|run| distance(run))?;
-        let (captured, ranks) = (sharding_of(nearest)?, nearest.layout().dp);
-        let is_alike = |run: &&Run| sharding_of(run) == Some(captured) && run.layout().dp == ranks;
+        let (captured, ranks) = (nearest.sharding()?, nearest.layout().dp);
+        let is_alike = |run: &&Run| run.sharding() == Some(captured) && run.layout().dp == ranks;
         let model = BlockModel::fit(&runs.iter().copied().filter(is_alike).collect::<Vec<_>>())?;
 
         let rank = nearest.representative_rank();

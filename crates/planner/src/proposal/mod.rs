@@ -24,7 +24,7 @@ pub use layouts::propose_among_rows;
 /// `devices_at_hand` are those to profile on. Where they are fewer than the job's, the run is cut down.
 pub fn propose(sources: &Sources, space: &Space, devices_at_hand: Option<u32>) -> Result<Proposal, Refusal> {
     // FSDP is none of Megatron's layouts, whatever sizes the job states.
-    if sources.captures.last().is_some_and(|run| loop_model::sharding_of(run).is_some()) {
+    if sources.captures.last().is_some_and(|run| run.sharding().is_some()) {
         return plain_loop::propose(sources, space);
     }
     let may_be_a_loop = devices_at_hand.is_none() && !asks_for_layouts(sources, space);

@@ -8,7 +8,7 @@ use profile_agent_core::units::{MIB, NS_PER_MS, format_bytes};
 
 use super::document::{Candidate, PricedBlock, PricedSetting, Proposal};
 use super::loop_job::LoopJob;
-use super::loop_model::{LoopModel, sharding_of};
+use super::loop_model::LoopModel;
 use super::retreat;
 use crate::cost::blocks::LoopSetting;
 use crate::cost::{Basis, Refusal, ShardCluster, captured_hardware};
@@ -43,7 +43,7 @@ pub(super) fn propose(sources: &Sources, space: &Space) -> Result<Proposal, Refu
         devices_per_node: sources.stated.devices_per_node.unwrap_or(newest.devices_per_node()),
     };
     let mut notes = sources.notes.clone();
-    if sharding_of(newest).is_some_and(|sharding| sharding.has_several_groups) {
+    if newest.sharding().is_some_and(|sharding| sharding.has_several_groups) {
         let cause = "parts of the model, such as its experts, are sharded over groups of their own";
         if cluster.ranks != newest.layout().dp {
             return Err(refusal(format!(
@@ -81,7 +81,7 @@ fn refusal(cause: impl Into<String>) -> Refusal {
 /// Only a job under FSDP is planned for another number of ranks.
 fn ranks_to_plan_for(sources: &Sources, newest: &Run) -> u32 {
     let (stated, dp) = (&sources.stated, newest.layout().dp);
-    if sharding_of(newest).is_none() || stated.nodes.or(stated.devices_per_node).is_none() {
+    if newest.sharding().is_none() || stated.nodes.or(stated.devices_per_node).is_none() {
         return dp;
     }
     let per_node = newest.devices_per_node().max(1);
@@ -91,7 +91,7 @@ fn ranks_to_plan_for(sources: &Sources, newest: &Run) -> u32 {
 
 /// What runs must share to be learnt from together.
 fn without_setting(run: &Run) -> (Layout, bool) {
-    let is_sharded = sharding_of(run).is_some();
+    let is_sharded = run.sharding().is_some();
     let mut rest = Layout { mbs: 1, ..run.layout() };
     rest.set(Dimension::Recompute, 0);
     if is_sharded {
@@ -252,15 +252,9 @@ fn fastest_of_any_sharding<'a>(
     }
 }
 
-/// Of equally fast ones, the first. Without times, a larger micro-batch counts as faster, and recompute as slower.
 fn fastest_fitting(
     weighed: &[PricedSetting],
     wanted: impl Fn(&PricedSetting) -> bool,
 ) -> Option<&PricedSetting> {
-    let fitting = weighed.iter().filter(|priced| priced.fits && wanted(priced));
-    let is_faster = |one: &PricedSetting, other: &PricedSetting| match one.time_ms {
-        Some(_) => speed(one) > speed(other),
-        None => one.layout.recompute == other.layout.recompute && one.layout.mbs > other.layout.mbs,
-    };
-    fitting.reduce(|best, other| if is_faster(other, best) { other } else { best })
+    PricedSetting::fastest_fitting(weighed.iter().filter(|priced| wanted(priced)))
 }

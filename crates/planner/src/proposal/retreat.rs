@@ -6,7 +6,6 @@ use profile_agent_core::units::{MIB, format_bytes};
 
 use super::document::{Candidate, PricedSetting};
 use super::loop_job::LoopJob;
-use super::loop_model::sharding_of;
 use crate::cost::Refusal;
 use crate::cost::blocks::{Failure, LoopSetting, ShardChange};
 
@@ -24,7 +23,7 @@ pub(super) fn after_failures(job: &LoopJob<'_>) -> Result<Candidate, Refusal> {
     };
     for run in job.failed.iter().rev().filter(|run| setting_of(run) == failed) {
         if let Some(failure) = run.ranks.iter().find_map(Failure::of) {
-            return remedy(job, failed, sharding_of(run), &failure);
+            return remedy(job, failed, run.sharding(), &failure);
         }
     }
     halve(job, failed)
@@ -41,7 +40,8 @@ fn remedy(
     let mut shardings = vec![job.sharding.clone()];
     shardings.extend(job.leanest_sharding().map(Some));
     let mut smallest = None;
-    for recompute in [failed.recompute, true] {
+    let modes: &[bool] = if failed.recompute { &[true] } else { &[false, true] };
+    for &recompute in modes {
         for sharding in &shardings {
             let change = captured.zip(sharding.as_ref()).map(|(from, to)| ShardChange::between(from, to));
             let need = failure.under(change.unwrap_or(ShardChange::NONE));

@@ -6,7 +6,7 @@ use profile_agent_core::capture::Capture;
 use serde::Serialize;
 
 use super::count;
-use profile_agent_core::profile::levels::{self, Level};
+use profile_agent_core::profile::levels::{self, Level, PeakPlace};
 use profile_agent_core::profile::timeline::{StepView, end_ns, outermost};
 use profile_agent_core::profile::{HolderKind, Holdings};
 
@@ -22,6 +22,8 @@ pub struct StepMemory {
     /// Time, bytes and place.
     points: Vec<(u64, u64, String)>,
     pub peak: (u64, u64, String),
+    /// The peak is where the job ran out of memory.
+    is_failure: bool,
     /// Start, end and pass.
     passes: Vec<(u64, u64, &'static str)>,
     live: Vec<Holder>,
@@ -59,6 +61,7 @@ impl StepMemory {
             length_ns: end - start,
             points: points.collect(),
             peak: point(peak),
+            is_failure: matches!(peak.place, PeakPlace::Failure),
             passes: passes(&view, &outermost(capture)),
             live: holdings.holders.iter().map(|holder| Holder::of(holder, &holdings)).collect(),
             holdings,
