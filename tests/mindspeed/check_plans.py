@@ -11,11 +11,7 @@ from installation import RESULTS, TRAINER
 RECIPES = sorted((TRAINER / "examples/mcore").glob("*/pretrain*.sh"))
 A3_NODE = 16
 # The goal is two at most. docs/cost-model.md explains each.
-SAID_NOT_TO_FIT = {
-    "pretrain_llama2_13b_pack_ptd",
-    "pretrain_llama2_13b_pack_ptd_o2",
-    "pretrain_qwen25_72b_8k_pack_ptd",
-}
+SAID_NOT_TO_FIT = {"pretrain_llama2_13b_pack_ptd", "pretrain_llama2_13b_pack_ptd_o2"}
 
 
 def ask(*words):

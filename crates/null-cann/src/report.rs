@@ -127,8 +127,10 @@ impl Report {
     }
 
     /// What HCCL would take of the device: each communicator has a buffer to send and one to receive.
+    /// One of a single rank only copies, and HCCL makes no buffers for it.
     pub fn hccl_bytes(&self) -> u64 {
-        self.communicators.iter().map(|communicator| 2 * communicator.buffer_bytes).sum()
+        let with_peers = self.communicators.iter().filter(|communicator| communicator.ranks > 1);
+        with_peers.map(|communicator| 2 * communicator.buffer_bytes).sum()
     }
 
     /// The operator with the largest estimated workspace, and its bytes.

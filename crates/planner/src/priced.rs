@@ -28,6 +28,8 @@ pub struct PricedLayout {
     pub global_batch_size: u32,
     pub time_ms: f64,
     pub memory_mib: f64,
+    /// What a device holds outside the allocator.
+    pub outside_mib: f64,
     /// With what lies outside the allocator, and the margin. The layout fits when this is within the limit.
     pub needed_mib: f64,
     pub samples_per_s: f64,
@@ -90,6 +92,7 @@ impl PricedLayout {
             global_batch_size: job.global_batch_size,
             time_ms,
             memory_mib,
+            outside_mib: estimate.outside_bytes / MIB,
             needed_mib: estimate.needed_under(problem.limit_bytes) / MIB,
             samples_per_s: f64::from(job.global_batch_size) / step_s,
             tokens_per_device_per_s: estimate.tokens_per_device_per_s(job),

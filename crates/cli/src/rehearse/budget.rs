@@ -12,11 +12,6 @@ use super::verdict::{FirstStep, NeedParts, Place, Stage};
 use profile_agent_core::profile::levels::{self, PeakPlace as Within};
 use profile_agent_core::profile::timeline::{StepView, module_name};
 
-/// For CANN's own context, streams and kernels. It is an allowance, not a measurement.
-const RUNTIME_BYTES: u64 = 256 << 20;
-/// For the workspaces that the driver's estimate does not know of, and for timing that makes the
-/// allocator reuse blocks later than here.
-const LEAST_MARGIN_BYTES: u64 = 512 << 20;
 /// In a solo run, for the blocks that real communication keeps in use for longer.
 const SOLO_MARGIN_BYTES: u64 = 256 << 20;
 /// NCCL's buffers for one process group. It is an allowance, not a measurement.
@@ -38,7 +33,7 @@ pub fn need(outcome: &Outcome) -> Option<Need> {
         highest_bytes,
         reserve_bytes: reserved_bytes.saturating_sub(highest_bytes),
         hccl_bytes: outcome.report.hccl_bytes(),
-        runtime_bytes: RUNTIME_BYTES,
+        runtime_bytes: Need::RUNTIME_BYTES,
         margin_bytes: margin(&outcome.report),
     };
     let solo = outcome.capture.as_ref().filter(|capture| capture.header.evidence == EvidenceKind::Solo);
@@ -84,7 +79,7 @@ fn steady_peak(outcome: &Outcome) -> Option<u64> {
 }
 
 fn margin(report: &Report) -> u64 {
-    LEAST_MARGIN_BYTES + report.largest_workspace().map_or(0, |(_, bytes)| bytes)
+    Need::LEAST_MARGIN_BYTES + report.largest_workspace().map_or(0, |(_, bytes)| bytes)
 }
 
 /// `planned_stage` counts where the job did not tell its own.

@@ -65,6 +65,33 @@ fn the_formulas_agree_with_rehearsals_of_the_real_trainer() {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
+/// What a rehearsal sets aside beside HCCL's buffers, at least.
+const ALLOWANCES_MIB: f64 = 768.0;
+
+fn hccl_mib(script: &str) -> f64 {
+    number(&simulate(&Desk::new(), script, "--device 910b2")["results"][0]["outside_mib"]) - ALLOWANCES_MIB
+}
+
+#[test]
+fn hccl_takes_what_rehearsals_show_and_at_most_one_group_more() {
+    let text = fs::read_to_string(fixtures().join("rehearsed_hccl.json")).unwrap();
+    let fixture: Value = serde_json::from_str(&text).unwrap();
+    for case in fixture["cases"].as_array().unwrap() {
+        let (common, flags) = (fixture["flags"].as_str().unwrap(), case["flags"].as_str().unwrap());
+        let nodes = number(&case["devices"]) / 4.0;
+        let script =
+            format!("torchrun --nproc_per_node 4 --nnodes {nodes} pretrain_gpt.py {common} {flags}\n");
+        let excess_mib = hccl_mib(&script) - number(&case["hccl_mib"]);
+        assert!((0.0..=440.0).contains(&excess_mib), "{}: {excess_mib}", case["name"]);
+    }
+}
+
+#[test]
+fn hccl_takes_the_size_that_the_script_exports() {
+    let script = llama_script("--tensor-model-parallel-size 8 --pipeline-model-parallel-size 1");
+    assert_eq!(hccl_mib(&format!("export HCCL_BUFFSIZE=600\n{script}")), 3.0 * hccl_mib(&script));
+}
+
 #[test]
 fn adapters_alone_have_gradients_and_optimizer_state() {
     let lora = "--stage sft --lora-r 8 --lora-target-modules linear_qkv linear_proj";

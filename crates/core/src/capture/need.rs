@@ -18,6 +18,12 @@ pub struct Need {
 }
 
 impl Need {
+    /// For CANN's own context, streams and kernels. It is an allowance, not a measurement.
+    pub const RUNTIME_BYTES: u64 = 256 << 20;
+    /// For the workspaces that the null driver's estimate does not know of, and for timing that makes a device's
+    /// allocator reuse blocks later than a rehearsal's.
+    pub const LEAST_MARGIN_BYTES: u64 = 512 << 20;
+
     /// All that the allocator cannot have.
     pub fn set_aside_bytes(&self) -> u64 {
         self.hccl_bytes.saturating_add(self.runtime_bytes).saturating_add(self.margin_bytes)

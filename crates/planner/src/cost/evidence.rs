@@ -64,6 +64,8 @@ pub struct Evidence {
     /// The device that the plan is for, where that is another. The times are then scaled to its rates.
     pub planned_device: Option<DeviceSpec>,
     pub operators: OperatorTimes,
+    /// The job's `HCCL_BUFFSIZE`, where it sets one.
+    pub hccl_buffer_bytes: Option<f64>,
     /// The layouts that rehearsals have ruled out.
     pub refusals: Refusals,
 }

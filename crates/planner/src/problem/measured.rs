@@ -3,6 +3,7 @@
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{ModelSizes, Workload};
 use profile_agent_core::profile::{Run, same_model};
+use profile_agent_core::units::MIB;
 
 use super::sources::{ScriptJob, Sources};
 use crate::cost::{self, Evidence, Refusal};
@@ -70,6 +71,16 @@ pub(super) fn merge_script_flags(evidence: &mut Evidence, script: &ScriptJob) {
             }
         }
     }
+}
+
+/// What the script exports, or else what the newest capture ran with.
+pub(super) fn hccl_buffer_bytes(sources: &Sources) -> Option<f64> {
+    const VARIABLE: &str = "HCCL_BUFFSIZE";
+    let mut exported = sources.script.iter().flat_map(|script| &script.exported);
+    let scripted = exported.find(|(name, _)| name == VARIABLE).map(|(_, value)| value);
+    let captured = || sources.captures.last()?.representative_rank().header.device.settings.get(VARIABLE);
+    let mib: u32 = scripted.or_else(captured)?.trim().parse().ok()?;
+    Some(f64::from(mib) * MIB)
 }
 
 /// Sets the device that the evidence is from and the one that the plan is for.

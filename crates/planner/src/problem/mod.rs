@@ -67,11 +67,12 @@ impl Problem {
             measured::merge_script_flags(&mut evidence, script);
         }
         evidence.runs.extend(sources.table_with_limits());
+        evidence.hccl_buffer_bytes = measured::hccl_buffer_bytes(sources);
         if let Some(database) = &sources.operators {
             notes.push(look_up_operators(database.as_ref(), sources, &workload, &mut evidence)?);
         }
         notes.extend(measured::choose_hardware(sources, &mut evidence));
-        if sources.captures.iter().any(|run| run.representative_rank().job.sharding.is_some()) {
+        if sources.captures.iter().any(|run| run.sharding().is_some()) {
             notes.push(Note::FsdpUnpriced);
         }
         rehearsed::time_solo_runs(&mut evidence);

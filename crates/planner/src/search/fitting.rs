@@ -42,8 +42,8 @@ impl<'s, 'a> Fitter<'s, 'a> {
         self.candidates.scope.workload.model.num_layers.unwrap_or(0)
     }
 
-    fn room_bytes(&self) -> f64 {
-        self.limit_bytes - self.candidates.model.outside_bytes()
+    fn room_bytes(&self, candidate: &Candidate) -> f64 {
+        self.limit_bytes - candidate.pricing.outside_bytes(&candidate.layout)
     }
 
     /// A split to try where the most even one is none that the trainer can run.
@@ -54,7 +54,7 @@ impl<'s, 'a> Fitter<'s, 'a> {
 
     /// Whether no split would fit, even with every layer recomputed.
     pub fn is_hopeless(&self, base: &Candidate<'a>) -> bool {
-        self.must_exceed(base, self.room_bytes())
+        self.must_exceed(base, self.room_bytes(base))
     }
 
     fn must_exceed(&self, base: &Candidate<'a>, bytes: f64) -> bool {
@@ -180,7 +180,7 @@ impl<'s, 'a> Fitter<'s, 'a> {
 
     /// The fastest split that fits. The margin depends on the split, so the room is narrowed until one does.
     fn fitting(&self, candidate: &Candidate<'a>) -> Option<Weighed<'a>> {
-        let mut room_bytes = self.room_bytes();
+        let mut room_bytes = self.room_bytes(candidate);
         for _ in 0..NARROWINGS {
             let weighed = self.split(candidate, Goal::Fastest { room_bytes })?.weighed();
             let estimate = &weighed.estimate;
@@ -200,13 +200,14 @@ impl<'s, 'a> Fitter<'s, 'a> {
         let recomputing =
             |count: u32| self.recomputing(layout, Recompute::of_layers((count < all).then_some(count)));
         let if_fits = |candidate: Candidate<'a>| {
-            let weighed = (candidate.peak_bytes() < self.room_bytes()).then(|| candidate.weighed())?;
+            let weighed =
+                (candidate.peak_bytes() < self.room_bytes(&candidate)).then(|| candidate.weighed())?;
             weighed.estimate.fits(self.limit_bytes).then_some(weighed)
         };
-        // Some switches go with a block of recomputed layers, and not with all of them.
-        let (mut enough, most) =
-            (1..=all).rev().take(2).find_map(|count| Some((count, recomputing(count)?)))?;
-        let mut best = if_fits(most)?;
+        // All but one may do where all will not. Some switches go only with a block of recomputed layers, and
+        // recomputing the last layer can cost the memory of its input and save none.
+        let (mut enough, mut best) =
+            (1..=all).rev().take(2).find_map(|count| Some((count, if_fits(recomputing(count)?)?)))?;
         let mut too_few = 0;
         while enough - too_few > 1 {
             let count = too_few.midpoint(enough);

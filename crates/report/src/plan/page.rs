@@ -71,7 +71,7 @@ fn layout(subject: PlanSubject, shown: &ShownLayout, passes_left: &mut usize) ->
             "flags": priced.flags,
             "layers": layout.num_layer_list,
             "stages": priced.stages,
-            "outside_mib": estimate.outside_bytes / MIB,
+            "outside_mib": priced.outside_mib,
             "margin_mib": estimate.margin_bytes / MIB,
             "micro_batches": micro_batches,
             "schedule": Schedule::of(estimate, micro_batches, *is_folded, passes_left),

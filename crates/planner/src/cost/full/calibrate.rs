@@ -7,11 +7,10 @@ use super::block_costs::{BlockCosts, MeasuredShape, PerBlock};
 use super::calibrated::Calibrated;
 use super::covariance::LayoutPoint;
 use super::machine::MeasuredMachine;
+use super::outside::OutsideMemory;
 use super::parameters::{Footprints, Parameters, Prior, Speeds};
-use super::placement::{StageChunks, StagePlacement};
+use super::prepared_run::PreparedRun;
 use super::regression::{ExpectedErrors, Fittable, Posterior, Precision, Scatter};
-use super::time::TimedLayout;
-use crate::cost::MeasuredRun;
 
 // These were chosen with the residuals of the measured tables in view.
 /// Disturbances slow a run, and hardly ever speed it up.
@@ -84,52 +83,6 @@ impl<P: Parameters, S> Fittable for Measurements<'_, P, S> {
     }
 }
 
-/// A run, ready to be priced again and again.
-pub(super) struct PreparedRun<'a> {
-    pub run: &'a MeasuredRun,
-    costs: BlockCosts,
-    pub chunks: StageChunks,
-    point: LayoutPoint,
-}
-
-impl<'a> PreparedRun<'a> {
-    /// `None` for a run that cannot be priced.
-    pub fn new(machine: &MeasuredMachine, run: &'a MeasuredRun) -> Option<Self> {
-        let MeasuredRun { workload, layout, .. } = run;
-        workload.check_arithmetic(layout).ok()?;
-        let costs = machine.block_costs(workload, layout).ok()?;
-        let chunks = StagePlacement { costs: &costs, workload, layout }.chunks();
-        Some(Self { run, costs, chunks, point: LayoutPoint::new(workload, layout) })
-    }
-
-    fn placement(&self) -> StagePlacement<'_> {
-        StagePlacement { costs: &self.costs, workload: &self.run.workload, layout: &self.run.layout }
-    }
-
-    pub fn timed<'t>(&'t self, machine: &'t MeasuredMachine, speeds: &'t Speeds) -> TimedLayout<'t> {
-        TimedLayout::new(self.placement(), machine.network(speeds, &self.run.workload))
-    }
-
-    fn stage_point(&self, sizes: &Footprints, stage: u32) -> LayoutPoint {
-        let (placement, chunks) = (self.placement(), self.chunks.of(stage));
-        let scatter = placement.memory_scatter(sizes, stage, chunks, &placement.memory(sizes, stage, chunks));
-        self.point.on_stage(stage == 0, placement.is_last(stage)).with_scatter(scatter)
-    }
-
-    fn stage_bytes(&self, sizes: &Footprints, stage: u32) -> f64 {
-        self.placement().memory(sizes, stage, self.chunks.of(stage)).total()
-    }
-
-    /// The stage that a fit takes to hold most, and how much.
-    fn fullest_stage(&self, fitted: &Calibrated<Footprints>) -> Option<(u32, f64)> {
-        let stages = (0..self.run.layout.pp).map(|stage| {
-            let correction = fitted.correction(&self.stage_point(&fitted.best, stage));
-            (stage, correction * self.stage_bytes(&fitted.best, stage))
-        });
-        stages.max_by(|a, b| a.1.total_cmp(&b.1))
-    }
-}
-
 /// Fits the speeds to the profiled blocks, and notes in `machine` what the formulas then still miss.
 /// Returns the speeds, unless no block was timed.
 pub(super) fn fit_blocks(machine: &mut MeasuredMachine, profiled: &Workload) -> Option<Speeds> {
@@ -191,7 +144,7 @@ type StagePeaks<'a, 'r> = Measurements<'a, Footprints, (&'r PreparedRun<'r>, u32
 pub(super) fn fit_memory(
     prior: Prior<Footprints>,
     runs: &[PreparedRun],
-    outside_bytes: f64,
+    outside: &OutsideMemory,
 ) -> Calibrated<Footprints> {
     let formula =
         |sizes: &Footprints, &(prepared, stage): &(&PreparedRun, u32), _| prepared.stage_bytes(sizes, stage);
@@ -215,7 +168,7 @@ pub(super) fn fit_memory(
         let is_bare = run.out_of_memory || run.stage_memory_bytes.is_empty();
         let Some(limit_bytes) = run.limit_bytes.filter(|_| is_bare) else { continue };
         let Some((stage, predicted_bytes)) = prepared.fullest_stage(&fitted) else { continue };
-        let room_bytes = limit_bytes - outside_bytes;
+        let room_bytes = limit_bytes - outside.bytes(&prepared.placement());
         if run.out_of_memory != (predicted_bytes > room_bytes) {
             let side = if run.out_of_memory { BEYOND_LIMIT } else { -BEYOND_LIMIT };
             peaks.add(

@@ -2,17 +2,17 @@
 
 use profile_agent_core::device::DeviceKind;
 use profile_agent_core::job::{Layout, Trainers, Workload};
-use profile_agent_core::profile::median;
 use profile_agent_core::trainers::Relation;
 
-use super::calibrate::{PreparedRun, fit_blocks, fit_memory, fit_time};
+use super::calibrate::{fit_blocks, fit_memory, fit_time};
 use super::calibrated::Calibrated;
 use super::history::History;
 use super::machine::MeasuredMachine;
 use super::measured_state::trained_scale;
-use super::parameters::{Footprints, Parameters, Speeds, typical_outside_bytes};
-use crate::cost::{BlockShape, Evidence, Links, MeasuredRun};
-use crate::cost::{Ground, Refusals};
+use super::outside::OutsideMemory;
+use super::parameters::{Footprints, Parameters, Speeds};
+use super::prepared_run::PreparedRun;
+use crate::cost::{BlockShape, Evidence, Links, MeasuredRun, Refusals};
 use crate::device::{DeviceSpec, Hardware};
 
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct FullModel {
     pub(super) history: History,
     /// Its times were measured on another device than the one that it prices.
     pub(super) is_from_other_device: bool,
-    outside_bytes: f64,
+    pub(super) outside: OutsideMemory,
     refusals: Refusals,
 }
 
@@ -53,14 +53,14 @@ impl FullModel {
             |run: &MeasuredRun| run.workload.model.relation_to(&planned.model) < Relation::SameModel;
         runs.sort_by_cached_key(|(index, run)| (is_of_another_model(run), index.reverse_bits()));
         let runs: Vec<_> = runs.into_iter().filter_map(|(_, run)| PreparedRun::new(&machine, run)).collect();
-        let outside_bytes = outside_bytes(evidence);
+        let outside = OutsideMemory::fit(evidence, &runs);
         let mut model = Self {
             time: fit_time(&machine, speeds, &runs),
-            memory: fit_memory(footprints, &runs, outside_bytes),
+            memory: fit_memory(footprints, &runs, &outside),
             history: History::new(runs.iter().map(|prepared| prepared.run), &evidence.profile),
             is_from_other_device: false,
             refusals: evidence.refusals.clone(),
-            outside_bytes,
+            outside,
             machine,
         };
         if let Some(device) = &evidence.planned_device {
@@ -107,23 +107,8 @@ impl FullModel {
         !self.machine.operators.is_empty()
     }
 
-    /// What a device needs beside its allocator.
-    pub fn outside_bytes(&self) -> f64 {
-        self.outside_bytes
-    }
-
     /// The shapes that were profiled or run.
     pub fn measured_shapes(&self) -> impl Iterator<Item = BlockShape> {
         self.history.shapes()
     }
-}
-
-/// What trials held beside their allocator; without any, what solo runs or rehearsals set aside.
-fn outside_bytes(evidence: &Evidence) -> f64 {
-    let median_on = |ground: Ground| {
-        let runs = evidence.runs.iter().filter(|run| run.ground == ground);
-        median(runs.filter_map(|run| run.outside_bytes))
-    };
-    let shown = [Ground::Trial, Ground::Solo, Ground::Rehearsal].into_iter().find_map(median_on);
-    shown.unwrap_or(typical_outside_bytes(evidence.hardware.kind()))
 }

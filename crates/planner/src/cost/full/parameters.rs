@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use profile_agent_core::device::DeviceKind;
-use profile_agent_core::units::{GIB, MIB};
+use profile_agent_core::units::MIB;
 
 use crate::device::{DeviceSpec, Hardware};
 
@@ -272,11 +272,6 @@ impl Footprints {
         };
         Prior { centre: if kind == DeviceKind::Cpu { exact } else { centre }, spread }
     }
-}
-
-/// The runtime's context and the buffers of its communicators, where no run has shown them.
-pub fn typical_outside_bytes(kind: DeviceKind) -> f64 {
-    if kind == DeviceKind::Cpu { 0.0 } else { 3.0 * GIB }
 }
 
 impl Prior<Speeds> {

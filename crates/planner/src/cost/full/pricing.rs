@@ -180,13 +180,18 @@ impl<'a> Pricing<'a> {
         self.memory_with_spread(layout, &self.placement(layout).chunks()).0
     }
 
+    /// What a device needs beside its allocator, unless a run of the layout shows otherwise.
+    pub fn outside_bytes(&self, layout: &Layout) -> f64 {
+        self.model.outside.bytes(&self.placement(layout))
+    }
+
     fn record(&self, layout: &Layout) -> LayoutRecord {
-        self.model.history.record(self.workload, layout, self.model.outside_bytes())
+        self.model.history.record(self.workload, layout, self.outside_bytes(layout))
     }
 
     fn memory_with_spread(&self, layout: &Layout, chunks: &StageChunks) -> (Estimate, Spread) {
         let record = self.record(layout);
-        let outside_bytes = record.outside_bytes.unwrap_or(self.model.outside_bytes());
+        let outside_bytes = record.outside_bytes.unwrap_or_else(|| self.outside_bytes(layout));
         // A run that only succeeded shows that no stage held more than its device had room for.
         let room_bytes =
             record.ran_within_bytes.map(|bytes| bytes - outside_bytes).filter(|bytes| *bytes > 0.0);

@@ -4,10 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use super::calibrate::PreparedRun;
 use super::machine::MeasuredMachine;
 use super::matrix::Cholesky;
 use super::parameters::{Parameters, Prior, Speeds};
+use super::prepared_run::PreparedRun;
 use super::regression;
 use crate::cost::{Evidence, MeasuredRun};
 use crate::device::DeviceSpec;
