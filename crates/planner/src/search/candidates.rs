@@ -1,6 +1,6 @@
 //! Settled layouts with their prices, which are worked out as late and as seldom as they can be.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -19,6 +19,7 @@ pub(super) struct Candidates<'a> {
     jobs: &'a Arena<Workload>,
     /// Layouts with the same shape of blocks, whose jobs get the same edits, share their prices.
     pricings: RefCell<HashMap<(BlockShape, JobKey), Rc<Pricing<'a>>>>,
+    usual_grids: OnceCell<Result<Vec<Layout>, Refusal>>,
 }
 
 /// A settled layout, with the prices of its job.
@@ -39,7 +40,19 @@ pub(super) struct Weighed<'a> {
 
 impl<'a> Candidates<'a> {
     pub fn new(model: &'a FullModel, scope: Scope<'a>, jobs: &'a Arena<Workload>) -> Self {
-        Self { model, scope, jobs, pricings: RefCell::default() }
+        Self { model, scope, jobs, pricings: RefCell::default(), usual_grids: OnceCell::new() }
+    }
+
+    /// Tensor parallelism stays within a node, unless it was measured beyond one.
+    pub fn widest_usual_tp(&self) -> u32 {
+        let measured = self.model.measured_shapes().map(|shape| shape.tp());
+        measured.fold(self.scope.workload.cluster.devices_per_node, u32::max)
+    }
+
+    /// The grids up to that width. They are listed once, for the searches under all limits.
+    pub fn usual_grids(&self) -> Result<&[Layout], Refusal> {
+        let grids = self.usual_grids.get_or_init(|| self.scope.grids(self.widest_usual_tp()));
+        grids.as_deref().map_err(Refusal::clone)
     }
 
     pub fn price(&self, draft: &Draft) -> Result<Candidate<'a>, Refusal> {

@@ -106,16 +106,15 @@ impl<'s, 'a> Search<'s, 'a> {
     /// In no order.
     pub fn fastest(&self, wanted: Wanted) -> Result<Vec<Found>, Refusal> {
         let (scope, cluster) = (self.scope(), self.scope().workload.cluster);
-        let measured = self.candidates.model.measured_shapes().map(|shape| shape.tp());
-        let widest = measured.fold(cluster.devices_per_node, u32::max);
-        let mut results = self.among(scope.grids(widest)?, wanted)?;
+        let widest = self.candidates.widest_usual_tp();
+        let mut results = self.among(self.candidates.usual_grids()?, wanted)?;
         results.extend(self.already_run(&results));
         results.retain(|found| self.may_offer(&found.layout));
         // Tensor parallelism across nodes is slow, and so the last resort.
         if results.is_empty() && wanted.slowest_ns.is_infinite() && widest < cluster.devices {
             let mut wider = scope.grids(cluster.devices)?;
             wider.retain(|grid| grid.tp > widest);
-            return self.among(wider, wanted);
+            return self.among(&wider, wanted);
         }
         Ok(results)
     }
@@ -124,7 +123,7 @@ impl<'s, 'a> Search<'s, 'a> {
         grids.len() > MOST_GRIDS_TRIED && !self.scope().space.is_exhaustive
     }
 
-    fn among(&self, grids: Vec<Layout>, wanted: Wanted) -> Result<Vec<Found>, Refusal> {
+    fn among(&self, grids: &[Layout], wanted: Wanted) -> Result<Vec<Found>, Refusal> {
         let (mut results, mut switched) = (Vec::new(), Vec::new());
         let mut offered = BTreeSet::new();
         let mut offer = |layout: &Layout| self.may_offer(layout) && offered.insert(layout.clone());
@@ -148,7 +147,7 @@ impl<'s, 'a> Search<'s, 'a> {
             }
             Ok(times)
         };
-        self.walk(&grids, wanted, &mut visit)?;
+        self.walk(grids, wanted, &mut visit)?;
         switched.sort_by(|a, b| a.found.step_ns.total_cmp(&b.found.step_ns));
         for (place, best) in switched.into_iter().enumerate() {
             results.push(match self.switcher().filter(|_| place < wanted.finalists) {

@@ -12,6 +12,8 @@ use crate::cost::{FullModel, Refusal};
 
 /// Other switches are worth a note if they are this many times as fast.
 const MUCH_FASTER: f64 = 1.1;
+/// Improving a layout's switches one by one may gain this much over the usual ones.
+const GAIN_FROM_IMPROVING: f64 = 1.05;
 
 /// The pins that hold in a search of `space`.
 pub fn pins_in(workload: &Workload, space: &Space) -> Result<Vec<Pin>, Refusal> {
@@ -76,7 +78,7 @@ fn fastest(
     scope.tries_switches = true;
     let jobs = Arena::new();
     let candidates = Candidates::new(model, scope, &jobs);
-    let wanted = Wanted { top: 1, finalists: 1, slowest_ns };
+    let wanted = Wanted { top: 1, finalists: 1, slowest_ns: GAIN_FROM_IMPROVING * slowest_ns };
     let results = Search::new(&candidates, Some(menu), limit_bytes).fastest(wanted)?;
     let fast_enough = results.into_iter().filter(|found| found.step_ns <= slowest_ns);
     Ok(fast_enough.min_by(|a, b| a.step_ns.total_cmp(&b.step_ns)))

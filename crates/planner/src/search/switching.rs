@@ -130,9 +130,15 @@ impl<'a> Switcher<'_, 'a> {
         let plain = Layout { switches: scope.space.switches.clone(), ..base.clone() };
         let Some(draft) = scope.draft(&plain) else { return Vec::new() };
         let offers = self.menu.offers(&draft);
-        // Each of these saves too little alone to spare a layer its recompute.
-        let switches = self.menu.with_level(&base.switches, &offers, Thrift::RecomputesCheapParts);
-        let mut neighbours = vec![Layout { switches, ..base.clone() }];
+        // Each of these saves too little alone to spare a layer its recompute, or the optimizer its swap.
+        let with_level = |switches: &Switches, thrift| self.menu.with_level(switches, &offers, thrift);
+        let unswapped = with_level(&self.menu.usual(&offers, Thrift::Fastest), Thrift::RecomputesCheapParts);
+        let together = [
+            with_level(&base.switches, Thrift::RecomputesCheapParts),
+            with_level(&unswapped, Thrift::SwapsAttention),
+            unswapped,
+        ];
+        let mut neighbours = together.map(|switches| Layout { switches, ..base.clone() }).to_vec();
         for offer in offers {
             for switches in [self.menu.with(&base.switches, offer), self.menu.without(&base.switches, offer)]
             {

@@ -107,8 +107,8 @@ fn it_finds_what_trying_every_combination_finds() {
     let needs = || estimates.iter().map(Estimate::needed_bytes);
     let (least, most) = (needs().fold(f64::INFINITY, f64::min), needs().fold(0.0, f64::max));
     let mut winners = BTreeSet::new();
-    for step in 0..=12 {
-        let limit = 1.001 * least * (most / least).powf(f64::from(step) / 12.0);
+    for step in 0..=96 {
+        let limit = 1.001 * least * (most / least).powf(f64::from(step) / 96.0);
         let fitting = || estimates.iter().filter(|estimate| estimate.fits(limit));
         let best = fitting().min_by(|a, b| a.step_ns().total_cmp(&b.step_ns())).unwrap();
         let best_ns = best.step_ns();
@@ -129,7 +129,7 @@ fn it_finds_what_trying_every_combination_finds() {
         assert!(kept.iter().all(|found| found.layout.switches.is_empty()));
         if let Some(kept) = kept.first() {
             let faster = much_faster(&model, &job, &own, limit, kept.step_ns).unwrap();
-            assert!(faster.is_some() || kept.step_ns < 1.13 * best_ns, "{limit}");
+            assert!(faster.is_some() || kept.step_ns < 1.13 * best_ns, "{kept:?} against {:?}", results[0]);
             assert!(faster.is_none_or(|faster| 1.099 * faster.step_ns < kept.step_ns));
         } else {
             let change = smallest_change(&model, &job, &own, limit).unwrap().unwrap();
