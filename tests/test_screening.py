@@ -76,7 +76,10 @@ def test_a_tune_with_no_runs_returns_a_rehearsed_script_from_the_cache(ask, sear
     assert (tuned["best"]["rehearsed"], tuned["confirmed"], tuned["trials"]) == (True, False, [])
     assert tuned["gain"]["basis"] == "predicted"
     assert "--micro-batch-size 2" in (ask.folder / "tuned/best.sh").read_text()
-    assert "memory: rehearsal; step time: formulas" in ask("tune", "-o", "tuned", "--budget", 0).stdout
+    printed = ask("tune", "-o", "tuned", "--budget", 0).stdout
+    assert "memory: rehearsal; step time: formulas" in printed
+    # What stands beside the limit is all that must fit within it, and not the allocator's peak alone.
+    assert f"{tuned['best']['needed_mib'] / 1024:.2f} GiB of 60.96 GiB" in printed
     assert "memory: rehearsal; step time: formulas" in (ask.folder / "tuned/report.html").read_text()
     assert not ask("tune", "-o", "plain", "--budget", 0, "--no-rehearse", "--json")["best"]["rehearsed"]
 

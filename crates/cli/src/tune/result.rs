@@ -239,7 +239,7 @@ impl fmt::Display for Summary {
             out,
             "{} a step and {} of {}, {}.",
             format_ns(best.time_ms * NS_PER_MS),
-            format_bytes(best.memory_mib * MIB),
+            format_bytes(best.needed_mib * MIB),
             format_bytes(self.memory_limit_mib * MIB),
             match (best.rests_on.time, best.rests_on.memory) {
                 _ if self.verdict.confirmed => "confirmed by a run",
