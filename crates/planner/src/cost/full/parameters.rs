@@ -65,8 +65,8 @@ macro_rules! parameters {
 }
 
 // Rates are per nanosecond: 1 is a GFLOP/s or a GB/s. The centres are what a device of the
-// Ascend 910B or A100 class is taken to sustain. None is fitted to a table, but the spreads were chosen with
-// the residuals of the measured tables in view.
+// Ascend 910B or A100 class is taken to sustain. Only `loss` was set from a table, but the spreads were
+// chosen with the residuals of the measured tables in view.
 parameters! {
     Speeds {
         /// Multiplies every rate of the device and its links: newer machines are faster all round.
