@@ -102,18 +102,64 @@ MIRRORED = """
 """
 
 
-def test_peers_mirror_the_rank_and_its_gradients_are_priced_from_the_links(tmp_path, variables):
-    links = tmp_path / "links"
+def slow_links(folder, operation, ranks):
+    """Links on which this operation takes a hundred seconds for a million bytes."""
+    links = folder / "links"
     links.mkdir()
-    # An all-reduce of the model's million bytes takes a hundred seconds.
     points = [{"bytes": 10**6, "seconds": 100}]
-    curve = {"operation": "all_reduce", "ranks": 4, "ranks_per_node": 4, "points": points}
-    measured = {"backend": "gloo", "device": "cpu", "torch": "2", "nodes": 1, "ranks_per_node": 4}
+    curve = {"operation": operation, "ranks": ranks, "ranks_per_node": ranks, "points": points}
+    measured = {"backend": "gloo", "device": "cpu", "torch": "2", "nodes": 1, "ranks_per_node": ranks}
     (links / "bandwidth.json").write_text(json.dumps({**measured, "curves": [curve]}))
     (links / "p2p_intra_node.csv").write_text("1,2\n1,1\n")
+    return links
+
+
+def test_peers_mirror_the_rank_and_its_gradients_are_priced_from_the_links(tmp_path, variables):
+    links = slow_links(tmp_path, "all_reduce", 4)
     verdict = solo(tmp_path, variables, "--bandwidth", links, *one_rank(tmp_path, MIRRORED))
     assert (verdict["starts"], verdict["fits"], verdict["device"] != "") == (True, True, True)
     assert 100_000 < verdict["time_ms"] < 110_000
+
+
+def test_an_optimizers_equal_buckets_are_exchanged_once_a_step(tmp_path, variables):
+    source = f"""
+        import sys, torch
+        sys.path.insert(0, {str(PROGRAM.parent)!r})
+        import megatron_gpt
+
+        def train_step(*arguments, original=megatron_gpt.train_step):
+            for _ in range(6):
+                torch.distributed.all_to_all_single(torch.empty(250_000), torch.zeros(250_000))
+            return original(*arguments)
+
+        megatron_gpt.train_step = train_step
+        megatron_gpt.main()
+    """
+    job = [*one_rank(tmp_path, source, rank=0, size=2), *f"{MODEL} {TP}".split()]
+    verdict = solo(tmp_path, variables, "--bandwidth", slow_links(tmp_path, "all_to_all", 2), *job)
+    assert export(tmp_path / "solo")["ranks"][0]["micro_batches"] < 6
+    assert 600_000 < verdict["time_ms"] < 660_000
+
+
+def test_blocking_and_asynchronous_calls_and_each_neighbour_are_counted_apart(tmp_path, variables):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            model(torch.ones(2, 4)).sum().backward()
+            dist.all_reduce(torch.ones(8))
+            dist.all_reduce(torch.ones(8), async_op=True).wait()
+            dist.send(torch.ones(8), 1)
+            dist.send(torch.ones(8), 3)
+            optimizer.step()
+    """
+    solo(tmp_path, variables, *SHORT, *one_rank(tmp_path, source))
+    calls = export(tmp_path / "solo")["ranks"][0]["collectives"]
+    assert [call["async"] for call in calls if call["kind"] == "all_reduce"] == [False, True]
+    assert [call["peer"] for call in calls if call["kind"] == "send"] == [1, 3]
+    assert len({call["calls"] for call in calls}) == 1
 
 
 def test_a_failure_after_a_peers_integers_is_no_verdict(tmp_path, variables):

@@ -169,6 +169,7 @@ fn collectives(rank: &RankProfile) -> Option<String> {
         place.extend(kind.example.part.as_ref().map(|part| format!(" ({part})")));
         let mut name = kind.example.kind.clone();
         name.extend(kind.example.peer.map(|peer| format!(" with rank {peer}")));
+        name.extend(kind.example.asynchronous.then_some(", async"));
         [
             printable(&name),
             printable(&place),

@@ -1,9 +1,10 @@
 //! Collectives and transfers as statistics, with waiting told apart from moving bytes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::Summary;
+use super::timeline::{self, StepView};
 use crate::capture::{Capture, Collective};
 
 /// The calls of one kind and size that one module makes in one pass.
@@ -14,6 +15,8 @@ pub struct Communication {
     /// The enclosing module's path.
     pub module: Option<String>,
     pub calls: usize,
+    /// The mean over the settled module steps. The first step may have more calls, or be seen only in part.
+    pub calls_a_step: f64,
     /// As this rank saw it, waiting for peers included.
     pub ns: Option<Summary>,
     /// For each call, the shortest time among the ranks that took part: the last to arrive waits
@@ -21,6 +24,8 @@ pub struct Communication {
     pub transfer_ns: Option<Summary>,
     /// The mean time that the rank worked before such a call, since the call before it or its step's start.
     pub worked_before_ns: f64,
+    /// Every call came before its step's first pass or after its last, as the optimizer's do.
+    pub is_outside_passes: bool,
     samples: Vec<(Meeting, u64)>,
 }
 
@@ -37,31 +42,42 @@ pub(super) fn summarize(capture: &Capture, is_warm: impl Fn(usize) -> bool) -> V
     let mut places = HashMap::new();
     let mut groups: Vec<Communication> = Vec::new();
     let mut resumed_ns = 0;
+    let passes = timeline::spans_of_passes(capture);
+    let settled: HashSet<_> =
+        StepView::settled(capture).iter().filter_map(|view| Some(view.step?.index)).collect();
     for (step, call) in &capture.collectives {
         let ends = call.peer.map(|peer| match call.kind.as_str() {
             "send" => (capture.header.rank, peer),
             _ => (peer, capture.header.rank),
         });
-        let channel =
-            (&call.group, ends.filter(|_| is_transfer(call)), capture.steps.get(*step).map(|s| s.index));
+        let ends = ends.filter(|_| is_transfer(call));
+        let channel = (&call.group, ends, capture.steps.get(*step).map(|s| s.index));
         let turn: &mut u32 = turns.entry(channel).or_default();
         *turn += 1;
         let meeting = BuildHasherDefault::<DefaultHasher>::default().hash_one((channel, *turn));
-        let alike =
-            (call.module, call.pass.map(|p| p as u8), &call.part, &call.kind, &call.group, call.bytes);
-        let place = *places.entry(alike).or_insert_with(|| {
+        let caller = (call.module, call.pass.map(|p| p as u8), &call.part);
+        // An asynchronous call's time includes the compute beside it, so it is no sample of a blocking one's.
+        let exchange = (&call.kind, &call.group, ends, call.bytes, call.asynchronous);
+        let place = *places.entry((caller, exchange)).or_insert_with(|| {
             groups.push(Communication {
                 example: call.clone(),
                 module: call.module.and_then(|id| Some(capture.modules.get(&id)?.path.clone())),
                 calls: 0,
+                calls_a_step: 0.0,
                 ns: None,
                 transfer_ns: None,
                 worked_before_ns: 0.0,
+                is_outside_passes: true,
                 samples: Vec::new(),
             });
             groups.len() - 1
         });
         groups[place].calls += 1;
+        if capture.steps.get(*step).is_some_and(|step| settled.contains(&step.index)) {
+            groups[place].calls_a_step += 1.0;
+        }
+        groups[place].is_outside_passes &=
+            passes.get(step).is_some_and(|span| !span.contains(&call.start_ns));
         let step_start_ns = capture.steps.get(*step).map_or(0, |step| step.start_ns);
         groups[place].worked_before_ns += call.start_ns.saturating_sub(resumed_ns.max(step_start_ns)) as f64;
         let blocked_ns = call.duration_ns.filter(|_| !call.asynchronous).unwrap_or(0);
@@ -71,6 +87,7 @@ pub(super) fn summarize(capture: &Capture, is_warm: impl Fn(usize) -> bool) -> V
         }
     }
     for group in &mut groups {
+        group.calls_a_step /= settled.len().max(1) as f64;
         group.worked_before_ns /= group.calls as f64;
         group.ns = Summary::of(group.samples.iter().map(|(_, ns)| *ns as f64));
     }

@@ -216,15 +216,9 @@ fn micro_batches(capture: &Capture, modules: &[&Module]) -> Option<u32> {
 }
 
 fn outside_passes_ns(capture: &Capture) -> Option<f64> {
-    let mut spans: BTreeMap<usize, (u64, u64)> = BTreeMap::new();
-    for (step, call) in &capture.calls {
-        let (start_ns, end_ns) = spans.entry(*step).or_insert((u64::MAX, 0));
-        *start_ns = call.start_ns.min(*start_ns);
-        *end_ns = call.start_ns.saturating_add(call.duration_ns).max(*end_ns);
-    }
-    median(spans.into_iter().filter_map(|(step, (start_ns, end_ns))| {
+    median(super::timeline::spans_of_passes(capture).into_iter().filter_map(|(step, span)| {
         let step = capture.steps.get(step).filter(|step| step.index > 0)?;
-        Some(step.duration_ns.saturating_sub(end_ns - start_ns) as f64)
+        Some(step.duration_ns.saturating_sub(span.end - span.start) as f64)
     }))
 }
 

@@ -1,6 +1,7 @@
 //! One rank's steps, call by call.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 
 use crate::capture::{Call, Capture, Collective, ModuleKind, Pass, Step, StepKind, Timing};
 use serde::Serialize;
@@ -57,6 +58,16 @@ impl Breakdown {
 
 pub fn end_ns(call: &Call) -> u64 {
     call.start_ns.saturating_add(call.duration_ns)
+}
+
+/// From the start of a step's first measured call to the end of its last, by the step's place in the capture.
+pub(super) fn spans_of_passes(capture: &Capture) -> BTreeMap<usize, Range<u64>> {
+    let mut spans = BTreeMap::new();
+    for (step, call) in &capture.calls {
+        let span = spans.entry(*step).or_insert(call.start_ns..end_ns(call));
+        *span = span.start.min(call.start_ns)..span.end.max(end_ns(call));
+    }
+    spans
 }
 
 /// A module's path as people read it.

@@ -1,6 +1,6 @@
 //! What the ranks of a solo run did in a step, as plain data. `full::solo_step_ns` makes the job's step of it.
 
-use profile_agent_core::capture::{ModuleKind, Pass, StepKind};
+use profile_agent_core::capture::{ModuleKind, Pass};
 use profile_agent_core::job::Layout;
 use profile_agent_core::profile::{Communication, ModuleProfile, RankProfile, Run};
 
@@ -90,18 +90,18 @@ impl SoloStage {
             once: SoloWork { compute_ns: once_ns, exchanges: Vec::new() },
         };
 
-        let steps = rank.steps.iter().filter(|step| step.kind == StepKind::Module).count().max(1) as f64;
-        for calls in &rank.communication {
-            stage.add(rank, calls, calls.calls as f64 / steps, micro_batches);
+        for calls in rank.communication.iter().filter(|calls| calls.calls_a_step > 0.0) {
+            stage.add(rank, calls, micro_batches);
         }
         Some(stage)
     }
 
-    fn add(&mut self, rank: &RankProfile, calls: &Communication, a_step: f64, micro_batches: f64) {
-        let example = &calls.example;
+    fn add(&mut self, rank: &RankProfile, calls: &Communication, micro_batches: f64) {
+        let (example, a_step) = (&calls.example, calls.calls_a_step);
         let module = rank.modules.iter().find(|module| Some(module.info.id) == example.module);
         let is_transfer = example.peer.is_some();
-        if a_step < micro_batches && !is_transfer {
+        // An optimizer may have more buckets of one size than the rank played micro-batches.
+        if (calls.is_outside_passes || a_step < micro_batches) && !is_transfer {
             return self.once.add(rank, calls, a_step);
         }
         let count = a_step / micro_batches;
@@ -122,10 +122,8 @@ impl SoloWork {
         let example = &calls.example;
         let until_awaited_ns = calls.ns.map(|ns| ns.median);
         let is_covered = example.asynchronous && example.peer.is_none();
-        if !example.asynchronous {
-            // The stand-in for the peers took this long, and a real collective takes its place.
-            self.compute_ns = (self.compute_ns - count * until_awaited_ns.unwrap_or(0.0)).max(0.0);
-        }
+        // A real collective takes the place of the stand-in for the peers.
+        self.compute_ns = (self.compute_ns - count * stand_in_ns(rank, calls).unwrap_or(0.0)).max(0.0);
         let among = |kind| Route::Collective {
             kind,
             size: example.group_size,
@@ -146,6 +144,19 @@ impl SoloWork {
         let (bytes, worked_before_ns) = (example.bytes as f64, calls.worked_before_ns.max(1.0));
         self.exchanges.push(SoloExchange { route, bytes, count, worked_before_ns, cover_ns });
     }
+}
+
+/// How long the stand-in for the peers took to answer such a call. An asynchronous call's own time runs until it
+/// is awaited, so a blocking call of its kind and size has to tell.
+fn stand_in_ns(rank: &RankProfile, calls: &Communication) -> Option<f64> {
+    let own = &calls.example;
+    let is_alike =
+        |other: &&Communication| other.example.kind == own.kind && other.example.bytes == own.bytes;
+    let blocking = std::iter::once(calls)
+        .chain(&rank.communication)
+        .filter(is_alike)
+        .find(|other| !other.example.asynchronous)?;
+    Some(blocking.ns?.median)
 }
 
 /// How long each chunk's forward and backward pass took in the module steps.
