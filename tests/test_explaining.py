@@ -119,6 +119,14 @@ def test_the_holders_add_up_and_a_loss_in_the_forward_has_a_row(job):
     assert held["logits_and_loss"] == pytest.approx(3 * logits, rel=0.01)
 
 
+# The limit is on addresses, so threads get no arenas of their own, and a freed tensor is unmapped.
+# A job that is forked from a server would not read these settings from its environment.
+FRUGAL_MALLOC = """
+    import ctypes
+    M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)
+"""
 LIMITED = """
     torch.optim.AdamW(model.parameters())
     mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -136,7 +144,7 @@ FAILURES = {
 
 @pytest.mark.parametrize("place", FAILURES)
 def test_the_advice_after_a_failure_works_at_the_first_try(job, place):
-    training, sizes = job(MODEL, LIMITED), {**FAILURES[place], "MALLOC_MMAP_THRESHOLD_": 65536}
+    training, sizes = job(FRUGAL_MALLOC, MODEL, LIMITED), FAILURES[place]
     training.preloaded(status=1, **sizes)
     document = export(training.out)
     failure = document["ranks"][0]["out_of_memory"]

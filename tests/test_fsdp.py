@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_explaining import LIMITED, MODEL, SHORT
+from test_explaining import FRUGAL_MALLOC, LIMITED, MODEL, SHORT
 
 from conftest import Job, cli, export
 from launching import torchrun
@@ -118,15 +118,6 @@ def test_two_real_ranks_propose_what_next_does_and_slow_links_end_resharding(job
     assert ask_next(training.out, links)["best"]["sharding"]["reshards"] is False
     simulated = cli("simulate", training.out, "--tp", 1, "--pp", 1, "--global-batch-size", 4, status=None)
     assert "runs under FSDP" in simulated.stderr
-
-
-# The limit is on addresses, so gloo's threads get no arenas of their own, and a freed tensor is unmapped.
-FRUGAL_MALLOC = """
-    import ctypes
-    M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8
-    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 65536)
-"""
 
 
 def test_after_running_out_of_memory_the_advice_works(job):
