@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/profile-agent"
@@ -29,7 +29,16 @@ LAYOUTS = {
 }
 STEPS = ["--module-steps", "2", "--timed-steps", "6"]
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-ENVIRONMENT = {**os.environ, "PATH": PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# A device's allocator keeps the blocks that are freed. glibc hands them back and faults them in again, which
+# costs up to a tenth of a step, depending on where each process's heap happens to end.
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(4 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+ENVIRONMENT = {
+    **KEEP_FREED_MEMORY,
+    **os.environ,
+    "PATH": PATH,
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def run(*words: object) -> str:
@@ -59,6 +68,13 @@ def one_repeat(folder: Path, flags: str, links: Path) -> tuple[float, float]:
     )
 
 
+def standard_error(times: Sequence[float]) -> float:
+    """That of their mean, as a share of it."""
+    if len(times) < 2:
+        return math.nan
+    return statistics.stdev(times) / math.sqrt(len(times)) / statistics.fmean(times)
+
+
 def main() -> None:
     repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 10
     sizes = " ".join(sys.argv[2:])
@@ -76,13 +92,16 @@ def main() -> None:
                 times[layout].append(one_repeat(folder, f"{sizes} {flags}", links))
                 print(f"  {layout}: predicted, real: {times[layout][-1]}", file=sys.stderr, flush=True)
 
-    print("layout  predicted ms  real ms   error  standard error of the real mean")
+    print("layout  predicted ms  real ms   error  standard errors: predicted   real  error of the medians")
     for layout, pairs in times.items():
-        predicted = statistics.fmean(pair[0] for pair in pairs)
-        real = [pair[1] for pair in pairs]
-        mean = statistics.fmean(real)
-        doubt = statistics.stdev(real) / math.sqrt(repeats) / mean if repeats > 1 else math.nan
-        print(f"{layout:6}  {predicted:12.0f}  {mean:7.0f}  {predicted / mean - 1:+6.1%}  {doubt:.1%}")
+        predicted, real = zip(*pairs)
+        predicted_ms, real_ms = statistics.fmean(predicted), statistics.fmean(real)
+        # Other work on a shared machine only ever lengthens a run, which moves a median less.
+        median_error = statistics.median(predicted) / statistics.median(real) - 1
+        print(
+            f"{layout:6}  {predicted_ms:12.0f}  {real_ms:7.0f}  {predicted_ms / real_ms - 1:+6.1%}"
+            f"  {standard_error(predicted):26.1%}  {standard_error(real):5.1%}  {median_error:+20.1%}"
+        )
 
 
 if __name__ == "__main__":
