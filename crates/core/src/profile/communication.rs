@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::Summary;
-use super::timeline::{self, StepView};
+use super::timeline::{PassSpans, StepView};
 use crate::capture::{Capture, Collective};
 
 /// The calls of one kind and size that one module makes in one pass.
@@ -36,13 +36,16 @@ fn is_transfer(collective: &Collective) -> bool {
     matches!(collective.kind.as_str(), "send" | "recv")
 }
 
-pub(super) fn summarize(capture: &Capture, is_warm: impl Fn(usize) -> bool) -> Vec<Communication> {
+pub(super) fn summarize(
+    capture: &Capture,
+    passes: &PassSpans,
+    is_warm: impl Fn(usize) -> bool,
+) -> Vec<Communication> {
     let only_warm = capture.collectives.iter().any(|(step, _)| is_warm(*step));
     let mut turns = HashMap::new();
     let mut places = HashMap::new();
     let mut groups: Vec<Communication> = Vec::new();
     let mut resumed_ns = 0;
-    let passes = timeline::spans_of_passes(capture);
     let settled: HashSet<_> =
         StepView::settled(capture).iter().filter_map(|view| Some(view.step?.index)).collect();
     for (step, call) in &capture.collectives {

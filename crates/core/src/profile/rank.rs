@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::module::Sample;
 use super::stats::median;
 use super::stats::trend;
-use super::timeline::StepView;
+use super::timeline::{PassSpans, StepView, spans_of_passes};
 use super::{Communication, ModuleProfile, Summary, communication, inner_loss};
 use crate::capture::{
     Capture, Error, Header, Job, Module, ModuleKind, Need, OperatorCalls, OutOfMemory, Pass, Step, StepKind,
@@ -61,15 +61,16 @@ impl RankProfile {
         let samples_of = |module: &Module| samples.get(&module.id).map_or(&[][..], Vec::as_slice);
         let mut modules: Vec<&Module> = capture.modules.values().collect();
         modules.sort_by_key(|module| samples_of(module).first().map_or(u64::MAX, |(call, _)| call.start_ns));
+        let passes = spans_of_passes(&capture);
         let mut profile = Self {
             micro_batches: micro_batches(&capture, &modules),
-            outside_passes_ns: outside_passes_ns(&capture),
+            outside_passes_ns: outside_passes_ns(&capture, &passes),
             data_wait_ns: data_wait_ns(&capture),
             modules: modules
                 .iter()
                 .map(|&module| ModuleProfile::new(module.clone(), samples_of(module)))
                 .collect(),
-            communication: communication::summarize(&capture, is_warm),
+            communication: communication::summarize(&capture, &passes, is_warm),
             path: capture.path,
             header: capture.header,
             job: capture.job,
@@ -215,8 +216,8 @@ fn micro_batches(capture: &Capture, modules: &[&Module]) -> Option<u32> {
     })
 }
 
-fn outside_passes_ns(capture: &Capture) -> Option<f64> {
-    median(super::timeline::spans_of_passes(capture).into_iter().filter_map(|(step, span)| {
+fn outside_passes_ns(capture: &Capture, passes: &PassSpans) -> Option<f64> {
+    median(passes.iter().filter_map(|(&step, span)| {
         let step = capture.steps.get(step).filter(|step| step.index > 0)?;
         Some(step.duration_ns.saturating_sub(span.end - span.start) as f64)
     }))

@@ -61,8 +61,10 @@ pub fn end_ns(call: &Call) -> u64 {
 }
 
 /// From the start of a step's first measured call to the end of its last, by the step's place in the capture.
-pub(super) fn spans_of_passes(capture: &Capture) -> BTreeMap<usize, Range<u64>> {
-    let mut spans = BTreeMap::new();
+pub(super) type PassSpans = BTreeMap<usize, Range<u64>>;
+
+pub(super) fn spans_of_passes(capture: &Capture) -> PassSpans {
+    let mut spans = PassSpans::new();
     for (step, call) in &capture.calls {
         let span = spans.entry(*step).or_insert(call.start_ns..end_ns(call));
         *span = span.start.min(call.start_ns)..span.end.max(end_ns(call));
