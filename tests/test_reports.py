@@ -134,6 +134,30 @@ def test_names_stay_text_in_the_browser(visit, sleeper, tmp_path):
     assert page.locator("img").count() == 0
 
 
+UNUSUAL_START = """
+    import torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(10):
+        for _ in range(7 if step == 0 else 2):
+            model(torch.ones(4, 8)).sum().backward()
+            dist.all_reduce(torch.ones(16))
+        if step == 0:
+            dist.broadcast(torch.ones(16), 0)
+        optimizer.step()
+"""
+
+
+def test_calls_a_step_leave_out_the_warm_up(visit, tmp_path):
+    job = Job(tmp_path, UNUSUAL_START)
+    cli("run", "-o", "out", "--", *torchrun(2), job.script, cwd=tmp_path)
+    data = json.loads(visit(report(tmp_path / "out", tmp_path)).locator("#data").text_content())
+    assert [(row["kind"], row["calls"]) for row in data["collectives"]] == [("all_reduce", 2)]
+    assert {row["calls"] for row in data["modules"]} == {2}
+
+
 def renumbered(capture, rank, ranks):
     """The capture as another rank's. Its header is the first record, with a length of two bytes."""
     end = 15 + (capture[13] & 0x7F | capture[14] << 7)

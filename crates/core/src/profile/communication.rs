@@ -1,10 +1,10 @@
 //! Collectives and transfers as statistics, with waiting told apart from moving bytes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::Summary;
-use super::timeline::{PassSpans, StepView};
+use super::timeline::PassSpans;
 use crate::capture::{Capture, Collective};
 
 /// The calls of one kind and size that one module makes in one pass.
@@ -39,6 +39,7 @@ fn is_transfer(collective: &Collective) -> bool {
 pub(super) fn summarize(
     capture: &Capture,
     passes: &PassSpans,
+    counted_steps: &BTreeSet<usize>,
     is_warm: impl Fn(usize) -> bool,
 ) -> Vec<Communication> {
     let only_warm = capture.collectives.iter().any(|(step, _)| is_warm(*step));
@@ -46,8 +47,6 @@ pub(super) fn summarize(
     let mut places = HashMap::new();
     let mut groups: Vec<Communication> = Vec::new();
     let mut resumed_ns = 0;
-    let settled: HashSet<_> =
-        StepView::settled(capture).iter().filter_map(|view| Some(view.step?.index)).collect();
     for (step, call) in &capture.collectives {
         let ends = call.peer.map(|peer| match call.kind.as_str() {
             "send" => (capture.header.rank, peer),
@@ -76,7 +75,7 @@ pub(super) fn summarize(
             groups.len() - 1
         });
         groups[place].calls += 1;
-        if capture.steps.get(*step).is_some_and(|step| settled.contains(&step.index)) {
+        if counted_steps.contains(step) {
             groups[place].calls_a_step += 1.0;
         }
         groups[place].is_outside_passes &=
@@ -90,7 +89,7 @@ pub(super) fn summarize(
         }
     }
     for group in &mut groups {
-        group.calls_a_step /= settled.len().max(1) as f64;
+        group.calls_a_step /= counted_steps.len().max(1) as f64;
         group.worked_before_ns /= group.calls as f64;
         group.ns = Summary::of(group.samples.iter().map(|(_, ns)| *ns as f64));
     }

@@ -23,6 +23,8 @@ pub struct ModuleProfile {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PassProfile {
     pub calls: usize,
+    /// The mean over the settled module steps. The first step may have more calls, or be seen only in part.
+    pub calls_a_step: f64,
     pub ns: Option<Summary>,
     /// Allocated at the end, less that at entry.
     pub change_bytes: Option<Summary>,
@@ -37,19 +39,27 @@ pub struct PassProfile {
     pub level_at_end: Option<u64>,
 }
 
-/// A call, and whether it was made after the warm-up step.
-pub(super) type Sample<'a> = (&'a Call, bool);
+#[derive(Clone, Copy)]
+pub(super) struct Sample<'a> {
+    pub call: &'a Call,
+    /// It was made after the warm-up step.
+    pub is_warm: bool,
+    /// Its step is among those of `calls_a_step`.
+    pub is_counted: bool,
+}
 
 impl ModuleProfile {
-    pub(super) fn new(info: Module, samples: &[Sample<'_>]) -> Self {
-        let of =
-            |pass| PassProfile::new(samples.iter().copied().filter(|(call, _)| call.pass == pass).collect());
+    pub(super) fn new(info: Module, samples: &[Sample<'_>], counted_steps: usize) -> Self {
+        let of = |pass| {
+            let own = samples.iter().copied().filter(|sample| sample.call.pass == pass);
+            PassProfile::new(own.collect(), counted_steps)
+        };
         Self {
             info,
             forward: of(Pass::Forward),
             backward: of(Pass::Backward),
             recompute: of(Pass::Recompute),
-            overlapped_calls: samples.iter().filter(|(call, _)| call.overlapped).count(),
+            overlapped_calls: samples.iter().filter(|sample| sample.call.overlapped).count(),
         }
     }
 
@@ -76,19 +86,22 @@ impl ModuleProfile {
 }
 
 impl PassProfile {
-    fn new(mut samples: Vec<Sample<'_>>) -> Self {
+    fn new(mut samples: Vec<Sample<'_>>, counted_steps: usize) -> Self {
         let calls = samples.len();
-        samples.retain(|(call, _)| !call.overlapped);
-        let reserved_growth_bytes = samples.iter().filter_map(|(call, _)| call.reserved_growth_bytes).max();
-        if samples.iter().any(|(_, warm)| *warm) {
-            samples.retain(|(_, warm)| *warm);
+        let counted_calls = samples.iter().filter(|sample| sample.is_counted).count();
+        samples.retain(|sample| !sample.call.overlapped);
+        let reserved_growth_bytes =
+            samples.iter().filter_map(|sample| sample.call.reserved_growth_bytes).max();
+        if samples.iter().any(|sample| sample.is_warm) {
+            samples.retain(|sample| sample.is_warm);
         }
-        let each = || samples.iter().map(|(call, _)| *call);
+        let each = || samples.iter().map(|sample| sample.call);
         let level = |above_entry: fn(&Call) -> Option<i64>| {
             each().filter_map(|call| call.entry_bytes?.checked_add_signed(above_entry(call)?)).max()
         };
         Self {
             calls,
+            calls_a_step: counted_calls as f64 / counted_steps.max(1) as f64,
             ns: Summary::of(each().map(|call| call.duration_ns.saturating_sub(call.recompute_ns) as f64)),
             change_bytes: Summary::of(each().filter_map(|call| Some(call.change_bytes? as f64))),
             peak_bytes: Summary::of(each().filter_map(|call| Some(call.peak_bytes? as f64))),

@@ -1,6 +1,6 @@
 //! One capture as statistics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -54,13 +54,16 @@ impl RankProfile {
         inner_loss::add(&mut capture);
         // An unfinished step is as cold as the first unless one came before it.
         let is_warm = |step: usize| capture.steps.get(step).map_or(step > 0, |step| step.index > 0);
+        let counted_steps: BTreeSet<_> = StepView::counted(&capture).iter().map(|view| view.place).collect();
         let mut samples: BTreeMap<u32, Vec<Sample<'_>>> = BTreeMap::new();
         for (step, call) in &capture.calls {
-            samples.entry(call.module).or_default().push((call, is_warm(*step)));
+            let sample = Sample { call, is_warm: is_warm(*step), is_counted: counted_steps.contains(step) };
+            samples.entry(call.module).or_default().push(sample);
         }
         let samples_of = |module: &Module| samples.get(&module.id).map_or(&[][..], Vec::as_slice);
         let mut modules: Vec<&Module> = capture.modules.values().collect();
-        modules.sort_by_key(|module| samples_of(module).first().map_or(u64::MAX, |(call, _)| call.start_ns));
+        modules
+            .sort_by_key(|module| samples_of(module).first().map_or(u64::MAX, |first| first.call.start_ns));
         let passes = spans_of_passes(&capture);
         let mut profile = Self {
             micro_batches: micro_batches(&capture, &modules),
@@ -68,9 +71,9 @@ impl RankProfile {
             data_wait_ns: data_wait_ns(&capture),
             modules: modules
                 .iter()
-                .map(|&module| ModuleProfile::new(module.clone(), samples_of(module)))
+                .map(|&module| ModuleProfile::new(module.clone(), samples_of(module), counted_steps.len()))
                 .collect(),
-            communication: communication::summarize(&capture, &passes, is_warm),
+            communication: communication::summarize(&capture, &passes, &counted_steps, is_warm),
             path: capture.path,
             header: capture.header,
             job: capture.job,

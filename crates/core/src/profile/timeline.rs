@@ -12,6 +12,8 @@ pub struct StepView<'a> {
     pub capture: &'a Capture,
     /// `None` for the step in which the job ended.
     pub step: Option<&'a Step>,
+    /// Among the capture's steps, as its records name it.
+    pub(super) place: usize,
     calls: &'a [(usize, Call)],
     collectives: &'a [(usize, Collective)],
 }
@@ -96,6 +98,7 @@ impl<'a> StepView<'a> {
         let view = move |place| Self {
             capture,
             step: capture.steps.get(place),
+            place,
             calls: of(&capture.calls, place),
             collectives: of(&capture.collectives, place),
         };
@@ -113,6 +116,16 @@ impl<'a> StepView<'a> {
             views.retain(is_settled);
         }
         views
+    }
+
+    /// The steps over which calls are counted: the settled ones, or the unfinished one where none finished.
+    pub(super) fn counted(capture: &'a Capture) -> Vec<Self> {
+        let settled = Self::settled(capture);
+        if settled.is_empty() {
+            Self::all(capture).filter(|view| view.step.is_none()).collect()
+        } else {
+            settled
+        }
     }
 
     /// The module step of median length. A rehearsal's steps have no length.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use profile_agent_core::capture::{Pass, StepKind};
-use profile_agent_core::profile::{RankProfile, Run, median};
+use profile_agent_core::capture::Pass;
+use profile_agent_core::profile::{Run, median};
 use serde::Serialize;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -26,10 +26,6 @@ pub struct CollectiveRow {
     pub transfer_ns: Option<f64>,
 }
 
-pub fn module_steps(rank: &RankProfile) -> f64 {
-    rank.steps.iter().filter(|step| step.kind == StepKind::Module).count().max(1) as f64
-}
-
 /// `layers.7.mlp` is `layers.*.mlp`.
 pub fn without_numbers(path: &str) -> String {
     let part = |part| if str::parse::<u32>(part).is_ok() { "*" } else { part };
@@ -42,7 +38,7 @@ pub fn rows(run: &Run) -> Vec<CollectiveRow> {
     let mut ranks = BTreeMap::<Alike, Vec<Figures>>::new();
     for rank in &run.ranks {
         let mut own = BTreeMap::<Alike, Figures>::new();
-        for group in &rank.communication {
+        for group in rank.communication.iter().filter(|group| group.calls_a_step > 0.0) {
             let call = &group.example;
             let pass = call.pass.map_or("", Pass::name);
             let alike = Alike {
@@ -56,10 +52,9 @@ pub fn rows(run: &Run) -> Vec<CollectiveRow> {
                 bytes: call.bytes,
                 asynchronous: call.asynchronous,
             };
-            let calls = group.calls as f64 / module_steps(rank);
             let each = [Some(1.0), group.ns.map(|ns| ns.median), group.transfer_ns.map(|ns| ns.median)];
             for (sum, each) in own.entry(alike).or_insert([Some(0.0); 3]).iter_mut().zip(each) {
-                *sum = sum.zip(each).map(|(sum, each)| sum + calls * each);
+                *sum = sum.zip(each).map(|(sum, each)| sum + group.calls_a_step * each);
             }
         }
         own.into_iter().for_each(|(alike, figures)| ranks.entry(alike).or_default().push(figures));

@@ -8,7 +8,7 @@ use profile_agent_core::profile::{RankProfile, Run, Summary, merge};
 use profile_agent_core::units::{format_bytes, format_ns};
 use serde_json::json;
 
-use super::collectives::{self, module_steps};
+use super::collectives;
 use super::profile_data::{Data, Detail, ModuleRow, RankRow};
 use super::step_memory::StepMemory;
 use super::{KeyFigure, Page, count, percent, profile_findings, share_of_limit};
@@ -105,8 +105,7 @@ fn modules(ranks: &[&RankProfile]) -> Vec<ModuleRow> {
     let mut firsts = HashMap::new();
     for rank in ranks {
         for module in &rank.modules {
-            let calls = [&module.forward, &module.backward, &module.recompute]
-                .map(|pass| pass.calls as f64 / module_steps(rank));
+            let calls = [&module.forward, &module.backward, &module.recompute].map(|pass| pass.calls_a_step);
             firsts.entry(module.info.path.as_str()).or_insert((rank.job.stage, calls));
         }
     }
