@@ -13,9 +13,6 @@ from typing import Any, Callable
 
 from turns import await_turn
 
-# A round takes about as long as one step of every other job, so it leaves every second turn to them.
-TURNS_A_ROUND = 2
-
 
 class OwnClock:
     """It stands still between the turns, so that `--crowding-seconds` counts only these."""
@@ -29,8 +26,7 @@ class OwnClock:
     def in_turn(self, work: Callable[..., Any]) -> Callable[..., Any]:
         def work_in_turn(*arguments: Any) -> Any:
             start = time.perf_counter()
-            for _ in range(TURNS_A_ROUND):
-                await_turn("links")
+            await_turn("links")
             self.waited += time.perf_counter() - start
             return work(*arguments)
 
@@ -42,8 +38,8 @@ def main() -> None:
     sys.path.append(os.path.dirname(sys.argv[0]))
     measure: Any = importlib.import_module("measure")
     measure.time = clock = OwnClock()
-    measure.Rank.curves = clock.in_turn(measure.Rank.curves)
-    measure.Crowding.one_round = clock.in_turn(measure.Crowding.one_round)
+    for part in (measure.Curves, measure.Crowding):
+        part.one_round = clock.in_turn(part.one_round)
     measure.main()
 
 

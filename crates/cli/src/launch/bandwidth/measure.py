@@ -11,6 +11,7 @@ import datetime
 import functools
 import importlib
 import importlib.util
+import itertools
 import json
 import math
 import os
@@ -24,10 +25,13 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
+Call = Callable[[], object]
+
 MIB = 1 << 20
 DEFAULT_MAX_BYTES = {"cpu": 64 * MIB, "npu": 1024 * MIB, "cuda": 1024 * MIB}
 BACKENDS = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
-ROUNDS = 3
+SIZES = [1 << power for power in (10, 12, 14, 16, 18, *range(20, 35))]
+ROUNDS = 8
 ROUND_SECONDS = 0.03
 MAX_CALLS = 100
 # The tokens and the width of a block of compute, which then takes a millisecond or two; and how many blocks
@@ -87,6 +91,19 @@ class Rank:
         if self.kind != "cpu":
             self.runtime.synchronize()
 
+    def announce(self, part: str) -> None:
+        if self.rank == 0:
+            print(f"profile-agent: {part}", file=sys.stderr, flush=True)
+
+    def seconds(self, call: Call, calls: int) -> float:
+        """This rank's own time for a call."""
+        self.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        self.synchronize()
+        return (time.perf_counter() - start) / calls
+
     def slowest(self, seconds: float) -> float:
         """The largest value over all ranks. It also lines them up."""
         value = torch.tensor([seconds], dtype=torch.float32, device=self.kind)
@@ -104,68 +121,67 @@ class Rank:
             nodes.setdefault(label, []).append(rank)
         return list(nodes.values())
 
-    def time(self, call: Callable[[], object]) -> float:
-        """Seconds a call: the median over rounds, each as long as its slowest rank took."""
 
-        def run(calls: int) -> float:
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            self.synchronize()
-            return self.slowest(time.perf_counter() - start) / calls
+class Curves:
+    """The time of each operation at each size. All groups work at once, as they do in training."""
 
-        # The first call sets up connections and buffers.
-        run(1)
-        calls = min(MAX_CALLS, math.ceil(ROUND_SECONDS / max(run(1), 1e-9)))
-        return statistics.median(run(calls) for _ in range(ROUNDS))
+    def __init__(self, rank: Rank, most: int) -> None:
+        self.rank, self.most = rank, most
+        # Zeros stay finite however often they are summed.
+        self.buffers = [torch.zeros(most // 4, dtype=torch.float32, device=rank.kind) for _ in range(2)]
 
-    def operation(self, kind: str, size: int, members: list[int], group: Any) -> Callable[[], object]:
-        """One call on a buffer of `size` bytes. Zeros stay finite however often they are summed."""
-        whole = torch.zeros(size // 4, dtype=torch.float32, device=self.kind)
+    def operation(self, kind: str, size: int, members: list[int], group: Any) -> Call:
+        """One call on a buffer of `size` bytes."""
+        whole, received = (buffer[: size // 4] for buffer in self.buffers)
+        part = received[: whole.numel() // len(members)]
         if kind == "all_reduce":
             return lambda: dist.all_reduce(whole, group=group)
         if kind == "all_gather":
-            part = whole[: whole.numel() // len(members)].clone()
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return lambda: gather(whole, part, group=group)
         if kind == "reduce_scatter":
-            part = whole[: whole.numel() // len(members)].clone()
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             return lambda: scatter(part, whole, group=group)
         if kind == "all_to_all":
-            received = torch.empty_like(whole)
             return lambda: dist.all_to_all_single(received, whole, group=group)
         first, second = members
-        if self.rank == first:
+        if self.rank.rank == first:
             return lambda: (dist.send(whole, second, group), dist.recv(whole, second, group))
         return lambda: (dist.recv(whole, first, group), dist.send(whole, first, group))
 
-    def curves(
-        self, kinds: list[str], groups: list[list[int]], per_node: int, most: int
-    ) -> list[dict[str, Any]]:
-        """All groups work at once, as they do in training. A rank in none of them only waits."""
+    def calls_a_round(self, call: Call) -> int:
+        # The first call sets up connections and buffers.
+        self.rank.slowest(self.rank.seconds(call, 1))
+        seconds = self.rank.slowest(self.rank.seconds(call, 1))
+        return min(MAX_CALLS, math.ceil(ROUND_SECONDS / max(seconds, 1e-9)))
+
+    def one_round(self, loops: list[tuple[Call, int]]) -> list[float]:
+        return [self.rank.slowest(self.rank.seconds(call, calls)) for call, calls in loops]
+
+    def usual_seconds(self, calls: list[Call]) -> list[float]:
+        """The calls take turns, so that a passing disturbance touches only one round of each."""
+        loops = [(call, self.calls_a_round(call)) for call in calls]
+        rounds = [self.one_round(loops) for _ in range(ROUNDS)]
+        # A step adds up its delays, which a median would leave out. But a single stall must not bend a curve.
+        return [statistics.fmean(sorted(seconds)[1:-1]) for seconds in zip(*rounds)]
+
+    def measure(self, kinds: list[str], groups: list[list[int]], per_node: int) -> list[dict[str, Any]]:
+        """A rank in none of the groups only waits."""
         handles = [(members, dist.new_group(members, timeout=TIMEOUT)) for members in groups]
-        own = next((handle for handle in handles if self.rank in handle[0]), None)
+        own = next((handle for handle in handles if self.rank.rank in handle[0]), None)
         ranks = len(groups[0])
-        curves = []
-        for kind in kinds:
-            if self.rank == 0:
-                print(
-                    f"profile-agent: {kind} over {ranks} ranks, {per_node} a node",
-                    file=sys.stderr,
-                    flush=True,
-                )
-            points = []
-            for size in sizes(most):
-                size -= size % (4 * ranks)
-                if size > 0:
-                    seconds = self.time(self.operation(kind, size, *own) if own else lambda: None)
-                    points.append({"bytes": size, "seconds": seconds / 2 if kind == "p2p" else seconds})
-            curves.append({"operation": kind, "ranks": ranks, "ranks_per_node": per_node, "points": points})
+        self.rank.announce(f"{', '.join(kinds)} over {ranks} ranks, {per_node} a node")
+
+        cases = list(itertools.product(kinds, sizes(self.most, ranks)))
+        calls = [self.operation(kind, size, *own) if own else lambda: None for kind, size in cases]
+        points: dict[str, list[dict[str, float]]] = {kind: [] for kind in kinds}
+        for (kind, size), seconds in zip(cases, self.usual_seconds(calls)):
+            points[kind].append({"bytes": size, "seconds": seconds / 2 if kind == "p2p" else seconds})
         # Each group holds buffers on the device.
         if own:
             dist.destroy_process_group(own[1])
-        return curves
+        form = {"ranks": ranks, "ranks_per_node": per_node}
+        return [{"operation": kind, **form, "points": points[kind]} for kind in kinds]
 
 
 class Crowding:
@@ -188,15 +204,6 @@ class Crowding:
             self.turn = (self.turn + 1) % len(self.weights)
             output = torch.nn.functional.gelu(self.hidden @ self.weights[self.turn]).add_(self.hidden)
             self.gradients[self.turn].add_(self.hidden.t() @ output)
-
-    def seconds(self, work: Callable[[], object], calls: int) -> float:
-        """This rank's own time for a call."""
-        self.rank.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        self.rank.synchronize()
-        return (time.perf_counter() - start) / calls
 
     def mean(self, value: float) -> float:
         total = torch.tensor([value], dtype=torch.float32, device=self.rank.kind)
@@ -221,11 +228,11 @@ class Crowding:
         if not is_working:
             return 0.0
         self.compute(LOOP_BLOCKS)
-        return self.seconds(lambda: self.compute(1), LOOP_BLOCKS)
+        return self.rank.seconds(lambda: self.compute(1), LOOP_BLOCKS)
 
     def meeting(self, meet: Callable[[int], None], stretch: int) -> float:
         calls = min(LOOP_MEETINGS, LOOP_BLOCKS // max(stretch, 1))
-        return self.mean(self.seconds(functools.partial(meet, stretch), calls))
+        return self.mean(self.rank.seconds(functools.partial(meet, stretch), calls))
 
     def one_round(self, turn: int) -> dict[str, float]:
         loops = {
@@ -240,8 +247,7 @@ class Crowding:
 
     def measure(self, seconds: float) -> dict[str, Any]:
         """The kinds of loop take turns, so that a drift of the machine's speed touches all alike."""
-        if self.rank.rank == 0:
-            print("profile-agent: how the ranks slow each other down", file=sys.stderr, flush=True)
+        self.rank.announce("how the ranks slow each other down")
         self.meet_after(2)
         start = time.perf_counter()
         rounds = [self.one_round(0)]
@@ -264,40 +270,46 @@ class Crowding:
         }
 
 
-def sizes(most: int) -> list[int]:
-    return [size for size in [1 << power for power in (10, 12, 14, 16, 18, *range(20, 35))] if size <= most]
+def sizes(most: int, ranks: int) -> list[int]:
+    """In bytes, each cut to a count of floats that the ranks can share evenly."""
+    unit = 4 * ranks
+    return [size - size % unit for size in SIZES if unit <= size <= most]
 
 
 def runs_of(ranks: list[int], length: int) -> list[list[int]]:
     return [ranks[start : start + length] for start in range(0, len(ranks) - length + 1, length)]
 
 
-def measure(rank: Rank, most: int, crowding_seconds: float) -> dict[str, Any]:
-    nodes = rank.nodes()
-    width = min(len(node) for node in nodes)
+def measure_curves(rank: Rank, nodes: list[list[int]], width: int, most: int) -> list[dict[str, Any]]:
+    """The first `width` ranks of each node take part."""
     collectives = ["all_reduce", "all_gather", "all_to_all"]
     # gloo has had it since PyTorch 2.3.
     if rank.backend != "gloo" or tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 3):
         collectives.append("reduce_scatter")
-    curves = []
+    curves = Curves(rank, most)
+    found = []
     for length in sorted({size for size in (2, 4, 8, 16, 32, width) if 2 <= size <= width}):
         groups = [group for node in nodes for group in runs_of(node[:width], length)]
-        curves += rank.curves(["p2p"] * (length == 2) + collectives, groups, length, most)
+        found += curves.measure(["p2p"] * (length == 2) + collectives, groups, length)
     if len(nodes) > 1:
         rails = [[node[place] for node in nodes] for place in range(width)]
-        curves += rank.curves(["p2p"], [pair for rail in rails for pair in runs_of(rail, 2)], 1, most)
-        curves += rank.curves(collectives, rails, 1, most)
+        found += curves.measure(["p2p"], [pair for rail in rails for pair in runs_of(rail, 2)], 1)
+        found += curves.measure(collectives, rails, 1)
         if width > 1:
-            curves += rank.curves(
-                collectives, [[each for node in nodes for each in node[:width]]], width, most
-            )
+            found += curves.measure(collectives, [[each for node in nodes for each in node[:width]]], width)
+    return found
+
+
+def measure(rank: Rank, most: int, crowding_seconds: float) -> dict[str, Any]:
+    nodes = rank.nodes()
+    width = min(len(node) for node in nodes)
     return {
         "backend": rank.backend,
         "device": rank.device_name,
         "torch": torch.__version__,
         "nodes": len(nodes),
         "ranks_per_node": width,
-        "curves": curves,
+        "curves": measure_curves(rank, nodes, width, most),
         "crowding": Crowding(rank).measure(crowding_seconds) if crowding_seconds else None,
         "writes": any(node[0] == rank.rank for node in nodes),
     }
