@@ -2,7 +2,7 @@
 
     python benches/solo.py [REPEATS [FLAG...]]
 
-A repeat starts `bandwidth`, and each layout's solo run and real run. They then take turns step by step,
+A repeat starts `bandwidth`, and each layout's solo run and real run. They then take turns of a few steps,
 because a shared machine changes its speed within seconds. The flags go to the example, and can give it other
 sizes.
 """
@@ -33,7 +33,7 @@ LAYOUTS = {
     "sp": "--tensor-model-parallel-size 2 --sequence-parallel",
     "pp": "--pipeline-model-parallel-size 2",
 }
-STEPS = ["--module-steps", "3", "--timed-steps", "20"]
+STEPS = ["--module-steps", "3", "--timed-steps", "48"]
 # The two ranks of `bandwidth` and of each real run, and one solo rank for each pipeline stage.
 PROCESSES = 2 + 2 * len(LAYOUTS) + len(LAYOUTS) + 1
 FIRST_PORT = 29519
