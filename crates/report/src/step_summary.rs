@@ -53,7 +53,7 @@ impl StepSummary {
         let free = holdings.reserved_free_bytes.filter(|bytes| *bytes > 0);
         let total = holdings.allocated_bytes.saturating_add(free.unwrap_or(0)).max(1);
         let title = printable(&format!("memory {}", holdings.place));
-        let mut rows = table(&[&title, "size", "share"], 1);
+        let mut rows = table(&[title.as_str(), "size", "share"], 1);
         let held = holdings.holders.iter().map(|holder| (holder.kind.name(), holder.bytes));
         for (name, bytes) in held.chain(free.map(|bytes| ("reserved but free".to_owned(), bytes))) {
             rows.add_row([name, format_bytes(bytes as f64), percent(bytes as f64 / total as f64)]);
