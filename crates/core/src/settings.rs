@@ -109,7 +109,7 @@ impl Settings {
                     (Some(value), _) => (key, as_text(value)),
                     (None, Some(path)) if key == "output" => {
                         // A path need not be UTF-8.
-                        settings.output = Some(path.into()).filter(|path: &PathBuf| path != "");
+                        settings.output = (!path.is_empty()).then(|| path.into());
                         continue;
                     }
                     (None, Some(text)) => (variable.as_str(), text.to_string_lossy().into_owned()),

@@ -49,7 +49,8 @@ pub fn after_script(
 /// A search path that both the script and a set-up command have added to.
 fn with_new_entries(from_script: &OsStr, from_set_up: &OsStr) -> Result<OsString> {
     let known: Vec<PathBuf> = env::split_paths(from_set_up).collect();
-    let new = env::split_paths(from_script).filter(|entry| entry != "" && !known.contains(entry));
+    let new =
+        env::split_paths(from_script).filter(|entry| !entry.as_os_str().is_empty() && !known.contains(entry));
     Ok(env::join_paths(new.chain(known.iter().cloned()))?)
 }
 

@@ -111,7 +111,7 @@ impl<'a> Translation<'a> {
         }
         let groups = keys.size("num_key_value_heads")?.unwrap_or(heads);
         if !heads.is_multiple_of(groups) {
-            let cause = format_args!("is {groups}, which does not divide the {heads} attention heads");
+            let cause = format!("is {groups}, which does not divide the {heads} attention heads");
             return Err(keys.error("num_key_value_heads", cause));
         }
         if groups < heads {
@@ -119,8 +119,7 @@ impl<'a> Translation<'a> {
             self.set(flag::NUM_QUERY_GROUPS, groups);
         }
         if keys.size("head_dim")?.is_none() && !keys.required("hidden_size")?.is_multiple_of(heads) {
-            let cause =
-                format_args!("is {heads}, which does not divide hidden_size, and head_dim is missing");
+            let cause = format!("is {heads}, which does not divide hidden_size, and head_dim is missing");
             return Err(keys.error("num_attention_heads", cause));
         }
         self.copy("head_dim", flag::KV_CHANNELS)
