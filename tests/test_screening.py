@@ -146,18 +146,48 @@ torch_npu.profiler.profile, torch_npu.profiler.tensorboard_trace_handler = Profi
 """
 
 
-def test_tune_measures_the_operators_that_a_rehearsal_lists_and_the_database_lacks(tmp_path):
-    (tmp_path / "train.py").write_text(TRAINER.replace("while True:", f"{PROFILER}\nwhile True:"))
-    (tmp_path / "train.sh").write_text(SCRIPT)
+def job_on_one_npu(folder, trainer):
+    """Writes the job, and returns the variables under which the null driver stands for an installed CANN."""
+    (folder / "train.py").write_text(trainer)
+    (folder / "train.sh").write_text(SCRIPT)
     wheel = npu_variables()["PYTHONPATH"]
-    variables = {
-        **null_cann(tmp_path / "cann", "--torch-npu", wheel / "torch_npu"),
+    return {
+        **null_cann(folder / "cann", "--torch-npu", wheel / "torch_npu"),
         "PYTHONPATH": wheel,
         "PATH": f"{NPU_PYTHON.parent}:{os.environ['PATH']}",
-        "PROFILE_AGENT_CACHE": tmp_path / "cache",
+        "PROFILE_AGENT_CACHE": folder / "cache",
     }
+
+
+def test_tune_measures_the_operators_that_a_rehearsal_lists_and_the_database_lacks(tmp_path):
+    variables = job_on_one_npu(tmp_path, TRAINER.replace("while True:", f"{PROFILER}\nwhile True:"))
     words = f"--script train.sh -o tuned --device 910b2 {BOUNDS.replace('1,2,8', '1')} --profile-devices 1"
     done = cli("tune", *words.split(), "--budget=1", "--record-operators=ops.db", cwd=tmp_path, **variables)
     assert "the database lacks 2 operators that matter" in done.stderr
     stored = json.loads(cli("ops", "list", "--db", "ops.db", "--json", cwd=tmp_path).stdout)["results"]
     assert [row["duration_us"] for row in stored] == [15]
+
+
+# The device that a solo run meets has this many bytes, and refuses to give more.
+DEVICE = """
+import os
+if os.environ.get("PROFILE_AGENT_EVIDENCE") == "solo":
+    os.environ.update(PROFILE_AGENT_NULL_CAPACITY="{}", PROFILE_AGENT_NULL_OVERCOMMIT="0")
+"""
+
+
+@pytest.mark.parametrize(
+    ("device_mib", "stated", "limit_mib", "fitting"),
+    [
+        (30_000, [], 30_000, [1]),
+        (90_000, [], 90_000, [1, 4]),
+        (90_000, ["--memory-limit", 30_000], 30_000, [1]),
+    ],
+)
+def test_solo_runs_tell_the_limit_unless_it_is_stated(tmp_path, device_mib, stated, limit_mib, fitting):
+    variables = job_on_one_npu(tmp_path, DEVICE.format(device_mib << 20) + TRAINER.replace("9000", "16000"))
+    words = f"--script train.sh -o tuned {BOUNDS.replace('1,2,8', '1,4')} --profile-devices 1 --method solo"
+    tuned = json.loads(cli("tune", *words.split(), *stated, "--json", cwd=tmp_path, **variables).stdout)
+    assert tuned["memory_limit_mib"] == limit_mib
+    solo_runs = [run for run in tuned["rehearsals"] if run["kind"] == "solo"]
+    assert sorted(run["mbs"] for run in solo_runs if run["outcome"] == "fits") == fitting

@@ -40,6 +40,18 @@ pub struct Check {
     pub run: Option<Run>,
     #[serde(skip)]
     pub has_every_stage: bool,
+    /// What it was judged against, unless that was left to the device.
+    #[serde(skip)]
+    pub limit_bytes: Option<u64>,
+}
+
+impl Check {
+    /// A rehearsal stops where it passes the limit, so it says nothing once a run has shown a higher one.
+    fn is_outdated(&self, limit_bytes: f64) -> bool {
+        let was_stopped = self.finding == Finding::DoesNotFit && !self.has_every_stage;
+        let had_less = self.limit_bytes.is_some_and(|own| own < limit_bytes as u64);
+        self.kind == Ground::Rehearsal && was_stopped && had_less
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -68,12 +80,21 @@ impl Checks {
         })
     }
 
+    /// Lets the layouts that were too large for a lower limit be rehearsed again.
+    pub(super) fn drop_outdated(&mut self, limit_bytes: f64) {
+        self.all.retain(|check| !check.is_outdated(limit_bytes));
+    }
+
     pub fn teach(&self, problem: &mut Problem) {
-        let with_runs = || self.all.iter().filter_map(|check| Some((check, check.run.as_ref()?)));
+        let solo_checks = self.all.iter().filter(|check| check.kind == Ground::Solo);
+        solo_checks.filter_map(|check| check.run.as_ref()).for_each(|run| problem.adopt_limit(run));
+        let valid: Vec<_> = self.all.iter().filter(|check| !check.is_outdated(problem.limit_bytes)).collect();
+
+        let with_runs = || valid.iter().filter_map(|check| Some((check, check.run.as_ref()?)));
         with_runs().for_each(|(_, run)| problem.adopt_vocabulary(run));
         with_runs().for_each(|(check, run)| problem.add_rehearsal(run, &check.job, &check.layout));
         let refusals = &mut problem.evidence.refusals;
-        for check in &self.all {
+        for check in valid {
             let layout = check.layout.clone();
             match check.finding {
                 Finding::DoesNotStart(_) | Finding::AnotherModel(_) => refusals.refused.push(layout),
@@ -113,4 +134,50 @@ impl fmt::Display for Check {
 pub(super) fn one_line(text: &str) -> String {
     const MOST_CHARACTERS: usize = 300;
     text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MOST_CHARACTERS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use profile_agent_core::job::Cluster;
+
+    use super::*;
+
+    fn too_large(name: &str, kind: Ground, has_every_stage: bool) -> Check {
+        Check {
+            layout: Layout::default(),
+            flags: name.to_owned(),
+            kind,
+            finding: Finding::DoesNotFit,
+            needed_mib: None,
+            time_ms: None,
+            seconds: 0.0,
+            cached: false,
+            job: Workload {
+                model: Default::default(),
+                cluster: Cluster { devices: 1, devices_per_node: 1 },
+                global_batch_size: 1,
+                arguments: Default::default(),
+            },
+            run: None,
+            has_every_stage,
+            limit_bytes: Some(100),
+        }
+    }
+
+    #[test]
+    fn only_a_stopped_rehearsal_is_outdated_and_only_by_a_higher_limit() {
+        let all = vec![
+            too_large("stopped", Ground::Rehearsal, false),
+            too_large("whole", Ground::Rehearsal, true),
+            too_large("solo", Ground::Solo, false),
+        ];
+        let left_under = |limit_bytes| {
+            let mut checks = Checks { all: all.clone(), notes: Vec::new() };
+            checks.drop_outdated(limit_bytes);
+            checks.all.into_iter().map(|check| check.flags).collect::<Vec<_>>()
+        };
+        assert_eq!(left_under(99.0), ["stopped", "whole", "solo"]);
+        assert_eq!(left_under(100.0), ["stopped", "whole", "solo"]);
+        assert_eq!(left_under(101.0), ["whole", "solo"]);
+    }
 }

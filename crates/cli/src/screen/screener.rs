@@ -74,6 +74,7 @@ impl<'a> Screener<'a> {
             if matches!(self.state, State::Off) {
                 return Ok(planner);
             }
+            checks.drop_outdated(planner.problem.limit_bytes);
             let job = &planner.problem.workload;
             let tried: Vec<Layout> =
                 checks.of(Ground::Rehearsal, job).map(|check| check.layout.clone()).collect();
@@ -92,6 +93,7 @@ impl<'a> Screener<'a> {
 
     /// Rehearses a layout unless that has been done or cannot be. Returns whether anything was learnt.
     pub fn check(&mut self, checks: &mut Checks, planner: &Planner, layout: &Layout) -> Result<bool> {
+        checks.drop_outdated(planner.problem.limit_bytes);
         let known = checks.all.len();
         self.open(checks, planner)?;
         self.rehearse(checks, &planner.problem, &planner.problem.workload, layout)?;
@@ -114,7 +116,9 @@ impl<'a> Screener<'a> {
             side_by_side: Some(runs.devices),
             time_limit: runs.time_limit,
             output: runs.folder.clone(),
-            device: problem.evidence.device().cloned(),
+            // The device at hand goes before one that was only assumed.
+            device: problem.evidence.device().filter(|_| !problem.assumes_limit).cloned(),
+            memory_limit_bytes: (!problem.assumes_limit).then_some(problem.limit_bytes as u64),
             ..self.request(problem, script, job.cluster)
         });
         let (check, verdict) = self.play(request, Ground::Solo, job, layout)?;
@@ -277,6 +281,7 @@ impl<'a> Screener<'a> {
         layout: &Layout,
     ) -> Result<(Check, Verdict)> {
         let started = Instant::now();
+        let limit_bytes = request.as_ref().ok().and_then(|request| request.memory_limit_bytes);
         let shelved = request.and_then(|mut request| {
             if request.solo.is_none() {
                 request.output = rehearse::cache_folder()?.join("verdicts");
@@ -308,6 +313,7 @@ impl<'a> Screener<'a> {
             job: job.clone(),
             run: loaded.and_then(|mut loaded| loaded.runs.pop()),
             has_every_stage: needs.len() == layout.pp as usize,
+            limit_bytes,
             layout,
         };
         Ok((check, verdict))

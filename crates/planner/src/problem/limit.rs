@@ -1,10 +1,12 @@
 //! The memory limit. Every command and the loaded library take theirs from here.
 //!
-//! Nothing after this file knows where a limit came from, so a stated limit gives the same answer as the
-//! same limit by default.
+//! No prediction knows where a limit came from, so a stated limit gives the same answer as the same limit
+//! by default.
 
+use profile_agent_core::profile::Run;
 use profile_agent_core::units::MIB;
 
+use super::Problem;
 use super::sources::Sources;
 use crate::cost::{MeasuredRun, typical_outside_bytes};
 use crate::device::{DeviceSpec, Hardware};
@@ -14,15 +16,16 @@ const DEFAULT_LIMIT_BYTES: f64 = 57000.0 * MIB;
 
 impl Sources<'_> {
     pub fn memory_limit_bytes(&self) -> f64 {
+        self.known_limit_bytes().map_or_else(|| self.evident_memory_bytes(), |bytes| bytes as f64)
+    }
+
+    pub(super) fn known_limit_bytes(&self) -> Option<u64> {
         let named = self.stated.device.as_ref().map(DeviceSpec::memory_bytes);
         let captured = self.captures.last().and_then(|run| {
             let header = &run.representative_rank().header;
             header.memory_limit_bytes.or(header.device.total_bytes)
         });
-        match self.stated.memory_limit_bytes.or(named).or(captured) {
-            Some(bytes) => bytes as f64,
-            None => self.evident_memory_bytes(),
-        }
+        self.stated.memory_limit_bytes.or(named).or(captured)
     }
 
     /// The table's runs, each with the memory that it had where its row does not say.
@@ -52,5 +55,16 @@ impl Sources<'_> {
     fn highest_table_peak_bytes(&self) -> f64 {
         let peaks = self.table.iter().flat_map(|run| &run.stage_memory_bytes);
         peaks.map(|(_, bytes)| *bytes).fold(0.0, f64::max)
+    }
+}
+
+impl Problem {
+    /// Where the limit was only assumed, it becomes the memory of the device that a solo run was made on.
+    pub fn adopt_limit(&mut self, solo_run: &Run) {
+        let device = &solo_run.representative_rank().header.device;
+        if let Some(bytes) = device.total_bytes.filter(|_| self.assumes_limit) {
+            self.limit_bytes = bytes as f64;
+            self.assumes_limit = false;
+        }
     }
 }

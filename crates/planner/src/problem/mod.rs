@@ -20,6 +20,8 @@ pub struct Problem {
     pub workload: Workload,
     pub evidence: Evidence,
     pub limit_bytes: f64,
+    /// Neither the user nor a run has told the device's memory.
+    pub assumes_limit: bool,
     pub cost_model: CostModelKind,
     /// Only a launch script, and not a job made from a configuration.
     pub script: Option<ScriptJob>,
@@ -83,6 +85,7 @@ impl Problem {
             workload,
             evidence,
             limit_bytes: sources.memory_limit_bytes(),
+            assumes_limit: sources.known_limit_bytes().is_none(),
             cost_model: sources.stated.cost_model,
             script: sources.script.clone().filter(|job| job.origin == JobOrigin::Script),
             train_tokens: sources.stated.train_tokens,
