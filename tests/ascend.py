@@ -73,6 +73,17 @@ def npu_variables():
     return found
 
 
+def rehearsal_variables():
+    """Those under which a job's `python` has torch_npu, and no CANN."""
+    return {"PYTHONPATH": npu_variables()["PYTHONPATH"], "PATH": f"{NPU_PYTHON.parent}:{os.environ['PATH']}"}
+
+
+def solo_variables(folder):
+    """Those of a rehearsal, with the null driver laid out in a folder to stand for an installed CANN."""
+    variables = rehearsal_variables()
+    return {**null_cann(folder, "--torch-npu", NPU_WHEEL / "torch_npu"), **variables}
+
+
 def records(folder):
     """The JSON records of the one capture in a folder, by kind."""
     (capture,) = folder.glob("*.pacap")

@@ -1,7 +1,6 @@
 """`rehearse` on the real torch_npu. `scripts/test-mindspeed` has the checks that need MindSpeed."""
 
 import json
-import os
 import signal
 import subprocess
 import textwrap
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ascend import MIB, NPU_PYTHON, npu_variables
+from ascend import MIB, rehearsal_variables
 from conftest import COMMAND, ROOT, cli, environment, export
 
 # torch_npu pads each block by 32 bytes, and rounds it up to 512.
@@ -52,8 +51,7 @@ SMALL = {
 @pytest.fixture(scope="module")
 def variables(tmp_path_factory):
     return {
-        "PYTHONPATH": npu_variables()["PYTHONPATH"],
-        "PATH": f"{NPU_PYTHON.parent}:{os.environ['PATH']}",
+        **rehearsal_variables(),
         "PROFILE_AGENT_CACHE": tmp_path_factory.mktemp("cache"),
     }
 

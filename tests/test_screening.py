@@ -1,11 +1,10 @@
 """`search --rehearse` and `tune` on the real torch_npu, with a trainer whose needs the test decides."""
 
 import json
-import os
 
 import pytest
 
-from ascend import NPU_PYTHON, npu_variables, null_cann
+from ascend import rehearsal_variables, solo_variables
 from conftest import cli
 
 # It refuses a micro-batch of 8, and otherwise needs 9,000 MiB for each sequence.
@@ -37,8 +36,7 @@ def ask(tmp_path_factory):
     (folder / "train.py").write_text(TRAINER)
     (folder / "train.sh").write_text(SCRIPT)
     variables = {
-        "PYTHONPATH": npu_variables()["PYTHONPATH"],
-        "PATH": f"{NPU_PYTHON.parent}:{os.environ['PATH']}",
+        **rehearsal_variables(),
         "PROFILE_AGENT_CACHE": tmp_path_factory.mktemp("cache"),
         "PYTEST_CURRENT_TEST": "",
     }
@@ -150,13 +148,7 @@ def job_on_one_npu(folder, trainer):
     """Writes the job, and returns the variables under which the null driver stands for an installed CANN."""
     (folder / "train.py").write_text(trainer)
     (folder / "train.sh").write_text(SCRIPT)
-    wheel = npu_variables()["PYTHONPATH"]
-    return {
-        **null_cann(folder / "cann", "--torch-npu", wheel / "torch_npu"),
-        "PYTHONPATH": wheel,
-        "PATH": f"{NPU_PYTHON.parent}:{os.environ['PATH']}",
-        "PROFILE_AGENT_CACHE": folder / "cache",
-    }
+    return {**solo_variables(folder / "cann"), "PROFILE_AGENT_CACHE": folder / "cache"}
 
 
 def test_tune_measures_the_operators_that_a_rehearsal_lists_and_the_database_lacks(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from test_tune import Project
 
-from ascend import NPU_PYTHON, npu_variables, null_cann
+from ascend import solo_variables
 from conftest import ROOT, cli, export
 from launching import torchrun
 
@@ -189,10 +189,7 @@ def test_on_an_npu_only_hccl_is_replaced(tmp_path, variables):
             assert total.tolist() == [4, 4] and os.environ["TASK_QUEUE_ENABLE"] == "1"
             optimizer.step()
     """
-    wheel = npu_variables()["PYTHONPATH"]
-    installed = null_cann(tmp_path / "cann", "--torch-npu", wheel / "torch_npu")
-    path = f"{NPU_PYTHON.parent}:{os.environ['PATH']}"
-    on_npu = {**variables, **installed, "PYTHONPATH": wheel, "PATH": path, "TASK_QUEUE_ENABLE": 1}
+    on_npu = {**variables, **solo_variables(tmp_path / "cann"), "TASK_QUEUE_ENABLE": 1}
     (tmp_path / "cann/lib64/libhccl.so").unlink()
     verdict = solo(tmp_path, on_npu, *SHORT, *one_rank(tmp_path, source))
     assert verdict["device"].startswith("Ascend") and verdict["memory_limit_mib"] > 60_000
